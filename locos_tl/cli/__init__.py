@@ -1,0 +1,1 @@
+"""The `locos-tl` command: argument parsing and printing, nothing else."""

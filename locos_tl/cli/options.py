@@ -1,0 +1,114 @@
+"""The command's options, in groups that the subcommands share. Each group is a signature."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _in_panel(panel: str) -> Callable[..., Any]:
+    def option(text: str, *flags: str, listing: type | None = None, **more: Any) -> Any:
+        if listing:
+            more |= {"callback": _comma_separated(listing), "metavar": "A,B,…"}
+        return typer.Option(*flags, help=text, rich_help_panel=panel, **more)
+
+    return option
+
+
+def _comma_separated(kind: type) -> Callable[[str | None], list[Any] | None]:
+    def parse(text: str | None) -> list[Any] | None:
+        try:
+            return None if text is None else [kind(part.strip()) for part in text.split(",")]
+        except ValueError:
+            raise typer.BadParameter(
+                f"{text!r} is not a comma-separated list of {kind.__name__}s."
+            ) from None
+
+    return parse
+
+
+_model, _trials, _scoring, _ablation, _running = map(
+    _in_panel, ("Model", "Trials", "Scoring", "Ablation", "Running")
+)
+
+
+def common(
+    model: Annotated[
+        str | None,
+        _model(
+            "Hub name or local folder.",
+            show_default="SmolLM2-135M-Instruct, or the score files' model",
+        ),
+    ] = None,
+    revision: Annotated[str | None, _model("Branch, tag or commit on the Hub.")] = None,
+    dtype: Annotated[str, _model("float32 or bfloat16.")] = "float32",
+    max_new_tokens: Annotated[int, _model("The longest reply.")] = 50,
+    thinking_budget: Annotated[int, _model("The longest thinking block.")] = 1024,
+    trials: Annotated[Path | None, _trials("Your own trials, as JSONL.")] = None,
+    task: Annotated[
+        str | None, _trials("inference, association or literal.", show_default="inference")
+    ] = None,
+    n: Annotated[
+        int | None, _trials("Built-in trials; half are held out.", show_default="80")
+    ] = None,
+    lengths: Annotated[
+        str | None, _trials("Prompt lengths in tokens.", listing=int, show_default="128,256")
+    ] = None,
+    depths: Annotated[
+        str | None,
+        _trials("Needle depths, 0 to 1.", listing=float, show_default="0.1,0.3,0.5,0.7,0.9"),
+    ] = None,
+    haystack: Annotated[Path | None, _trials("A text file to use as filler.")] = None,
+    distractors: Annotated[
+        int | None, _trials("Statements about other people.", show_default="2")
+    ] = None,
+    chat: Annotated[bool, _trials("Use the chat template.", "--chat")] = False,
+    thinking: Annotated[bool, _trials("Use the chat template, and think.", "--thinking")] = False,
+    answer_prefix: Annotated[
+        str, _trials("With --trials and --chat: how each reply starts.", show_default=False)
+    ] = "",
+    seed: Annotated[int, _trials("For trials, controls and intervals.")] = 0,
+    device: Annotated[
+        str | None, _running("cpu, cuda or mps.", show_default="the best there is")
+    ] = None,
+    device_map: Annotated[str | None, _running("'auto' spreads the model over GPUs.")] = None,
+    batch_size: Annotated[int | None, _running("Trials at a time.")] = None,
+    chunk_size: Annotated[int | None, _running("Tokens at a time.")] = None,
+    quiet: Annotated[bool, _running("No progress bars.", "--quiet")] = False,
+) -> None: ...
+
+
+def scoring(
+    methods: Annotated[
+        str | None,
+        _scoring(
+            "Of locos, locos_logit, attention, dla, wu, headkv and contrastive.",
+            listing=str,
+            show_default="all but the last",
+        ),
+    ] = None,
+    teacher_force: Annotated[
+        bool, _scoring("Score the expected answer in every trial.", "--teacher-force")
+    ] = False,
+) -> None: ...
+
+
+def ablation(
+    k: Annotated[
+        str | None, _ablation("Numbers of heads.", listing=int, show_default="0,5,10,20")
+    ] = None,
+    site: Annotated[str, _ablation("query or output.")] = "query",
+    mode: Annotated[str, _ablation("mean or zero.")] = "mean",
+) -> None: ...
+
+
+Out = Annotated[Path, typer.Option(help="Folder for the results. Run again to resume in it.")]
+Rankings = Annotated[
+    str | None,
+    _ablation("The methods whose heads are ablated.", listing=str, show_default="locos,attention"),
+]
+CalibrateOn = Annotated[
+    Path | None, _ablation("Trials to take the mean over.", show_default="half of the trials")
+]
+ScoreFiles = Annotated[list[Path], typer.Argument(help="Score files, such as locos.json.")]

@@ -1,0 +1,46 @@
+"""How results show themselves in a terminal and in a notebook."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+import pandas as pd
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A title, a table and notes. Every cell is escaped in HTML."""
+
+    title: str
+    table: pd.DataFrame
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        table = [self.table.to_string(index=False, float_format=_number)] * bool(len(self.table))
+        return "\n".join([self.title, *table, *self.notes])
+
+    def html(self) -> str:
+        table = self.table.to_html(index=False, border=0, float_format=_number, na_rep="")
+        notes = "".join(f'<p class="note">{escape(note)}</p>' for note in self.notes)
+        # The classes keep Jupyter from typesetting dollar signs in users' text.
+        return (
+            '<div class="summary tex2jax_ignore mathjax_ignore">'
+            f"<p><b>{escape(self.title)}</b></p>{table}{notes}</div>"
+        )
+
+
+class Shown:
+    """Gives a result both reprs from one `_summary`."""
+
+    def _summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+
+def _number(value: float) -> str:
+    return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"

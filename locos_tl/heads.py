@@ -1,0 +1,52 @@
+"""Naming attention heads."""
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from locos_tl.errors import InputError
+
+HeadLike = str | Sequence[int]
+
+_NAME = re.compile(r"L(\d+)\.?H(\d+)|(\d+)[.-](\d+)", re.IGNORECASE)
+
+
+class Head(NamedTuple):
+    """An attention head, counted from zero. Prints as `L23H4`."""
+
+    layer: int
+    head: int
+
+    def __repr__(self) -> str:
+        return f"L{self.layer}H{self.head}"
+
+
+def as_head(head: Any, shape: Sequence[int]) -> Head:
+    """`"L23H4"`, `"23.4"`, `"23-4"` or `(23, 4)`, in a model of `shape` layers × heads."""
+    try:
+        if isinstance(head, str):
+            match = _NAME.fullmatch(head.strip())
+            numbers = [int(part) for part in match.groups() if part] if match else []
+        else:
+            numbers = [operator.index(part) for part in head]
+        found = Head(*numbers)
+    except TypeError:
+        raise InputError(
+            f"Cannot read {head!r} as a head: write 'L23H4', '23.4', '23-4' or (23, 4)."
+        ) from None
+    if not (0 <= found.layer < shape[0] and 0 <= found.head < shape[1]):
+        raise InputError(
+            f"Head {found} is out of range: the model has layers 0 to {shape[0] - 1} "
+            f"and heads 0 to {shape[1] - 1}."
+        )
+    return found
+
+
+def as_heads(heads: HeadLike | Iterable[HeadLike], shape: Sequence[int]) -> list[Head]:
+    """One head or several, in order and without repeats."""
+    items = [heads] if isinstance(heads, str) or not isinstance(heads, Iterable) else list(heads)
+    if items and all(isinstance(item, Integral) for item in items):
+        return [as_head(items, shape)]
+    return list(dict.fromkeys(as_head(item, shape) for item in items))

@@ -1,0 +1,64 @@
+"""The equations of LOCOS: what a head writes toward a token, and from where."""
+
+from einops import einsum, rearrange
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+
+def phi(
+    pattern: Float[Tensor, "*batch head step key"],
+    v: Float[Tensor, "*batch key kv_head d_head"],
+    W_O: Float[Tensor, "head d_head d_model"],
+    u: Float[Tensor, "*batch step d_model"],
+) -> Float[Tensor, "*batch head step key"]:
+    """φ[h, t, j] = α[h, t, j] · u_tᵀ W_O[h] v[h, j], in float32.
+
+    `u` goes back through `W_O` first, so no key × d_model tensor is formed, and heads that
+    share a KV head read the same `v` without copying it.
+    """
+    readout = einsum(W_O.float(), u.float(), "head d model, ... step model -> ... head step d")
+    readout = rearrange(readout, "... (kv group) step d -> ... kv group step d", kv=v.shape[-2])
+    write = einsum(readout, v.float(), "... kv group step d, ... key kv d -> ... kv group step key")
+    return pattern.float() * rearrange(write, "... kv group step key -> ... (kv group) step key")
+
+
+def spatial_contrast(
+    x: Float[Tensor, "*heads step key"],
+    needle: Bool[Tensor, " key"],
+    visible: Bool[Tensor, "step key"],
+) -> Float[Tensor, "*heads step"]:
+    """Φ⁺ − Φ⁻: the sum over the needle's n keys, less n/(N − n) times the sum over the rest.
+
+    `visible` marks the N keys that exist at each step.
+    """
+    inside, outside = (visible & needle).float(), (visible & ~needle).float()
+    weight = inside - outside * inside.sum(-1, keepdim=True) / outside.sum(-1, keepdim=True)
+    return einsum(x.float(), weight, "... step key, step key -> ... step")
+
+
+def pool(
+    per_trial: Float[Tensor, "trial *heads"], weights: Float[Tensor, " trial"]
+) -> Float[Tensor, "*heads"]:
+    """S: the mean over all answer steps, given each trial's mean and its number of steps."""
+    total = einsum(per_trial.double(), weights.double(), "trial ..., trial -> ...")
+    return (total / weights.sum()).float()
+
+
+def through_norm(
+    u: Float[Tensor, "*step d_model"],
+    gain: Float[Tensor, " d_model"],
+    scale: Float[Tensor, "*step 1"],
+    centres: bool,
+) -> Float[Tensor, "*step d_model"]:
+    """The direction that reads, before a norm with a frozen scale, what `u` reads after it."""
+    u = u * gain / scale
+    return u - u.mean(-1, keepdim=True) if centres else u
+
+
+def head_output(
+    pattern: Float[Tensor, "*batch head query key"], v: Float[Tensor, "*batch key kv_head d_head"]
+) -> Float[Tensor, "*batch query head d_head"]:
+    """z = pattern · v, in float32."""
+    pattern = rearrange(pattern, "... (kv group) q key -> ... kv group q key", kv=v.shape[-2])
+    z = einsum(pattern.float(), v.float(), "... kv group q key, ... key kv d -> ... q kv group d")
+    return rearrange(z, "... q kv group d -> ... q (kv group) d")

@@ -1,0 +1,87 @@
+"""Read many prompts, computing what they have in common once."""
+
+from collections.abc import Collection, Iterator, Sequence
+from os.path import commonprefix
+
+from torch.nn.utils.rnn import pad_sequence
+
+from locos_tl.model.intervene import HeadSet, Replacement
+from locos_tl.model.network import Network
+from locos_tl.model.stream import Plan, Stream, Tokens
+
+_MIN_SHARED = 0.15  # of a prompt; for less, a place in a batch is worth more than the prefix
+_MAX_PADDING = 0.1  # of the longest prompt in a batch
+_BATCH_TOKENS = {"cpu": 1024}  # larger matrices run no faster there
+_BATCH_TOKENS_ELSEWHERE = 16384
+
+
+def shared_length(a: Tokens, b: Tokens) -> int:
+    """The length of the prefix of `b` that is worth taking from `a`."""
+    length = len(commonprefix([list(a), list(b)]))  # type: ignore[type-var, list-item]
+    return length if length >= _MIN_SHARED * len(b) else 0
+
+
+def prefill(
+    net: Network,
+    plan: Plan,
+    sequences: Sequence[Tokens],
+    *,
+    after: tuple[Tokens, Stream] | None = None,
+    replacement: Replacement | None = None,
+    ablated: Sequence[HeadSet] | None = None,
+    below: tuple[int, Sequence[Stream]] | None = None,
+    keep_residuals: Collection[int] = (),
+) -> list[Stream]:
+    """One single-row stream for each sequence.
+
+    A sequence takes its prefix from the one before it (from `after`, for the first), so sorted
+    sequences compute every prefix once. `below` gives a layer, and streams of the same
+    sequences that agree with these up to that layer and kept its input.
+    """
+    heads = ablated or [()] * len(sequences)
+    layer, donors = below or (0, ())
+    streams: dict[int, Stream] = {-1: after[1]} if after else {}
+    shared = [
+        shared_length(before, sequence) if plan.share and heads[max(i - 1, 0)] == heads[i] else 0
+        for i, (before, sequence) in enumerate(
+            zip([after[0] if after else (), *sequences], sequences, strict=False)
+        )
+    ]
+
+    def read(stream: Stream, indices: list[int]) -> None:
+        done, start = stream.width, None
+        if layer and any(len(sequences[i]) > done for i in indices):
+            inputs = [donors[i].residuals[layer][0, done:] for i in indices]
+            start = (layer, pad_sequence(inputs, batch_first=True))
+        stream.feed(
+            [sequences[i][done:] for i in indices],
+            keep_residuals=[kept for kept in keep_residuals if kept > layer],
+            start=start,
+        )
+        for row, i in enumerate(indices):
+            streams[i] = stream.row(row)
+            if layer:
+                streams[i].past[:layer] = donors[i].past[:layer]
+                streams[i].residuals |= {k: x for k, x in donors[i].residuals.items() if k <= layer}
+
+    fresh = {i: len(sequences[i]) for i, length in enumerate(shared) if not length}
+    for group in _similar_lengths(
+        fresh, _BATCH_TOKENS.get(net.device.type, _BATCH_TOKENS_ELSEWHERE)
+    ):
+        read(Stream.empty(net, plan, replacement, [heads[i] for i in group]), group)
+    for i, length in enumerate(shared):
+        if length:
+            read(streams[i - 1].row(0, length), [i])
+    return [streams[i] for i in range(len(sequences))]
+
+
+def _similar_lengths(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:
+    group: list[int] = []
+    for i in sorted(lengths, key=lambda i: -lengths[i]):
+        longest = lengths[group[0]] if group else 0
+        if lengths[i] < (1 - _MAX_PADDING) * longest or longest * (len(group) + 1) > budget:
+            yield group
+            group = []
+        group.append(i)
+    if group:
+        yield group

@@ -1,0 +1,1 @@
+"""Retrieval heads: trials, scoring, ablation and the report."""

@@ -1,0 +1,114 @@
+"""The built-in tasks: what each trial states, asks and expects, before any haystack."""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from itertools import count, zip_longest
+from typing import Any, TypeVar
+
+TASKS = ("inference", "association", "literal")
+MAX_DISTRACTORS = 4
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fact:
+    relation: str
+    cue: str
+    answers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Question:
+    """A needle, statements about other people, and what is asked."""
+
+    needle: str
+    distractors: list[str]
+    question: str
+    answer_prefix: str
+    answers: tuple[str, ...]
+    fact: Fact
+    name: str
+    groups: list[str]  # every fact and name in the prompt
+
+
+@cache
+def catalogue() -> dict[str, Any]:
+    return json.loads(files(__package__).joinpath("facts.json").read_text(encoding="utf-8"))
+
+
+def questions(task: str, distractors: int, seed: int) -> Iterator[Question]:
+    """Questions without end, drawn in turn from two pools that share no name, fact or answer."""
+    rng = random.Random(f"{task} {seed}")
+    names = _halves(catalogue()["names"], rng)
+    pools = _literal_pools(rng) if task == "literal" else _fact_pools(rng)
+    for index in count():
+        side = index % 2
+        fact = pools[side][index // 2 % len(pools[side])]
+        facts = [fact, *_distractors(fact, pools[side], distractors, rng)]
+        people = rng.sample(names[side], len(facts))
+        needle, *others = (_state(f, person, rng) for f, person in zip(facts, people, strict=True))
+        question, prefix = _ask(task, fact, people[0], rng)
+        groups = [f"{task} {seed} pool {side}", *people, *(f"{f.relation}: {f.cue}" for f in facts)]
+        answers = (people[0],) if task == "association" else fact.answers
+        yield Question(needle, others, question, prefix, answers, fact, people[0], groups)
+
+
+def _halves(items: Sequence[T], rng: random.Random) -> tuple[list[T], list[T]]:
+    shuffled = rng.sample(items, len(items))
+    return shuffled[::2], shuffled[1::2]
+
+
+def _fact_pools(rng: random.Random) -> list[list[Fact]]:
+    """Each pool takes the relations in turn, so that a small n covers them all."""
+    sides: tuple[list[list[Fact]], list[list[Fact]]] = ([], [])
+    for relation, entry in catalogue()["relations"].items():
+        facts = [
+            Fact(relation, cue, (answer,) if isinstance(answer, str) else tuple(answer))
+            for cue, answer in entry["facts"].items()
+        ]
+        halves = _halves(sorted({fact.answers for fact in facts}), rng)
+        for side, answers in zip(sides, halves, strict=True):
+            mine = [fact for fact in facts if fact.answers in answers]
+            side.append(rng.sample(mine, len(mine)))
+    return [[fact for turn in zip_longest(*side) for fact in turn if fact] for side in sides]
+
+
+def _literal_pools(rng: random.Random) -> list[list[Fact]]:
+    literal = catalogue()["literal"]
+    codes = [*literal["words"], *map(str, rng.sample(range(1000, 10000), len(literal["words"])))]
+    return [[Fact("code", code, (code,)) for code in half] for half in _halves(codes, rng)]
+
+
+def _distractors(fact: Fact, pool: list[Fact], n: int, rng: random.Random) -> list[Fact]:
+    """One rival of the same relation, so that the name matters; the rest of other relations."""
+    others = [other for other in rng.sample(pool, len(pool)) if other.answers != fact.answers]
+    rival = next(other for other in others if other.relation == fact.relation)
+    rest = sorted((o for o in others if o != rival), key=lambda o: o.relation == fact.relation)
+    return [rival, *rest][:n]
+
+
+def _lock(fact: Fact) -> str:
+    locks = catalogue()["literal"]["locks"]
+    return locks[sum(fact.cue.encode()) % len(locks)]
+
+
+def _state(fact: Fact, name: str, rng: random.Random) -> str:
+    if fact.relation == "code":
+        return f"The secret code of {name}'s {_lock(fact)} is {fact.cue}."
+    phrasing = rng.choice(catalogue()["relations"][fact.relation]["needles"])
+    return phrasing.format(name=name, cue=fact.cue)
+
+
+def _ask(task: str, fact: Fact, name: str, rng: random.Random) -> tuple[str, str]:
+    if task == "literal":
+        subject = f"secret code of {name}'s {_lock(fact)}"
+        return f"What is the {subject}?", f"The {subject} is"
+    relation = catalogue()["relations"][fact.relation]
+    pair = relation["who"] if task == "association" else rng.choice(relation["questions"])
+    question, prefix = (text.format(name=name, answer=fact.answers[0]) for text in pair)
+    return question, prefix
