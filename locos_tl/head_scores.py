@@ -161,7 +161,8 @@ class HeadScores(Shown):
         table["head"] = [str(head) for head in self._ranking()[:k]]
         title, notes = f"Top heads by {self.method}", self._notes()
         if self.per_trial is not None:
-            title += f": {self.meta.get('model')}, {len(self.per_trial)} of {len(self._records)} trials scored"
+            scored = f"{len(self.per_trial)} of {len(self._records)} trials scored"
+            title += f": {self.meta.get('model')}, {scored}"
             if len(self.per_trial) > 1 and not notes:
                 notes = [
                     "low, high: 95% interval over trials. Random halves of the trials agree on "

@@ -140,7 +140,8 @@ def report_out_of_memory(labels: Sequence[str], total: int) -> list[str]:
         return []
     note = (
         f"Out of memory on {len(labels)} of {total} trials, even alone and in small chunks: "
-        f"{', '.join(labels[:20])}{', …' * (len(labels) > 20)}. Shorten them, or use bfloat16 or a device_map."
+        f"{', '.join(labels[:20])}{', …' * (len(labels) > 20)}. "
+        "Shorten them, or use bfloat16 or a device_map."
     )
     if len(labels) == total:
         raise ModelError(note)

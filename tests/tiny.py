@@ -1,5 +1,7 @@
 """Tiny random checkpoints of each family, with weights large enough for mistakes to show."""
 
+import itertools
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -64,7 +66,6 @@ def tokenizer(adds_bos=True):
         show_progress=False,
     )
     core.train_from_iterator(CORPUS, trainer)
-    core.add_tokens(["<think>", "</think>"])
     if adds_bos:
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return transformers.PreTrainedTokenizerFast(
@@ -98,3 +99,89 @@ def save(folder, family, seed=0, adds_bos=True, **overrides):
     randomise(model, seed).save_pretrained(folder)
     tokenizer(adds_bos).save_pretrained(folder)
     return folder
+
+
+# Each prompt ending starts a reply. The tokens of a reply follow one another, whatever the context.
+SCRIPTS = [
+    ["A:", " Italian", ".", "\n"],
+    ["B:", " surely", " Ital", "ian", "!", "</s>"],
+    ["C:", " know", "."],
+    ["D:", "<think>", " hmm", " Greek", "</think>", "\n\n", " Italian"],
+    ["E:", " again", " again"],
+    ["F:", " no", "thing", "."],
+    ["G:", "東京", "です", "."],
+    ["H:", " French", "</s>"],
+]
+
+
+def save_scripted(folder):
+    """A random Llama whose embedding drowns out its layers, and whose unembedding is a table."""
+    words = tokenizer()
+    words.add_tokens([w for script in SCRIPTS for w in script if len(w) > 1 and w != "東京"])
+    model = transformers.AutoModelForCausalLM.from_config(
+        config("llama", vocab_size=len(words), hidden_size=64, head_dim=8)
+    )
+    randomise(model, seed=0)
+    with torch.no_grad():
+        embedding, unembedding = model.model.embed_tokens.weight, model.lm_head.weight
+        embedding *= 400
+        model.model.norm.weight.fill_(1)
+        unembedding *= 0.01
+        for script in SCRIPTS:
+            ids = [i for word in script for i in words.encode(word, add_special_tokens=False)]
+            for token, following in itertools.pairwise(ids):
+                unembedding[following] += embedding[token] / embedding[token].norm()
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def hooked_transformer(folder, family, **processing):
+    """The checkpoint as a real `HookedTransformer`, which exists up to TransformerLens 3.9."""
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+    from transformer_lens.pretrained import weight_conversions as weights
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    d_head = getattr(plain.config, "head_dim", None) or 8
+    rotary = {"positional_embedding_type": "rotary", "rotary_dim": d_head, "rotary_base": 10000}
+    llama = rotary | {"act_fn": "silu", "gated_mlp": True, "n_key_value_heads": 2}
+    llama |= {
+        "normalization_type": "RMS",
+        "final_rms": True,
+        "eps": getattr(plain.config, "rms_norm_eps", 0),
+    }
+    local = {
+        "use_local_attn": True,
+        "window_size": WINDOW,
+        "attn_types": ["local", "global", "local"],
+    }
+    gemma = {"act_fn": "gelu_pytorch_tanh", "use_normalization_before_and_after": True}
+    gemma |= {"use_qk_norm": True, "rotary_base": 1000000, "rotary_base_local": 10000}
+    convert, settings = {
+        "llama": (weights.convert_llama_weights, llama),
+        "qwen3": (weights.convert_qwen3_weights, llama | {"use_qk_norm": True}),
+        "mistral": (weights.convert_mistral_weights, llama | local | {"attn_types": ["local"] * 3}),
+        "gemma3_text": (weights.convert_gemma_weights, llama | local | gemma),
+        "olmo3": (weights.convert_olmo3_weights, llama | local | {"rotary_base": 500000}),
+        "gpt2": (weights.convert_gpt2_weights, {"act_fn": "gelu_new", "d_mlp": 128}),
+        "gpt_neox": (
+            weights.convert_neox_weights,
+            rotary | {"act_fn": "gelu", "rotary_dim": 2, "parallel_attn_mlp": True},
+        ),
+    }[family]
+    sizes = {
+        "n_layers": 3,
+        "n_heads": 4,
+        "d_model": 32,
+        "d_head": d_head,
+        "d_mlp": 48,
+        "n_ctx": 1024,
+    }
+    names = {"model_name": str(folder), "original_architecture": type(plain).__name__}
+    cfg = HookedTransformerConfig(**sizes | names | settings, d_vocab=352, device="cpu")
+    model = HookedTransformer(cfg, transformers.AutoTokenizer.from_pretrained(folder))
+    steps = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
+    model.load_and_process_state_dict(
+        convert(plain, cfg), **dict.fromkeys(steps, False) | processing
+    )
+    return model

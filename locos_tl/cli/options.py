@@ -50,10 +50,10 @@ def common(
         str | None, _trials("inference, association or literal.", show_default="inference")
     ] = None,
     n: Annotated[
-        int | None, _trials("Built-in trials; half are held out.", show_default="80")
+        int | None, _trials("Built-in trials; half are held out.", show_default="100")
     ] = None,
     lengths: Annotated[
-        str | None, _trials("Prompt lengths in tokens.", listing=int, show_default="128,256")
+        str | None, _trials("Prompt lengths in tokens.", listing=int, show_default="96,160")
     ] = None,
     depths: Annotated[
         str | None,
@@ -62,6 +62,9 @@ def common(
     haystack: Annotated[Path | None, _trials("A text file to use as filler.")] = None,
     distractors: Annotated[
         int | None, _trials("Statements about other people.", show_default="2")
+    ] = None,
+    rival: Annotated[
+        bool | None, _trials("Make one distractor a fact of the same kind.", "--rival")
     ] = None,
     chat: Annotated[bool, _trials("Use the chat template.", "--chat")] = False,
     thinking: Annotated[bool, _trials("Use the chat template, and think.", "--thinking")] = False,

@@ -108,7 +108,8 @@ class _Check:
 
         if not agrees(wiring):
             raise _Failed(
-                "reading with a KV cache differs from one full pass (on TransformerLens 3.9, install transformers<5.24)"
+                "reading with a KV cache differs from one full pass "
+                "(on TransformerLens 3.9, install transformers<5.24)"
             )
         # SDPA drops a soft-cap, which a short probe need not reach.
         capped = getattr(net.config, "attn_logit_softcapping", None)

@@ -6,6 +6,7 @@ would have written it. Only where it would not is the reply decoded, and its ste
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -29,7 +30,7 @@ class Outcome:
 
 
 class Answerer:
-    """Answers batches of prompts. `whole_reply` also records the steps that are not the answer's."""
+    """Answers batches of prompts. `whole_reply` also records the steps outside the answer."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class Answerer:
         self.codec, self.limits, self.prompts = codec, limits, prompts
         self.teacher_force, self.whole_reply = teacher_force, whole_reply
         order = sorted(range(len(prompts)), key=lambda i: prompts[i].tokens)
-        self._successor = dict(zip(order, order[1:], strict=False))
+        self._successor = dict(pairwise(order))
         self._carried: tuple[Tokens, Stream] | None = None
 
     def answer(self, indices: Sequence[int], plan: Plan) -> Iterator[tuple[int, Outcome]]:

@@ -93,7 +93,8 @@ class Attribution(Shown):
         text = coloured_text(
             self.tokens, self._per_token(self.phi, heads, step), self.needle.tolist()
         )
-        return f'<p class="tex2jax_ignore mathjax_ignore">{escape(self._caption(heads, step))}</p>{text}'
+        caption = escape(self._caption(heads, step))
+        return f'<p class="tex2jax_ignore mathjax_ignore">{caption}</p>{text}'
 
     def _repr_html_(self) -> str:
         return self.to_html()

@@ -99,7 +99,8 @@ class AblationCurve(Shown):
         ]
         table = table.rename(columns="k={}".format).rename_axis(columns=None).reset_index()
         notes = [
-            f"No ablation: ROUGE-L {base['score'].mean():.2f}, accuracy {base['accuracy'].mean():.2f}."
+            f"No ablation: ROUGE-L {base['score'].mean():.2f}, "
+            f"accuracy {base['accuracy'].mean():.2f}."
         ]
         if guessing := self.no_needle:
             notes[0] += f" No needle: {guessing['score']:.2f} and {guessing['accuracy']:.2f}."

@@ -128,7 +128,7 @@ def resolve(methods: Methods | None, teacher_force: bool) -> dict[str, Detector]
 def apply(
     name: str, detector: Detector, capture: Capture, label: str
 ) -> tuple[Float[Tensor, "layer head"], str]:
-    """One trial's scores, and whether the trial is to be weighted by "steps" or as one of "trials"."""
+    """One trial's scores, and their weighting: "steps" or "trials"."""
     result, shape = detector(capture), capture.pattern.shape
     if not isinstance(result, Tensor) or result.shape not in (shape[:2], shape[:3]):
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__

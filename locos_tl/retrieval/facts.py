@@ -18,6 +18,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Fact:
     relation: str
+    domain: str  # a fact about one place can answer a question about another
     cue: str
     answers: tuple[str, ...]
 
@@ -41,7 +42,7 @@ def catalogue() -> dict[str, Any]:
     return json.loads(files(__package__).joinpath("facts.json").read_text(encoding="utf-8"))
 
 
-def questions(task: str, distractors: int, seed: int) -> Iterator[Question]:
+def questions(task: str, distractors: int, rival: bool, seed: int) -> Iterator[Question]:
     """Questions without end, drawn in turn from two pools that share no name, fact or answer."""
     rng = random.Random(f"{task} {seed}")
     names = _halves(catalogue()["names"], rng)
@@ -49,7 +50,7 @@ def questions(task: str, distractors: int, seed: int) -> Iterator[Question]:
     for index in count():
         side = index % 2
         fact = pools[side][index // 2 % len(pools[side])]
-        facts = [fact, *_distractors(fact, pools[side], distractors, rng)]
+        facts = [fact, *_distractors(fact, pools[side], distractors, rival, rng)]
         people = rng.sample(names[side], len(facts))
         needle, *others = (_state(f, person, rng) for f, person in zip(facts, people, strict=True))
         question, prefix = _ask(task, fact, people[0], rng)
@@ -68,7 +69,12 @@ def _fact_pools(rng: random.Random) -> list[list[Fact]]:
     sides: tuple[list[list[Fact]], list[list[Fact]]] = ([], [])
     for relation, entry in catalogue()["relations"].items():
         facts = [
-            Fact(relation, cue, (answer,) if isinstance(answer, str) else tuple(answer))
+            Fact(
+                relation,
+                entry["domain"],
+                cue,
+                (answer,) if isinstance(answer, str) else tuple(answer),
+            )
             for cue, answer in entry["facts"].items()
         ]
         halves = _halves(sorted({fact.answers for fact in facts}), rng)
@@ -81,15 +87,16 @@ def _fact_pools(rng: random.Random) -> list[list[Fact]]:
 def _literal_pools(rng: random.Random) -> list[list[Fact]]:
     literal = catalogue()["literal"]
     codes = [*literal["words"], *map(str, rng.sample(range(1000, 10000), len(literal["words"])))]
-    return [[Fact("code", code, (code,)) for code in half] for half in _halves(codes, rng)]
+    return [[Fact("code", "code", code, (code,)) for code in half] for half in _halves(codes, rng)]
 
 
-def _distractors(fact: Fact, pool: list[Fact], n: int, rng: random.Random) -> list[Fact]:
-    """One rival of the same relation, so that the name matters; the rest of other relations."""
+def _distractors(
+    fact: Fact, pool: list[Fact], n: int, rival: bool, rng: random.Random
+) -> list[Fact]:
+    """Facts that could not answer the question, where there are any. A rival is one that could."""
     others = [other for other in rng.sample(pool, len(pool)) if other.answers != fact.answers]
-    rival = next(other for other in others if other.relation == fact.relation)
-    rest = sorted((o for o in others if o != rival), key=lambda o: o.relation == fact.relation)
-    return [rival, *rest][:n]
+    others.sort(key=lambda other: (other.domain == fact.domain, other.relation == fact.relation))
+    return [others[-1], *others[: n - 1]] if rival else others[:n]
 
 
 def _lock(fact: Fact) -> str:

@@ -16,7 +16,8 @@ _PARTS = {
         "someone from the council|a tired traveller|the youngest apprentice|the gatekeeper"
     ),
     "did": (
-        "counted the empty crates|swept the front steps|mended a loose hinge|folded the spare sheets|"
+        "counted the empty crates|swept the front steps|mended a loose hinge|"
+        "folded the spare sheets|"
         "sorted the morning letters|wound the hall clock|stacked the benches|oiled the shutters|"
         "copied out a list|rinsed the jars|moved the ladder|aired the back room|"
         "looked for a missing glove|trimmed the lamps|labelled the boxes|checked the gutters|"

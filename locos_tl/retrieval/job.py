@@ -28,11 +28,12 @@ from locos_tl.work import Work, out_of_memory, ranks
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BUILT_IN = {
     "task": "inference",
-    "n": 80,
+    "n": tasks.N,
     "lengths": None,
     "depths": None,
     "haystack": None,
     "distractors": 2,
+    "rival": False,
 }
 
 
@@ -51,6 +52,7 @@ class Settings:
     depths: list[float] | None
     haystack: Path | None
     distractors: int | None
+    rival: bool | None
     chat: bool
     thinking: bool
     answer_prefix: str
@@ -92,10 +94,10 @@ class Job:
         s, b = self.settings, self.built_in
         if s.answer_prefix or s.calibrate_on:
             raise InputError(
-                "--answer-prefix and --calibrate-on go with --trials: built-in tasks bring their own."
+                "--answer-prefix and --calibrate-on go with --trials: built-in tasks have theirs."
             )
         b["lengths"], b["depths"] = tasks.check_options(
-            b["task"], b["n"], b["lengths"], b["depths"], s.seed, b["distractors"]
+            b["task"], b["n"], b["lengths"], b["depths"], s.seed, b["distractors"], b["rival"]
         )
         if b["n"] < 2:
             raise InputError("--n must be at least 2: half of the trials are held out.")
@@ -110,7 +112,7 @@ class Job:
             )
         if s.answer_prefix and (s.thinking or not s.chat):
             raise InputError(
-                "--answer-prefix needs --chat and no --thinking; a plain prompt can simply end in it."
+                "--answer-prefix needs --chat and no --thinking; a plain prompt can end in it."
             )
         trials = read_trials(path)
         if s.command == "score":

@@ -51,5 +51,5 @@ def require_fit(codec: Codec, what: str, prompt: int, answer: int = 0) -> None:
         more = f" and its answer {answer} more" if answer else ""
         raise InputError(
             f"{what} has {prompt} tokens{more}, but the context of {codec.net.name} holds "
-            f"{codec.net.n_ctx}. Nothing is truncated: shorten it, or use a model with more context."
+            f"{codec.net.n_ctx}. Nothing is truncated: shorten it, or use another model."
         )

@@ -1,6 +1,7 @@
 """Answer trials under many ablations, computing the layers that they have in common once."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -42,9 +43,7 @@ class Sweep:
             alike.setdefault(self._edits(name, indices), []).append(name)
         order = sorted(alike)
         skip = plan.share and self.net.wiring.can_skip_layers
-        starts = [0] + [
-            _first_difference(a, b) * skip for a, b in zip(order, order[1:], strict=False)
-        ]
+        starts = [0] + [_first_difference(a, b) * skip for a, b in pairwise(order)]
 
         streams: list[Stream] = []
         for place, (edits, start) in enumerate(zip(order, starts, strict=True)):

@@ -8,7 +8,7 @@ from itertools import accumulate, islice, product
 from numbers import Real
 from typing import Any
 
-from locos_tl.errors import InputError, one_of, whole_number
+from locos_tl.errors import InputError, one_of, warn, whole_number
 from locos_tl.files import PathLike
 from locos_tl.model.network import Network
 from locos_tl.model.text import Codec
@@ -17,7 +17,8 @@ from locos_tl.retrieval.facts import MAX_DISTRACTORS, TASKS, Question, questions
 from locos_tl.retrieval.matching import find_answer
 from locos_tl.retrieval.trials import Trial, Trials
 
-LENGTHS = (128, 256)
+N = 100
+LENGTHS = (96, 160)
 DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 _NEARBY = 2  # sentences between the needle and a distractor, at most
@@ -27,12 +28,13 @@ def make_trials(
     model: Any,
     task: str = "inference",
     *,
-    n: int = 80,
+    n: int = N,
     lengths: Sequence[int] | None = None,
     depths: Sequence[float] | None = None,
     haystack: PathLike | None = None,
     seed: int = 0,
     distractors: int = 2,
+    rival: bool = False,
     chat: bool = False,
     thinking: bool = False,
 ) -> Trials:
@@ -41,15 +43,17 @@ def make_trials(
     Args:
         task: "inference" (the answer is implied by the needle), "association" (it is the name in
             the needle, asked for in other words) or "literal" (a code, in the needle's words).
-        lengths: Whole prompts, in tokens; 128 and 256 by default. Each is filled with whole
-            sentences, and never exceeded.
+        lengths: Whole prompts, in tokens; 96 and 160 by default. Each is filled with as many
+            whole sentences as fit.
         depths: Where the needle goes, from 0 (first) to 1 (last); five depths by default.
         haystack: Your own filler, as text or a path. Sentences that hold the answer are left out.
         distractors: How many statements about other people surround the needle.
+        rival: Make one distractor a fact of the same kind, so that only the name tells the two
+            apart. Small models then often answer for the wrong person.
         chat: Use the model's chat template.
         thinking: Use the chat template and let the model think, with no answer prefix.
     """
-    lengths, depths = check_options(task, n, lengths, depths, seed, distractors)
+    lengths, depths = check_options(task, n, lengths, depths, seed, distractors, rival)
     codec = Codec(Network(model))
     if max(lengths) >= codec.net.n_ctx:
         raise InputError(
@@ -58,8 +62,8 @@ def make_trials(
         )
     hay = _Haystack(codec, filler.sentences(haystack, seed))
     grid = [(length, depth) for depth, length in product(depths, lengths)]
-    rng, trials = random.Random(f"places {seed}"), []
-    for index, question in enumerate(islice(questions(task, distractors, seed), n)):
+    rng, trials, too_short = random.Random(f"places {seed}"), [], 0
+    for index, question in enumerate(islice(questions(task, distractors, rival, seed), n)):
         # The two pools take turns, so each walks the whole grid, half a grid apart.
         length, depth = grid[(index // 2 + index % 2 * ((len(grid) + 1) // 2)) % len(grid)]
         shifts = [
@@ -69,24 +73,26 @@ def make_trials(
         meta |= {"name": question.name, "template": "plain"}
         about = {**meta, "length": length, "depth": depth, "seed": seed, "groups": question.groups}
         bare = _render(model, question, hay.arrange([], question, depth, shifts), chat, thinking)
-        if (room := length - len(codec.encode(bare.prompt).tokens)) < 0:
-            raise InputError(
-                f"Trial {index} needs {length - room} tokens with no filler at all, but its length "
-                f"is {length}: choose larger lengths or fewer distractors."
-            )
-        chosen = hay.take(room, question.answers)
+        least = len(codec.encode(bare.prompt).tokens)
+        too_short += least > length
+        chosen = hay.take(length - least, question.answers)
         while True:  # tokens can merge differently once the sentences are joined
             context = hay.arrange(chosen, question, depth, shifts)
             trial = _render(model, question, context, chat, thinking)
-            if len(codec.encode(trial.prompt).tokens) <= length:
+            if not chosen or len(codec.encode(trial.prompt).tokens) <= length:
                 break
             chosen.pop()
         trials.append(replace(trial, id=f"{task}-{index}", meta=about | dict(trial.meta)))
+    if too_short:
+        warn(
+            f"{too_short} of {n} prompts exceed their length with no filler at all, and have none: "
+            "choose larger lengths or fewer distractors."
+        )
     return Trials(trials)
 
 
 def check_options(
-    task: str, n: int, lengths: Any, depths: Any, seed: int, distractors: int
+    task: str, n: int, lengths: Any, depths: Any, seed: int, distractors: int, rival: bool
 ) -> tuple[list[int], list[float]]:
     """Refuse what is wrong whatever the model. Returns the lengths and the depths."""
 
@@ -99,6 +105,8 @@ def check_options(
     whole_number("seed", seed)
     if whole_number("distractors", distractors) > MAX_DISTRACTORS:
         raise InputError(f"distractors must be at most {MAX_DISTRACTORS}, not {distractors}.")
+    if rival and not distractors:
+        raise InputError("A rival is one of the distractors: ask for at least one.")
     lengths, depths = listed(lengths, LENGTHS), listed(depths, DEPTHS)
     if (
         not lengths

@@ -48,7 +48,8 @@ class Trial:
             raise InputError(f"The prompt must be text and not empty, but is {self.prompt!r:.60}.")
         if not self.answers or not all(map(_is_text, self.answers)):
             raise InputError(
-                f"The answer must be text or a list of aliases, none empty, but is {self.answer!r:.60}."
+                f"The answer must be text or a list of aliases, none empty, "
+                f"but is {self.answer!r:.60}."
             )
         if not (self.id is None or isinstance(self.id, str)) or not isinstance(self.meta, Mapping):
             raise InputError("A trial's id must be text, and its meta a mapping.")

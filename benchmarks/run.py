@@ -1,0 +1,122 @@
+"""Time and peak memory on the CPU, side by side: `python benchmarks/run.py [CASE ...]`.
+
+Each contender runs in a process of its own. Memory is the peak resident size above the loaded
+model. Time is the best of the repeats, and the ratio is to the first contender of the case.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import contenders
+import psutil
+import transformers
+
+import locos_tl as lt
+
+Row = tuple[str, dict[str, Any]]  # a contender, and the options of `make_trials`
+
+
+def _one(length: int) -> dict[str, Any]:
+    return {"task": "literal", "n": 1, "lengths": [length], "depths": [0.5]}
+
+
+_GRID = {"task": "literal", "n": 12, "lengths": [1024], "depths": [i / 11 for i in range(12)]}
+_SWEEP = {"n": 8, "lengths": [256]}
+CASES: dict[str, list[Row]] = {
+    "1024": [(name, _one(1024)) for name in ("floor", "ours", "authors", "run_with_cache")],
+    "4096": [(name, _one(4096)) for name in ("floor", "ours", "authors")],
+    "depths": [(name, _GRID) for name in ("floor", "ours", "authors")],
+    "sweep": [("loop", _SWEEP), ("sweep", _SWEEP)],
+    "length": [("ours_forced", _one(length)) for length in (800, 2000, 4000, 8000)],
+    "tiny": [("ours_tiny", _one(length)) for length in (8000, 16000, 32000)],
+    "trials": [("ours_forced", {"n": n, "lengths": [256]}) for n in (24, 240)],
+}
+_TIMED = ("1024", "4096", "depths", "sweep")  # the others are about memory, and run once
+
+
+@contextlib.contextmanager
+def _watching_memory() -> Iterator[Callable[[], float]]:
+    gc.collect()
+    with contextlib.suppress(OSError, AttributeError):  # or what loading freed would hide the peak
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    process, done = psutil.Process(), threading.Event()
+    start = peak = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.01):
+            peak = max(peak, process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield lambda: (peak - start) / 1e6
+    finally:
+        done.set()
+
+
+def _measure(
+    name: str, arguments: list[str], warm_up: lt.Trials, trials: lt.Trials, repeats: int
+) -> tuple[float, float]:
+    transformers.logging.disable_progress_bar()
+    run = getattr(contenders, name)(*arguments)
+    run(warm_up)
+    times, peaks = [], []
+    for _ in range(repeats):
+        with _watching_memory() as megabytes:
+            start = time.perf_counter()
+            run(trials)
+            times.append(time.perf_counter() - start)
+        peaks.append(megabytes())
+    return min(times), max(peaks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default"
+    )
+    parser.add_argument(
+        "--authors", metavar="DIR", help="a checkout of the paper's code, to time it too"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown case {', '.join(unknown)}")
+
+    transformers.logging.disable_progress_bar()
+    model = lt.load(contenders.MODEL, device="cpu")
+    model.cfg.n_ctx = 32768  # only its tokenizer is used, and the tiny model has that one too
+    warm_up = lt.make_trials(model, **_one(96))
+    print("| case | contender | trials × tokens | seconds | ratio | peak MB |\n" + "|---" * 6 + "|")
+    for case in options.cases or CASES:
+        first = None
+        for name, shape in CASES[case]:
+            if name == "authors" and not options.authors:
+                continue
+            arguments = [options.authors] if name == "authors" else []
+            trials, repeats = (
+                lt.make_trials(model, **shape),
+                options.repeats if case in _TIMED else 1,
+            )
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                seconds, peak = pool.submit(
+                    _measure, name, arguments, warm_up, trials, repeats
+                ).result()
+            first = first or seconds
+            size = f"{shape['n']} × {shape['lengths'][0]:,}"
+            print(
+                f"| {case} | {name} | {size} | {seconds:.1f} | {seconds / first:.2f} | {peak:,.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Trials and assertions that several test modules use."""
+
+import torch
+
+from locos_tl import Trial
+
+MILL, ROAD = "The mill stood by the river. ", "The road was quiet. "
+ROME, CODE = "Noor was born and raised in Rome.", "The secret code of the vault is marmalade."
+
+# The first needle is far outside a sliding window, and the second reaches into it.
+FIT = [
+    Trial(f"{MILL}{ROME} {ROAD}Question: What is Noor's native language? It is", ROME, "Italian"),
+    Trial(f"{ROAD}{MILL}{ROAD}{CODE} The code is", CODE, "marmalade"),
+    Trial(
+        f"{MILL}Ada has 7 keys. {ROAD}Bo has 8. Both have:\n",
+        ["Ada has 7 keys.", "Bo has 8."],
+        "15",
+    ),
+]
+HELD_OUT = [
+    Trial(f"{MILL}{ROAD}Ivo lives in Oslo. {ROAD}Ivo speaks", "Ivo lives in Oslo.", "Norwegian"),
+    Trial(f"{MILL}{ROAD}{ROAD}The gate is red. The gate is", "The gate is red.", "red"),
+    Trial(f"Una flies jets. {MILL}Una is a", "Una flies jets.", "pilot"),
+]
+
+
+def ending(script, answer="Italian", needle=ROME):
+    """A trial to which the scripted model gives one of its replies."""
+    return Trial(f"{MILL}{needle} {ROAD}{script}:", needle, answer)
+
+
+def assert_close(got, want, tolerance=1e-4):
+    """To a share of the largest value, as scores are compared."""
+    got, want = torch.as_tensor(got).double().cpu(), torch.as_tensor(want).double()
+    torch.testing.assert_close(got, want, rtol=0, atol=tolerance * float(want.abs().max()) + 1e-12)
+
+
+def hooks_on(model):
+    return {name: list(p._forward_hooks) for name, p in model.hook_dict.items() if p._forward_hooks}
