@@ -112,8 +112,9 @@ def test_phi_from_the_users_own_cache(models, checkpoint, family):
     got = lt.maths.spatial_contrast(phi[1], torch.isin(keys, torch.tensor(needle)), visible)
     assert_close(got.permute(2, 0, 1), plain.scores(trial)["locos"])
 
-    _, cache = model.run_with_cache(torch.tensor([prompt + reply]), remove_batch_dim=True)
-    one = lt.phi_from_cache(model, cache, reply[-1], positions=-2)
+    _, cache = model.run_with_cache(torch.tensor([prompt + reply]))
+    unbatched = {name: x[0] for name, x in cache.items() if ".attn." in name}
+    one = lt.phi_from_cache(model, unbatched, reply[-1], positions=-2)
     assert_close(one[:, :, 0, :-1], phi[0, :, :, -1])
 
 

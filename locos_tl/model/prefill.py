@@ -9,16 +9,18 @@ from locos_tl.model.intervene import HeadSet, Replacement
 from locos_tl.model.network import Network
 from locos_tl.model.stream import Plan, Stream, Tokens
 
-_MIN_SHARED = 0.15  # of a prompt; for less, a place in a batch is worth more than the prefix
 _MAX_PADDING = 0.1  # of the longest prompt in a batch
-_BATCH_TOKENS = {"cpu": 1024}  # larger matrices run no faster there
-_BATCH_TOKENS_ELSEWHERE = 16384
 
 
-def shared_length(a: Tokens, b: Tokens) -> int:
-    """The length of the prefix of `b` that is worth taking from `a`."""
+def _batch_tokens(net: Network) -> int:
+    """About the size past which a forward pass gets no more efficient."""
+    return 1024 if net.device.type == "cpu" else 16384
+
+
+def shared_length(net: Network, a: Tokens, b: Tokens) -> int:
+    """The common prefix, or 0 where it would save less than a pass of its own costs."""
     length = len(commonprefix([list(a), list(b)]))  # type: ignore[type-var, list-item]
-    return length if length >= _MIN_SHARED * len(b) else 0
+    return length if length >= _batch_tokens(net) // 32 else 0
 
 
 def prefill(
@@ -42,7 +44,9 @@ def prefill(
     layer, donors = below or (0, ())
     streams: dict[int, Stream] = {-1: after[1]} if after else {}
     shared = [
-        shared_length(before, sequence) if plan.share and heads[max(i - 1, 0)] == heads[i] else 0
+        shared_length(net, before, sequence)
+        if plan.share and heads[max(i - 1, 0)] == heads[i]
+        else 0
         for i, (before, sequence) in enumerate(
             zip([after[0] if after else (), *sequences], sequences, strict=False)
         )
@@ -65,9 +69,7 @@ def prefill(
                 streams[i].residuals |= {k: x for k, x in donors[i].residuals.items() if k <= layer}
 
     fresh = {i: len(sequences[i]) for i, length in enumerate(shared) if not length}
-    for group in _similar_lengths(
-        fresh, _BATCH_TOKENS.get(net.device.type, _BATCH_TOKENS_ELSEWHERE)
-    ):
+    for group in _similar_lengths(fresh, _batch_tokens(net)):
         read(Stream.empty(net, plan, replacement, [heads[i] for i in group]), group)
     for i, length in enumerate(shared):
         if length:

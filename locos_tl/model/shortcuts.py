@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from locos_tl.model.network import Network, swapped
 
+_BLOCK = 192
 _SURVIVES_FUSION = re.compile(r"\.attn\.[qkvo]\.hook_(in|out)$")
 
 
@@ -20,11 +25,40 @@ def fusable(net: Network) -> bool:
     )
 
 
+@cache
+def _registered() -> str:
+    """The name under which `transformers` knows our variant of its SDPA attention."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    name, usual = "locos_tl_sdpa", AttentionInterface()["sdpa"]
+
+    def attend(
+        module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
+    ) -> Any:
+        if mask is None or q.shape[2] == 1 or q.device.type != "cpu":
+            return usual(module, q, k, v, mask, **options)
+        # Given a mask, as after a shared prefix, the CPU kernel computes masked cells too. So
+        # each block of queries is shown only the keys up to its end, grouped and not copied.
+        blocks, end = [], k.shape[2] - q.shape[2]
+        for rows, allowed in zip(q.split(_BLOCK, 2), mask.split(_BLOCK, 2), strict=True):
+            end += rows.shape[2]
+            seen = k[:, :, :end], v[:, :, :end], allowed[..., :end]
+            z = scaled_dot_product_attention(
+                rows, *seen, scale=options.get("scaling"), enable_gqa=True
+            )
+            blocks.append(z.transpose(1, 2))
+        return torch.cat(blocks, dim=1), None
+
+    AttentionInterface.register(name, attend)
+    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+    return name
+
+
 @contextmanager
 def fused_attention(net: Network) -> Iterator[None]:
     """Run the checkpoint's own attention under SDPA. Hooks on q, k, v and z still fire."""
     with ExitStack() as stack:
-        stack.enter_context(swapped(net.config, "_attn_implementation_internal", "sdpa"))
+        stack.enter_context(swapped(net.config, "_attn_implementation_internal", _registered()))
         for block in net.model.blocks:
             attention = block.attn
             stack.enter_context(swapped(attention, "forward", attention.original_component.forward))

@@ -71,7 +71,7 @@ class Answerer:
 
         following = self.prompts[self._successor.get(indices[-1], indices[-1])]
         if following is not prompts[-1] and (
-            length := shared_length(heads[-1], following.tokens[:-PROMPT_ROWS])
+            length := shared_length(self.codec.net, heads[-1], following.tokens[:-PROMPT_ROWS])
         ):
             self._carried = heads[-1][:length], batch.row(len(indices) - 1, length)
 

@@ -1,0 +1,175 @@
+"""The command, called in this process."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny
+from cases import assert_close, ending
+from filelock import FileLock
+
+import locos_tl as lt
+from locos_tl.cli.main import main
+from locos_tl.model.network import Network
+from locos_tl.retrieval import job
+
+METHODS = ["attention", "dla", "headkv", "locos", "locos_logit", "wu"]
+SAMPLE_RUN = Path(__file__).parent / "samples" / "run_v1"
+
+
+@pytest.fixture
+def command(capsys, checkpoint, tmp_path, monkeypatch):
+    """Runs in an empty folder that has trials.jsonl and the scripted model."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint("scripted"), "model")
+    lt.Trials(ending(s, needle=f"Fact {i}.") for i, s in enumerate("ABCABD")).save("trials.jsonl")
+
+    def run(line):
+        capsys.readouterr()
+        return main(line.split()), *capsys.readouterr()
+
+    return run
+
+
+RUN = "run --model model --trials trials.jsonl --k 0,2 --out out"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_run(command, scripted):
+    status, out, _ = command(RUN)
+    assert status == 0
+    assert sorted(path.stem for path in Path("out").glob("*.json")) == METHODS
+    fit, held_out = lt.read_trials("trials.jsonl").split()
+    with pytest.warns(UserWarning, match="Only 2 of 3"):
+        want = lt.score_heads(scripted, fit)["locos"]
+    assert_close(lt.HeadScores.load("out/locos.json").values, want.values)
+    assert f"{want.top(1)[0]}" in out
+    assert "layer_matched 0.89" in out  # (2/3 + 1 + 1) / 3
+    assert lt.read_trials("out/trials/held_out.jsonl") == held_out
+    assert len(pd.read_csv("out/ablation.csv")) == 5 * 2
+
+
+def test_score_then_ablate_is_run(command):
+    built_in = "--n 4 --lengths 200 --max-new-tokens 2"
+    assert command(f"run --model model --teacher-force --k 3 --rankings locos {built_in}")[0] == 0
+    assert command(f"score --model model --teacher-force {built_in}")[0] == 0
+    status, _, err = command(f"ablate locos-scores/locos.json --k 3 {built_in}")
+    assert (status, "not held out" in err) == (0, False)
+    assert (
+        Path("locos-ablation/ablation.csv").read_text()
+        == Path("locos-results/ablation.csv").read_text()
+    )
+    assert all(Path(f"locos-{name}/report.html").exists() for name in ("scores", "ablation"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: RUN + " --seed 1", "seed: 0 there, 1 now"),
+        (lambda: RUN.replace("0,2", "0,3"), "k: [0, 2] there, [0, 3] now"),
+        (lambda: lt.read_trials("trials.jsonl")[1:].save("trials.jsonl") or RUN, "trials: "),
+        (lambda: lt.Trials([ending("A")]).save("out/trials/fit.jsonl") or RUN, "fit: "),
+        (lambda: tiny.save(Path("model"), "llama") and RUN, "weights: "),
+    ],
+)
+def test_a_folder_is_never_mixed_with_other_settings(command, change, message):
+    command(RUN)
+    line, before = change(), contents("out")
+    status, _, err = command(line)
+    assert (status, err.count("\n"), contents("out")) == (1, 1, before)
+    assert "holds a run with other settings" in err
+    assert message in err
+
+
+def test_a_folder_of_the_users_own_or_in_use_is_left_alone(command):
+    Path("out").mkdir()
+    Path("out/locos.json").write_text("mine")
+    assert "holds locos.json, which is from no run of ours" in command(RUN)[2]
+    Path("out/locos.json").unlink()
+    with FileLock("out/state/lock.0"):
+        assert "Another run is using out" in command(RUN)[2]
+
+
+def test_an_interrupt_keeps_the_scores_and_resumes(command, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "study", interrupt)
+        status, _, err = command(RUN)
+    assert (status, err.splitlines()[-1][:12]) == (130, "Interrupted.")
+    before = Path("out/locos.json").read_text()
+    monkeypatch.setattr("locos_tl.retrieval.scoring.detectors.apply", interrupt)
+    assert command(RUN + " --batch-size 1")[0] == 0
+    assert Path("out/locos.json").read_text() == before
+
+
+def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monkeypatch):
+    shutil.copytree(SAMPLE_RUN, "out")
+    describe = Network.describe  # random weights need not be the same on every platform
+    monkeypatch.setattr(Network, "describe", lambda net: describe(net) | {"fingerprint": "sample"})
+    before = contents("out/state/progress")
+    assert (
+        command(
+            "run --model model --n 2 --lengths 200 --k 1 --methods locos --teacher-force --out out"
+        )[0]
+        == 0
+    )
+    assert contents("out/state/progress") == before
+    assert len(pd.read_csv("out/generations.csv")) == 6
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run --trials absent.jsonl", "absent.jsonl: No such file"),
+        ("run --trials model/config.json", "line 1: not valid JSON"),
+        ("run --methods locus", "Unknown method 'locus'"),
+        ("run --methods wu --rankings locos", "Unknown ranking 'locos'"),
+        ("run --task riddle", "Unknown task"),
+        ("run --k 1,two", "not a comma-separated list"),
+        ("run --site key", "Unknown site"),
+        ("run --trials trials.jsonl --n 5", "--n shapes the built-in tasks"),
+        ("run --trials trials.jsonl --answer-prefix It", "needs --chat"),
+        ("run --out trials.jsonl", "is a file"),
+        ("run --colour", "No such option"),
+        ("ablate trials.jsonl", "not valid JSON"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_model_is_loaded(command, monkeypatch, line, message):
+    monkeypatch.setattr(job, "load", lambda *_, **__: pytest.fail("loaded a model"))
+    status, out, err = command(line)
+    assert (status > 0, out, err.count("\n")) == (True, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run --model ./absent", "No model at"),
+        (RUN.replace("0,2", "99"), "k=99 is more than the model's 12 heads"),
+        (
+            f"ablate {SAMPLE_RUN.parent}/head_scores_v1.json --model model --out out",
+            "from another model",
+        ),
+    ],
+)
+def test_what_needs_the_model_is_refused_before_any_work(command, line, message):
+    status, _, err = command(line)
+    assert (status, err.count("\n"), Path("out").exists()) == (1, 1, False)
+    assert message in err
+
+
+def test_formulas_stay_text_in_csv(command):
+    lt.Trials(ending("A", answer, needle=f"Fact {answer}") for answer in ("-1", "=1+1")).save(
+        "trials.jsonl"
+    )
+    assert command(RUN + " --teacher-force --chat --answer-prefix A:")[0] == 0
+    with Path("out/generations.csv").open() as file:
+        row = next(csv.DictReader(file))
+    assert (row["answer"], row["generation"], row["logprob"][0]) == ("'=1+1", "Italian.", "-")

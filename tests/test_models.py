@@ -1,0 +1,146 @@
+"""Loading, the self-check, and models that users bring."""
+
+import shutil
+import warnings
+from unittest.mock import MagicMock
+
+import pytest
+import tiny
+import torch
+import transformers
+from cases import FIT, HELD_OUT, assert_close
+from conftest import BACKENDS
+from huggingface_hub import errors as hub
+from oracle import Plain
+from transformer_lens.model_bridge import TransformerBridge
+
+import locos_tl as lt
+
+
+def locos(model, trials=FIT, method="locos"):
+    return lt.score_heads(model, trials, methods=method, teacher_force=True)[method]
+
+
+def test_a_bridge_booted_by_the_user_and_left_in_training_mode(checkpoint):
+    model = TransformerBridge.boot_transformers(str(checkpoint("gpt2")), device="cpu")
+    model.train()
+    model.original_model.train()
+    assert_close(locos(model).values, Plain(checkpoint("gpt2")).pooled(FIT)["locos"])
+    assert model.original_model.training
+
+
+@pytest.mark.parametrize("kind", BACKENDS)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_processed_weights_are_recorded_and_warned_of_once(checkpoint, kind, family):
+    if kind == "hooked":
+        model = tiny.hooked_transformer(
+            checkpoint(family), family, fold_ln=True, center_unembed=True
+        )
+    else:
+        model = lt.load(checkpoint(family), device="cpu")
+        assert locos(model).meta["weights"] == "raw"
+        model.enable_compatibility_mode(disable_warnings=True)
+    with pytest.warns(UserWarning, match="processed"):
+        assert locos(model).meta["weights"] == "processed"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*processed")
+        locos(model)
+    assert_close(
+        locos(model, method="attention").values, Plain(checkpoint(family)).pooled(FIT)["attention"]
+    )
+    with lt.ablate(model, "L1H1", calibrate_on=FIT):
+        assert locos(model).values.isfinite().all()
+
+
+def test_the_users_hooks_are_no_fault_of_the_model_and_are_not_bypassed(checkpoint):
+    model = TransformerBridge.boot_transformers(str(checkpoint("llama")), device="cpu")
+    uniform = ("blocks.0.attn.hook_attn_scores", lambda x, hook: torch.where(x > -1e30, 0.0, x))
+    with model.hooks([uniform]):
+        got = locos(model).values
+    with lt.ablate(model, [(0, head) for head in range(4)], mode="zero"):
+        assert_close(got, locos(model).values)
+
+
+def test_an_ablation_that_has_no_effect_is_caught(checkpoint):
+    model = TransformerBridge.boot_transformers(str(checkpoint("llama")), device="cpu")
+    for block in model.blocks:  # a query that is computed, hooked, and then not used
+        block.attn.q.register_forward_hook(lambda _, x, y: torch.zeros_like(y))
+    with pytest.raises(ValueError, match=r"LlamaForCausalLM.*query has no effect"):
+        lt.ablate(model, "L0H0", mode="zero")
+
+
+def test_nan_is_an_error_before_and_after_the_self_check(checkpoint):
+    checked = lt.load(checkpoint("llama"), device="cpu")
+    fresh = TransformerBridge.boot_transformers(str(checkpoint("llama")), device="cpu")
+    for model in (checked, fresh):
+        model.blocks[1].attn.W_O.data[0, 0, 0] = torch.inf
+        with pytest.raises(ValueError, match=r"LlamaForCausalLM.*NaN or overflow"):
+            locos(model)
+    with pytest.raises(ValueError, match="NaN or overflow"):
+        lt.ablation_curve(checked, HELD_OUT, {"x": ["L0H0"]}, k=[1], mode="zero")
+
+
+def test_what_is_not_a_transformerlens_model(checkpoint):
+    with pytest.raises(ValueError, match=r"not LlamaForCausalLM.*locos_tl\.load"):
+        locos(Plain(checkpoint("llama")).model)
+
+
+def test_a_multimodal_gemma_loads_as_its_text_model(tmp_path):
+    vision = {**tiny.SMALL, "intermediate_size": 32, "image_size": 16, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=tiny.config("gemma3_text"), vision_config=vision, mm_tokens_per_image=4
+    )
+    whole = tiny.randomise(transformers.Gemma3ForConditionalGeneration(config), seed=0)
+    whole.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    tokens = torch.arange(10, 50)[None]
+    assert_close(lt.load(tmp_path, device="cpu")(tokens), whole(tokens).logits.detach())
+
+
+def test_device_map(checkpoint):
+    model = lt.load(checkpoint("llama"), device_map="auto")
+    assert_close(locos(model).values, Plain(checkpoint("llama")).pooled(FIT)["locos"])
+
+
+def test_incomplete_folders(checkpoint, tmp_path):
+    with pytest.raises(FileNotFoundError, match="No model at"):
+        lt.load(tmp_path)
+    shutil.copytree(checkpoint("gpt2"), tmp_path / "a", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(ValueError, match="no tokenizer files"):
+        lt.load(tmp_path / "a")
+    Plain(checkpoint("llama")).model.model.save_pretrained(tmp_path / "b")
+    with pytest.raises(ValueError, match=r"lm_head\.weight, which would be left random"):
+        lt.load(tmp_path / "b")
+    transformers.LlavaConfig().save_pretrained(tmp_path / "c")
+    with pytest.raises(ValueError, match="multimodal checkpoint"):
+        lt.load(tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        (hub.RepositoryNotFoundError("", response=MagicMock()), "^Unknown model org/name"),
+        (hub.GatedRepoError("", response=MagicMock()), "^org/name is gated"),
+        (hub.LocalEntryNotFoundError(""), "^org/name is unreachable"),
+    ],
+)
+def test_unknown_gated_and_unreachable_models(monkeypatch, cause, message):
+    def refuse(*_, **__):
+        raise OSError("Several lines\nof advice") from cause
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
+    with pytest.raises(ValueError, match=message + r"[^\n]*$"):
+        lt.load("org/name")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int8"}, "Unsupported dtype"),
+        ({"device": "abacus"}, "Cannot use the device"),
+        ({"device": "cpu", "device_map": "auto"}, "not both"),
+    ],
+)
+def test_bad_options(checkpoint, options, message):
+    with pytest.raises(ValueError, match=message):
+        lt.load(checkpoint("llama"), **options)

@@ -1,0 +1,204 @@
+"""How work is cut up and shared changes no result; running out of memory loses none silently."""
+
+import gc
+from contextlib import nullcontext
+
+import pytest
+import torch
+from cases import FIT, HELD_OUT, MILL, ROAD, ROME, assert_close, ending
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import locos_tl as lt
+from locos_tl.journal import Journal
+from locos_tl.model.decode import Limits
+from locos_tl.model.network import Network
+from locos_tl.model.stream import Plan, Stream
+from locos_tl.retrieval.ablation_study import Design, study
+from locos_tl.retrieval.scoring import score
+from locos_tl.work import Work
+
+ALONE = Work(Plan(batch_size=1, chunk_size=1024, fuse=False, share=False))
+PLANS = st.builds(
+    Plan,
+    st.none() | st.integers(1, 4),
+    st.none() | st.integers(5, 40),
+    st.booleans(),
+    st.booleans(),
+)
+HEADS = st.lists(
+    st.tuples(st.integers(0, 2), st.integers(0, 3)), min_size=3, max_size=3, unique=True
+)
+SITES = st.sampled_from(["query", "output"])
+families = pytest.mark.parametrize("family", ["gemma3_text", "mistral", "gpt2"])
+
+
+def at_depth(before, after, answer="Italian"):
+    return lt.Trial(f"{(MILL + ROAD) * before}{ROME} {ROAD * after}Noor speaks", ROME, answer)
+
+
+TRIALS = st.lists(
+    st.builds(
+        at_depth,
+        st.integers(0, 3),
+        st.integers(0, 2),
+        st.sampled_from(["Italian", "an odd tongue"]),
+    )
+    | st.sampled_from(FIT),
+    min_size=2,
+    max_size=5,
+)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The shape of the tokens of every forward pass."""
+    shapes, step = [], Network.step
+    monkeypatch.setattr(Network, "step", lambda *args: shapes.append(args[1].shape) or step(*args))
+    return shapes
+
+
+@families
+def test_no_plan_or_order_changes_a_score(models, family):
+    model = models(family)
+
+    @settings(max_examples=12)
+    @given(TRIALS, PLANS, st.none() | HEADS, SITES)
+    def check(trials, plan, heads, site):
+        with lt.ablate(model, heads, site=site, calibrate_on=FIT[:1]) if heads else nullcontext():
+            want = score(model, trials, None, True, Limits(), 0, ALONE)
+            got = score(model, trials[::-1], None, True, Limits(), 0, Work(plan))
+        for method in want:
+            assert_close(got[method].per_trial.flip(0), want[method].per_trial)
+            assert_close(got[method].values, want[method].values)
+
+    check()
+
+
+@families
+def test_no_plan_or_order_changes_a_sweep(models, family):
+    model = models(family)
+
+    @settings(max_examples=5)
+    @given(TRIALS, PLANS, HEADS, SITES)
+    def check(trials, plan, heads, site):
+        trials = [lt.Trial(t.prompt, t.needle, t.answer, id=str(i)) for i, t in enumerate(trials)]
+        design = Design([1, 3], site, controls=["layer_matched"])
+        want, got = (
+            study(model, order, {"x": heads}, [MILL], design, Limits(3), work).trials.sort_values(
+                ["method", "k", "id"]
+            )
+            for order, work in ((trials, ALONE), (trials[::-1], Work(plan)))
+        )
+        assert (
+            got[["generation", "heads"]].values.tolist()
+            == want[["generation", "heads"]].values.tolist()
+        )
+        assert_close(got["logprob"].tolist(), want["logprob"].tolist())
+
+    check()
+
+
+@families
+def test_long_suffixes_after_a_shared_prefix(models, family):
+    trials = [at_depth(2, 40), at_depth(10, 20)]
+    want = score(models(family), trials, "locos", True, Limits(), 0, ALONE)["locos"]
+    got = lt.score_heads(models(family), trials, teacher_force=True)["locos"]
+    assert_close(got.per_trial, want.per_trial)
+
+
+def test_replies_of_different_lengths_decode_together(scripted, steps):
+    trials = [ending(script, needle=ROME + " Yes." * i) for i, script in enumerate("ABCDE")]
+    methods = ["locos", "contrastive"]
+    with pytest.warns(UserWarning, match="Only 3 of 5"):
+        want = score(scripted, trials, methods, False, Limits(6), 0, ALONE)
+        steps.clear()
+        got = lt.score_heads(scripted, trials, methods=methods, max_new_tokens=6)
+    assert got.trials.equals(want.trials)
+    assert all(assert_close(got[m].per_trial, want[m].per_trial) is None for m in methods)
+    assert [rows for rows, new in steps if new == 1] == [5, 4, 3, 3, 2, 1, 1]
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_a_shared_prefix_is_computed_once(llama, steps, batch_size):
+    trials = [at_depth(depth, 1) for depth in (4, 2, 5, 3)]
+    prompts = [llama.tokenizer.encode(trial.prompt)[:-8] for trial in trials]
+    lt.ablate(llama, [], mode="zero")  # the self-check, if it is still to run
+    steps.clear()
+    lt.score_heads(llama, trials, teacher_force=True, batch_size=batch_size)
+    prefixes = {tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))}
+    tails = len(trials) * (8 + len(llama.tokenizer.encode(" Italian")) - 1)
+    assert sum(rows * new for rows, new in steps) == len(prefixes) + tails
+
+
+def test_a_sweep_runs_the_layers_below_its_heads_once(llama):
+    seen = {0: [], 2: []}
+    hooks = [
+        (f"blocks.{i}.attn.hook_v", lambda v, hook, i=i: seen[i].append(v.shape[1])) for i in seen
+    ]
+    lt.ablate(llama, [], mode="zero")
+    with llama.hooks(hooks):
+        options = {"mode": "zero", "controls": [], "max_new_tokens": 1}
+        lt.ablation_curve(
+            llama, HELD_OUT[:1], {"x": ["L2H0", "L2H1", "L1H0"]}, k=[1, 2, 3], **options
+        )
+    prefill = len(llama.tokenizer.encode(HELD_OUT[0].prompt)) - 1
+    assert (seen[0].count(prefill), seen[2].count(prefill)) == (1, 4)
+
+
+def test_no_activations_outlive_their_batch(llama):
+    alive = []
+
+    def count(capture):
+        gc.collect()
+        alive.append(sum(type(x) in (Stream, lt.Capture) for x in gc.get_objects()))
+        return capture.phi.sum(-1)
+
+    lt.score_heads(
+        llama, [at_depth(i, 1) for i in range(6)], methods=[count], teacher_force=True, batch_size=1
+    )
+    assert len(set(alive[1:])) == 1
+
+
+def limit_memory(monkeypatch, fits):
+    step = Network.step
+
+    def limited(net, tokens, real, *rest):
+        if not fits(tokens, real):
+            raise torch.OutOfMemoryError("out of memory")
+        return step(net, tokens, real, *rest)
+
+    monkeypatch.setattr(Network, "step", limited)
+
+
+def test_out_of_memory_is_retried_smaller(llama, monkeypatch):
+    want = lt.score_heads(llama, FIT, teacher_force=True)["locos"]
+    limit_memory(monkeypatch, lambda tokens, real: tokens.numel() <= 32)
+    assert_close(lt.score_heads(llama, FIT, teacher_force=True)["locos"].per_trial, want.per_trial)
+
+
+def test_a_trial_that_never_fits_is_reported(llama, monkeypatch):
+    trials, options = [*HELD_OUT, at_depth(9, 0)], {"k": [1], "mode": "zero", "max_new_tokens": 2}
+    want = lt.ablation_curve(llama, HELD_OUT, {"x": ["L1H1"]}, **options).to_frame()
+    limit_memory(monkeypatch, lambda tokens, real: real.shape[1] < 120)
+    with pytest.warns(UserWarning, match=r"Out of memory on 1 of 4 trials.*: 3\."):
+        scores = lt.score_heads(llama, trials, teacher_force=True)
+        curve = lt.ablation_curve(llama, trials, {"x": ["L1H1"]}, **options)
+    assert scores.trials["verdict"].tolist() == ["forced"] * 3 + ["out of memory"]
+    assert "Out of memory" in repr(curve)
+    assert_close(curve.to_frame()["logprob"].tolist(), want["logprob"].tolist())
+    with pytest.raises(ValueError, match="Out of memory on 1 of 1"):
+        lt.score_heads(llama, trials[-1:])
+
+
+def test_a_journal_survives_a_line_that_was_cut_short(tmp_path):
+    journal = Journal(tmp_path, rank=0)
+    journal.append("s", {"a": torch.tensor([0.1]), "b": 2})
+    path = tmp_path / "s.0.jsonl"
+    path.write_bytes(path.read_bytes()[:-3])
+    assert list(journal.read("s")) == ["a"]
+    journal.append("s", {"c": 3})
+    assert journal.read("s") == {"a": torch.tensor([0.1]).tolist(), "c": 3}
+    path.write_bytes(b"?\n" + path.read_bytes())
+    with pytest.raises(ValueError, match="line 1 is damaged"):
+        journal.read("s")
