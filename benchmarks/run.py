@@ -112,8 +112,9 @@ def main() -> None:
                 ).result()
             first = first or seconds
             size = f"{shape['n']} × {shape['lengths'][0]:,}"
+            numbers = f"{seconds:.1f} | {seconds / first:.2f} | {peak:,.0f}"
             print(
-                f"| {case} | {name} | {size} | {seconds:.1f} | {seconds / first:.2f} | {peak:,.0f} |",
+                f"| {case} | {name} | {size} | {numbers} |",
                 flush=True,
             )
 

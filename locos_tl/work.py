@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from locos_tl.errors import ModelError, warn
 from locos_tl.journal import Journal
 from locos_tl.model.network import Network
+from locos_tl.model.prefill import sharing_order
 from locos_tl.model.stream import Plan, Tokens
 
 Cell = tuple[int, str]  # a trial's index, and which of its results
@@ -60,7 +61,7 @@ class Work:
         `compute` gets a batch of cells and yields results as it has them, as JSON values or
         tensors. Prompts come in sorted order, which puts shared prefixes side by side.
         """
-        order = sorted(range(len(prompts)), key=lambda i: prompts[i])
+        order = sharing_order(prompts)
         cells = {f"{i}/{part}": (i, part) for i in order for part in parts}
         saved = self.journal.read(stage) if self.journal else {}
         results = self._merged({cells[key]: x for key, x in saved.items() if key in cells})

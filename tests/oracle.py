@@ -98,7 +98,7 @@ class Plain:
         ]
 
     def scores(self, trial, reply=None, steps=None):
-        """Method → step × layer × head. headkv has one step, and `mass` one for each reply token."""
+        """Method → step × layer × head. headkv has one step, and `mass` one a reply token."""
         if reply is None:
             reply, steps = self.forced(trial)
         prompt, needle = self.encode(trial)

@@ -80,6 +80,13 @@ def test_nan_is_an_error_before_and_after_the_self_check(checkpoint):
         lt.ablation_curve(checked, HELD_OUT, {"x": ["L0H0"]}, k=[1], mode="zero")
 
 
+def test_attention_scores_too_large_for_bfloat16_are_warned_of(checkpoint):
+    model = TransformerBridge.boot_transformers(str(checkpoint("llama")), dtype=torch.bfloat16)
+    model.blocks[2].attn.q.weight.data *= 1024
+    with pytest.warns(UserWarning, match="rounds away the differences"):
+        locos(model)
+
+
 def test_what_is_not_a_transformerlens_model(checkpoint):
     with pytest.raises(ValueError, match=r"not LlamaForCausalLM.*locos_tl\.load"):
         locos(Plain(checkpoint("llama")).model)

@@ -45,7 +45,9 @@ def python(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def arguments(checkpoint):
-    options = "--teacher-force --n 10 --lengths 300,400 --k 0,3 --max-new-tokens 3 --batch-size 2"
+    options = (
+        "--teacher-force --n-trials 10 --lengths 300,400 --k 0,3 --max-new-tokens 3 --batch-size 2"
+    )
     return [
         "run",
         "--model",

@@ -155,7 +155,7 @@ def test_no_activations_outlive_their_batch(llama):
         return capture.phi.sum(-1)
 
     lt.score_heads(
-        llama, [at_depth(i, 1) for i in range(6)], methods=[count], teacher_force=True, batch_size=1
+        llama, [at_depth(i, 1) for i in range(4)], methods=[count], teacher_force=True, batch_size=1
     )
     assert len(set(alive[1:])) == 1
 

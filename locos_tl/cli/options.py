@@ -49,8 +49,10 @@ def common(
     task: Annotated[
         str | None, _trials("inference, association or literal.", show_default="inference")
     ] = None,
+    # torchrun takes --n for an abbreviation of one of its own options, hence the longer name.
     n: Annotated[
-        int | None, _trials("Built-in trials; half are held out.", show_default="100")
+        int | None,
+        _trials("Built-in trials; half are held out.", "--n-trials", "--n", show_default="100"),
     ] = None,
     lengths: Annotated[
         str | None, _trials("Prompt lengths in tokens.", listing=int, show_default="96,160")

@@ -16,7 +16,7 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from locos_tl.errors import ModelError, first_line
+from locos_tl.errors import ModelError, first_line, warn
 from locos_tl.maths.contribution import head_output
 from locos_tl.maths.statistics import seeded
 from locos_tl.model.intervene import SITES, Replacement
@@ -27,7 +27,7 @@ from locos_tl.model.stream import Plan, Stream, require_finite
 _checked: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Wiring]] = WeakKeyDictionary()
 _ATTENTION = ("attn.hook_q", "attn.hook_v", "attn.hook_pattern", "attn.hook_z")
 _RESIDUAL = ("hook_resid_pre", "hook_attn_out", "hook_resid_post")
-_OPTIONAL = ("hook_mlp_out", "ln1.hook_scale", "ln1_post.hook_scale")
+_OPTIONAL = ("attn.hook_attn_scores", "hook_mlp_out", "ln1.hook_scale", "ln1_post.hook_scale")
 
 
 class _Failed(Exception):
@@ -49,8 +49,10 @@ def connect(model: Any) -> Network:
         if model not in _checked or _checked[model][0] != state:
             with net.without_hooks(), net.inference(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _checked[model] = state, _Check(net).run()
-    except (ModelError, torch.OutOfMemoryError):
+                check = _Check(net)
+                _checked[model] = state, check.run()
+            check.warn_of_rounding()
+    except (ModelError, Warning, torch.OutOfMemoryError):
         raise
     except Exception as error:  # an architecture that we do not know can fail anywhere
         kind = "" if isinstance(error, _Failed) else f"{type(error).__name__}: "
@@ -81,7 +83,8 @@ class _Check:
         self.tolerance = tolerance(net)
         cfg = net.model.cfg
         self.tokens = torch.randint(cfg.d_vocab, (1, min(12, net.n_ctx)), generator=seeded(0))
-        if (bos := getattr(net.model.tokenizer, "bos_token_id", None)) in range(cfg.d_vocab):
+        bos = getattr(net.model.tokenizer, "bos_token_id", None)
+        if bos is not None and bos < cfg.d_vocab:
             self.tokens[0, 0] = bos
         self.seen: dict[str, Tensor] = {}
 
@@ -122,6 +125,17 @@ class _Check:
             except Exception:  # the plain path has just been verified
                 continue
         return wiring
+
+    def warn_of_rounding(self) -> None:
+        """Large attention scores, such as Pythia's, leave too few digits for their differences."""
+        scores = (x.amax(-1) for name, x in self.seen.items() if name.endswith("attn_scores"))
+        largest = max((float(x.abs().max()) for x in scores), default=0.0)
+        if largest * torch.finfo(self.net.dtype).eps > 4:
+            warn(
+                f"{self.net.name} has attention scores as large as {largest:,.0f}, where "
+                f"{self.net.dtype} rounds away the differences between keys. Its head scores can "
+                "be far from those in float32: load it in float32."
+            )
 
     def _saver(self, name: str) -> Callable[..., None]:
         def save(x: Tensor, hook: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from os.path import commonprefix
+from typing import Any
 
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,9 +18,14 @@ def _batch_tokens(net: Network) -> int:
     return 1024 if net.device.type == "cpu" else 16384
 
 
+def sharing_order(sequences: Sequence[Any]) -> list[int]:
+    """The order in which each sequence has its longest common prefix with the one before it."""
+    return sorted(range(len(sequences)), key=sequences.__getitem__)
+
+
 def shared_length(net: Network, a: Tokens, b: Tokens) -> int:
     """The common prefix, or 0 where it would save less than a pass of its own costs."""
-    length = len(commonprefix([list(a), list(b)]))  # type: ignore[type-var, list-item]
+    length = len(commonprefix([list(a), list(b)]))
     return length if length >= _batch_tokens(net) // 32 else 0
 
 

@@ -12,7 +12,7 @@ import torch
 
 from locos_tl.model.capture import Recording
 from locos_tl.model.decode import Limits, Reply, finish
-from locos_tl.model.prefill import prefill, shared_length
+from locos_tl.model.prefill import prefill, shared_length, sharing_order
 from locos_tl.model.stream import Plan, Stream, Tokens
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.detectors import PROMPT_ROWS, Capture
@@ -43,7 +43,7 @@ class Answerer:
     ) -> None:
         self.codec, self.limits, self.prompts = codec, limits, prompts
         self.teacher_force, self.whole_reply = teacher_force, whole_reply
-        order = sorted(range(len(prompts)), key=lambda i: prompts[i].tokens)
+        order = sharing_order([prompt.tokens for prompt in prompts])
         self._successor = dict(pairwise(order))
         self._carried: tuple[Tokens, Stream] | None = None
 

@@ -139,7 +139,7 @@ class _Haystack:
 
     def take(self, room: int, answers: Sequence[str]) -> list[int]:
         """The first sentences that fit in `room` tokens and do not give the answer away."""
-        chosen, used, index = [], 0, 0
+        chosen, used, index = list[int](), 0, 0
         while True:
             if index == len(self.sentences):
                 if (sentence := next(self.source, None)) is None:

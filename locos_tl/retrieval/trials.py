@@ -88,7 +88,7 @@ class Trial:
     @property
     def answers(self) -> tuple[str, ...]:
         """The answer's aliases, also when there is only one."""
-        return self.answer if isinstance(self.answer, tuple) else (self.answer,)  # type: ignore[return-value]
+        return self.answer if isinstance(self.answer, tuple) else (self.answer,)
 
     def __repr__(self) -> str:
         needle = excerpt(_needle_text(self))
