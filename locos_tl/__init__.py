@@ -6,18 +6,25 @@ from typing import TYPE_CHECKING, Any
 from locos_tl._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from locos_tl.head_scores import HeadScores
     from locos_tl.heads import Head
     from locos_tl.model.capture import phi_from_cache
     from locos_tl.model.loading import load
-    from locos_tl.retrieval.ablation import ablate
-    from locos_tl.retrieval.ablation_study import ablation_curve
-    from locos_tl.retrieval.attribution import attribute
-    from locos_tl.retrieval.detectors import Capture
-    from locos_tl.retrieval.scoring import score_heads
-    from locos_tl.retrieval.tasks import make_trials
-    from locos_tl.retrieval.trial_files import read_trials
-    from locos_tl.retrieval.trials import Trial, Trials
+    from locos_tl.retrieval.causal.ablation import ablate
+    from locos_tl.retrieval.causal.ablation_study import ablation_curve
+    from locos_tl.retrieval.causal.cache_budget import cache_curve
+    from locos_tl.retrieval.causal.direct_path import direct_path_check
+    from locos_tl.retrieval.causal.patching import patch_heads, patch_residual
+    from locos_tl.retrieval.causal.paths import patch_paths
+    from locos_tl.retrieval.causal.specificity import specificity
+    from locos_tl.retrieval.data.tasks import make_trials
+    from locos_tl.retrieval.data.trial_files import read_trials
+    from locos_tl.retrieval.data.trials import Trial, Trials
+    from locos_tl.retrieval.score.attribution import attribute
+    from locos_tl.retrieval.score.detectors import Capture
+    from locos_tl.retrieval.score.lens import TunedLens
+    from locos_tl.retrieval.score.scoring import score_heads
+    from locos_tl.scores.comparison import compare
+    from locos_tl.scores.head_scores import HeadScores
 
 __all__ = [
     "Capture",
@@ -25,41 +32,58 @@ __all__ = [
     "HeadScores",
     "Trial",
     "Trials",
+    "TunedLens",
     "ablate",
     "ablation_curve",
     "attribute",
+    "cache_curve",
+    "compare",
+    "direct_path_check",
     "load",
     "make_trials",
+    "patch_heads",
+    "patch_paths",
+    "patch_residual",
     "phi_from_cache",
     "read_trials",
     "score_heads",
+    "specificity",
 ]
 
 # Importing torch takes seconds, which `locos-tl --help` should not wait for.
 _HOMES = {
-    "Capture": "retrieval.detectors",
+    "Capture": "retrieval.score.detectors",
     "Head": "heads",
-    "HeadScores": "head_scores",
-    "Trial": "retrieval.trials",
-    "Trials": "retrieval.trials",
-    "ablate": "retrieval.ablation",
-    "ablation_curve": "retrieval.ablation_study",
-    "attribute": "retrieval.attribution",
+    "HeadScores": "scores.head_scores",
+    "Trial": "retrieval.data.trials",
+    "Trials": "retrieval.data.trials",
+    "TunedLens": "retrieval.score.lens",
+    "ablate": "retrieval.causal.ablation",
+    "ablation_curve": "retrieval.causal.ablation_study",
+    "attribute": "retrieval.score.attribution",
+    "cache_curve": "retrieval.causal.cache_budget",
+    "compare": "scores.comparison",
+    "direct_path_check": "retrieval.causal.direct_path",
     "load": "model.loading",
-    "make_trials": "retrieval.tasks",
+    "make_trials": "retrieval.data.tasks",
+    "patch_heads": "retrieval.causal.patching",
+    "patch_paths": "retrieval.causal.paths",
+    "patch_residual": "retrieval.causal.patching",
     "phi_from_cache": "model.capture",
-    "read_trials": "retrieval.trial_files",
-    "score_heads": "retrieval.scoring",
+    "read_trials": "retrieval.data.trial_files",
+    "score_heads": "retrieval.score.scoring",
+    "specificity": "retrieval.causal.specificity",
 }
+_PACKAGES = ("circuits", "maths", "sudoku", "transport")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "maths":
-        return import_module("locos_tl.maths")
+    if name in _PACKAGES:
+        return import_module(f"locos_tl.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'locos_tl' has no attribute {name!r}")
     return getattr(import_module(f"locos_tl.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "maths"]
+    return [*__all__, *_PACKAGES, "__version__"]

@@ -42,5 +42,10 @@ class Shown:
         return self._summary().html()
 
 
+def with_interval(value: float, low: float, high: float) -> str:
+    """`0.52 [0.40, 0.64]`, or as much of it as is defined."""
+    return "" if pd.isna(value) else f"{value:.2f}" + f" [{low:.2f}, {high:.2f}]" * pd.notna(low)
+
+
 def _number(value: float) -> str:
     return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"

@@ -3,13 +3,14 @@
 import codecs
 import json
 import os
+import re
 import uuid
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, first_line, warn
 
 PathLike = str | os.PathLike[str]
 
@@ -22,23 +23,54 @@ _MARKS = (  # UTF-32's mark starts with UTF-16's
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# Three accented letters in a row, or a sign that is a common letter in some other code page.
+_NOT_WESTERN = re.compile("[À-ÿ]{3}|[\ufffdƒ‚„†‡ˆ‰ŠšŽžŸ¤¥¦¨¬¯´¸¹¾ÐðÞþÝý]|[a-zA-Z][³£]|[a-z][À-Þ]")
 
 
-def read_text(path: PathLike) -> str:
-    """A text file, with its line ends as `\\n`. The encoding is UTF-8 unless a mark says not."""
+def read_text(path: PathLike, encoding: str | None = None) -> str:
+    """A text file, with its line ends as `\\n`."""
     path = Path(path).expanduser()
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}. Split it.")
     data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if data.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1")):
+        raise InputError(
+            f"{path} is a workbook, an archive or Parquet: save it as CSV, or pass a DataFrame."
+        )
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding or _unicode_encoding(data))
+    except LookupError:
+        raise InputError(f"Unknown encoding {encoding!r}: give one such as 'cp1251'.") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+        if encoding or (western := _western(data)) is None:
+            raise InputError(
+                f"{path}, line {line}: not {encoding or 'UTF-8'} text, and its encoding cannot be "
+                f"told. "
+                "Save it as UTF-8, or name the encoding of a trials file (encoding=, --encoding)."
+            ) from None
+        text = western
+        warn(f"{path} is not UTF-8, and was read as Windows-1252: check line {line}.")
     if "\0" in text:
-        raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(
+            f"{path} is binary, or holds a NUL character: save it as plain UTF-8 text."
+        )
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unicode_encoding(data: bytes) -> str:
+    if marked := next((name for mark, name in _MARKS if data.startswith(mark)), None):
+        return marked
+    even, odd = (data[start:32:2] for start in (0, 1))  # with no mark, ASCII shows the byte order
+    if any(even) != any(odd) and len(data) > 1:
+        return "utf-16-le" if any(even) else "utf-16-be"
+    return "utf-8"
+
+
+def _western(data: bytes) -> str | None:
+    """The text as Windows-1252, unless it looks like another code page or like damaged UTF-8."""
+    text = data.decode("cp1252", errors="replace")
+    return None if _NOT_WESTERN.search(text) or not data.decode(errors="ignore").isascii() else text
 
 
 def parse_json(text: str, where: str, **options: Any) -> Any:
@@ -54,7 +86,14 @@ def parse_json(text: str, where: str, **options: Any) -> Any:
     try:
         value = json.loads(text, object_pairs_hook=unique, **options)
     except json.JSONDecodeError as error:
-        raise InputError(f"{where}: not valid JSON ({error.msg}, character {error.pos}).") from None
+        line = f"line {error.lineno}, " * ("\n" in text.strip())
+        raise InputError(
+            f"{where}: not valid JSON ({error.msg}: {line}column {error.colno})."
+        ) from None
+    except InputError:
+        raise
+    except ValueError as error:  # an integer of thousands of digits
+        raise InputError(f"{where}: {first_line(error)}") from None
     except RecursionError:
         pass
     else:
@@ -82,13 +121,17 @@ def require_version(data: Any, kind: str, newest: int, where: str) -> None:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """Write all of the text or leave the file as it was."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    """Write all of the data or leave the file as it was."""
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

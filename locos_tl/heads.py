@@ -23,8 +23,17 @@ class Head(NamedTuple):
         return f"L{self.layer}H{self.head}"
 
 
+class KVGroup(Head):
+    """The heads that share one KV head, whose index `head` is. Prints as `L23KV1`."""
+
+    def __repr__(self) -> str:
+        return f"L{self.layer}KV{self.head}"
+
+
 def as_head(head: Any, shape: Sequence[int]) -> Head:
     """`"L23H4"`, `"23.4"`, `"23-4"` or `(23, 4)`, in a model of `shape` layers × heads."""
+    if isinstance(head, KVGroup):
+        raise InputError(f"{head} is a KV group, not a head: take scores.by_head(n_heads) first.")
     try:
         if isinstance(head, str):
             match = _NAME.fullmatch(head.strip())

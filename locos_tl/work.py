@@ -21,7 +21,6 @@ Cell = tuple[int, str]  # a trial's index, and which of its results
 Compute = Callable[[list[Cell], Plan], Iterator[dict[Cell, Any]]]
 
 _MAX_BATCH = 64
-_CPU_CACHE_BYTES = 2**28
 _RETRY_CHUNKS = (512, 32)
 
 
@@ -119,14 +118,10 @@ class Work:
         self, net: Network, prompts: Sequence[Tokens], order: list[int]
     ) -> Iterator[list[int]]:
         """Runs of prompts of the plan's size, or else as many as a KV cache budget holds."""
-        budget = _CPU_CACHE_BYTES
-        if net.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(net.device).total_memory // 24
-        tokens = budget // (2 * net.n_layers * net.n_kv_heads * net.d_head * net.dtype.itemsize)
         batch: list[int] = []
         for i in order:
             longest = max(len(prompts[j]) for j in [*batch, i])
-            size = self.plan.batch_size or min(_MAX_BATCH, tokens // max(longest, 1))
+            size = self.plan.batch_size or min(_MAX_BATCH, net.cache_tokens // max(longest, 1))
             if batch and len(batch) >= size:
                 yield batch
                 batch = []

@@ -8,7 +8,7 @@ from cases import FIT, HELD_OUT, assert_close, ending, hooks_on
 from oracle import Plain
 
 import locos_tl as lt
-from locos_tl.retrieval.controls import control_heads
+from locos_tl.retrieval.causal.controls import control_heads
 
 TOKENS = torch.arange(10, 40)[None]
 LATE = {"late": ["L2H1", "L1H0", "L2H3", "L0H2"]}

@@ -13,7 +13,7 @@ from filelock import FileLock
 import locos_tl as lt
 from locos_tl.cli.main import main
 from locos_tl.model.network import Network
-from locos_tl.retrieval import job
+from locos_tl.retrieval.job import job
 
 METHODS = ["attention", "dla", "headkv", "locos", "locos_logit", "wu"]
 SAMPLE_RUN = Path(__file__).parent / "samples" / "run_v1"
@@ -104,7 +104,7 @@ def test_an_interrupt_keeps_the_scores_and_resumes(command, monkeypatch):
         status, _, err = command(RUN)
     assert (status, err.splitlines()[-1][:12]) == (130, "Interrupted.")
     before = Path("out/locos.json").read_text()
-    monkeypatch.setattr("locos_tl.retrieval.scoring.detectors.apply", interrupt)
+    monkeypatch.setattr("locos_tl.retrieval.score.scoring.detectors.apply", interrupt)
     assert command(RUN + " --batch-size 1")[0] == 0
     assert Path("out/locos.json").read_text() == before
 

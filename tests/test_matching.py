@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from locos_tl.retrieval.matching import find_answer, is_settled, rouge_l
+from locos_tl.retrieval.data.matching import find_answer, is_settled, rouge_l
 
 WORDS = st.lists(
     st.sampled_from(["Run", "running", "runs,", "the", "cats", "cat.", "no", "42"]),

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import locos_tl as lt
-from locos_tl.retrieval.facts import catalogue
+from locos_tl.retrieval.data.facts import catalogue
 
 RELATIONS = catalogue()["relations"]
 FUNCTION_WORDS = {"a", "the", "is", "has", "to", "in", "of", "at", "with", "from", "and", "s"}

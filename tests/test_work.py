@@ -14,8 +14,8 @@ from locos_tl.journal import Journal
 from locos_tl.model.decode import Limits
 from locos_tl.model.network import Network
 from locos_tl.model.stream import Plan, Stream
-from locos_tl.retrieval.ablation_study import Design, study
-from locos_tl.retrieval.scoring import score
+from locos_tl.retrieval.causal.ablation_study import Design, study
+from locos_tl.retrieval.score.scoring import score
 from locos_tl.work import Work
 
 ALONE = Work(Plan(batch_size=1, chunk_size=1024, fuse=False, share=False))

@@ -28,12 +28,13 @@ def _comma_separated(kind: type) -> Callable[[str | None], list[Any] | None]:
     return parse
 
 
-_model, _trials, _scoring, _ablation, _running = map(
-    _in_panel, ("Model", "Trials", "Scoring", "Ablation", "Running")
+_model, _trials, _files, _scoring, _ablation, _checks, _cache, _running = map(
+    _in_panel,
+    ("Model", "Trials", "Your own trials", "Scoring", "Ablation", "Checks", "KV cache", "Running"),
 )
 
 
-def common(
+def model(
     model: Annotated[
         str | None,
         _model(
@@ -43,16 +44,47 @@ def common(
     ] = None,
     revision: Annotated[str | None, _model("Branch, tag or commit on the Hub.")] = None,
     dtype: Annotated[str, _model("float32 or bfloat16.")] = "float32",
-    max_new_tokens: Annotated[int, _model("The longest reply.")] = 50,
-    thinking_budget: Annotated[int, _model("The longest thinking block.")] = 1024,
-    trials: Annotated[Path | None, _trials("Your own trials, as JSONL.")] = None,
+    device: Annotated[
+        str | None, _running("cpu, cuda or mps.", show_default="the best there is")
+    ] = None,
+    device_map: Annotated[str | None, _running("'auto' spreads the model over GPUs.")] = None,
+    batch_size: Annotated[int | None, _running("Trials at a time.")] = None,
+    chunk_size: Annotated[int | None, _running("Tokens at a time.")] = None,
+    quiet: Annotated[bool, _running("No progress bars.", "--quiet")] = False,
+) -> None: ...
+
+
+def files(
+    format: Annotated[
+        str | None,
+        _files(
+            "ours, nolima, wu, musique, babilong, popqa, halueval or medhallu.",
+            show_default="recognised",
+        ),
+    ] = None,
+    encoding: Annotated[
+        str | None, _files("Of a file that is not Unicode or Windows-1252.")
+    ] = None,
+    subset: Annotated[str | None, _files("Of a data set.")] = None,
+    split: Annotated[str | None, _files("Of a data set.")] = None,
+) -> None: ...
+
+
+def trials(
+    trials: Annotated[str | None, _files("A file, a data set's folder, or hf:owner/name.")] = None,
+    question_type: Annotated[str | None, _files("Only these of NoLiMa's, such as onehop.")] = None,
     task: Annotated[
         str | None, _trials("inference, association or literal.", show_default="inference")
     ] = None,
     # torchrun takes --n for an abbreviation of one of its own options, hence the longer name.
     n: Annotated[
         int | None,
-        _trials("Built-in trials; half are held out.", "--n-trials", "--n", show_default="100"),
+        _trials(
+            "How many, or a sample of your own; half are held out.",
+            "--n-trials",
+            "--n",
+            show_default="100",
+        ),
     ] = None,
     lengths: Annotated[
         str | None, _trials("Prompt lengths in tokens.", listing=int, show_default="96,160")
@@ -74,13 +106,8 @@ def common(
         str, _trials("With --trials and --chat: how each reply starts.", show_default=False)
     ] = "",
     seed: Annotated[int, _trials("For trials, controls and intervals.")] = 0,
-    device: Annotated[
-        str | None, _running("cpu, cuda or mps.", show_default="the best there is")
-    ] = None,
-    device_map: Annotated[str | None, _running("'auto' spreads the model over GPUs.")] = None,
-    batch_size: Annotated[int | None, _running("Trials at a time.")] = None,
-    chunk_size: Annotated[int | None, _running("Tokens at a time.")] = None,
-    quiet: Annotated[bool, _running("No progress bars.", "--quiet")] = False,
+    max_new_tokens: Annotated[int, _model("The longest reply.")] = 50,
+    thinking_budget: Annotated[int, _model("The longest thinking block.")] = 1024,
 ) -> None: ...
 
 
@@ -88,14 +115,15 @@ def scoring(
     methods: Annotated[
         str | None,
         _scoring(
-            "Of locos, locos_logit, attention, dla, wu, headkv and contrastive.",
+            "Of locos, locos_logit, attention, dla, wu, headkv, locos_total and contrastive.",
             listing=str,
-            show_default="all but the last",
+            show_default="the first six",
         ),
     ] = None,
     teacher_force: Annotated[
         bool, _scoring("Score the expected answer in every trial.", "--teacher-force")
     ] = False,
+    lens: Annotated[Path | None, _scoring("A tuned lens: adds the method locos_lens.")] = None,
 ) -> None: ...
 
 
@@ -108,6 +136,56 @@ def ablation(
 ) -> None: ...
 
 
+def checks(
+    check_trials: Annotated[int, _checks("Trials for patching and the direct path.")] = 16,
+) -> None: ...
+
+
+def patching(
+    positions: Annotated[str, _checks("Patch heads at the answer, or at all.")] = "answer",
+    screen: Annotated[
+        bool, _checks("Estimate from a gradient: attribution patching.", "--screen")
+    ] = False,
+    corruption: Annotated[str, _checks("fact or filler.")] = "fact",
+) -> None: ...
+
+
+def paths(
+    sender: Annotated[
+        str | None,
+        _checks("The head whose paths are traced.", show_default="the largest that LOCOS misses"),
+    ] = None,
+) -> None: ...
+
+
+def transfer(
+    transfer: Annotated[
+        list[str] | None, _checks("Also ablate on this file of trials. May be repeated.")
+    ] = None,
+    transfer_trials: Annotated[int, _checks("A sample of at most this many from each.")] = 200,
+) -> None: ...
+
+
+def cache(
+    keep: Annotated[
+        str | None,
+        _cache(
+            "Shares of KV groups that keep the whole context.",
+            listing=float,
+            show_default="0,0.1,0.25,0.5,0.75,1",
+        ),
+    ] = None,
+    sink: Annotated[int, _cache("First tokens that the other groups see.")] = 4,
+    recent: Annotated[int, _cache("Last tokens that the other groups see.")] = 32,
+) -> None: ...
+
+
+COMMON = (model, trials, files)
+EVERYTHING = (*COMMON, scoring, ablation, checks, patching, paths, transfer, cache)
+
+Also = Annotated[
+    str | None, _checks("Add direct-path, patch, specificity or cache to the report.", listing=str)
+]
 Out = Annotated[Path, typer.Option(help="Folder for the results. Run again to resume in it.")]
 Rankings = Annotated[
     str | None,

@@ -13,10 +13,18 @@ def phi(
 ) -> Float[Tensor, "*batch head step key"]:
     """φ[h, t, j] = α[h, t, j] · u_tᵀ W_O[h] v[h, j], in float32.
 
-    `u` goes back through `W_O` first, so no key × d_model tensor is formed, and heads that
-    share a KV head read the same `v` without copying it.
+    `u` goes back through `W_O` first, so no key × d_model tensor is formed.
     """
     readout = einsum(W_O.float(), u.float(), "head d model, ... step model -> ... head step d")
+    return weighted_values(pattern, v, readout)
+
+
+def weighted_values(
+    pattern: Float[Tensor, "*batch head step key"],
+    v: Float[Tensor, "*batch key kv_head d_head"],
+    readout: Float[Tensor, "*batch head step d_head"],
+) -> Float[Tensor, "*batch head step key"]:
+    """α[h, t, j] · readout[h, t]ᵀ v[h, j]. Heads that share a KV head read `v` without a copy."""
     readout = rearrange(readout, "... (kv group) step d -> ... kv group step d", kv=v.shape[-2])
     write = einsum(readout, v.float(), "... kv group step d, ... key kv d -> ... kv group step key")
     return pattern.float() * rearrange(write, "... kv group step key -> ... (kv group) step key")

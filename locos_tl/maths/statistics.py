@@ -13,23 +13,48 @@ def seeded(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
 
 
-def bootstrap_interval(
-    per_trial: Float[Tensor, "trial *shape"], weights: Float[Tensor, " trial"], seed: int
-) -> Float[Tensor, "2 *shape"]:
-    """The 95% percentile interval of the weighted mean; NaN for fewer than two trials.
+def resample_counts(n: int, seed: int) -> Float[Tensor, "resample item"]:
+    """How often each of n items is drawn in each bootstrap resample."""
+    draws = torch.randint(n, (RESAMPLES, n), generator=seeded(seed))
+    return torch.zeros(RESAMPLES, n).scatter_add_(1, draws, torch.ones(RESAMPLES, n)).double()
 
-    Every column sees the same resamples of the trials, so comparisons are paired.
+
+def resampled_means(
+    per_trial: Float[Tensor, "trial *shape"], seed: int, weights: Tensor | None = None
+) -> Float[Tensor, "resample *shape"]:
+    """The weighted mean of each resample; NaN for fewer than two trials.
+
+    Under one seed every column sees the same resamples of the trials, so comparisons are paired.
     """
     n, *shape = per_trial.shape
-    if n < 2:
-        return torch.full((2, *shape), torch.nan)
-    draws = torch.randint(n, (RESAMPLES, n), generator=seeded(seed))
-    counts = torch.zeros(RESAMPLES, n).scatter_add_(1, draws, torch.ones(RESAMPLES, n))
-    shares = counts.double() * weights.double()
+    shares = resample_counts(n, seed) * (1 if weights is None else weights.double())
     means = shares @ per_trial.reshape(n, -1).double() / shares.sum(1, keepdim=True)
+    return means.reshape(RESAMPLES, *shape) * (1 if n > 1 else torch.nan)
+
+
+def interval(samples: Float[Tensor, "resample *shape"]) -> Float[Tensor, "2 *shape"]:
+    """The 95% percentile interval, over the resamples in which the statistic is defined."""
+    flat = samples.reshape(len(samples), -1).double()
+    flat = flat.masked_fill(flat.isinf(), torch.nan)
     tails = torch.tensor([0.025, 0.975], dtype=torch.float64)
-    bounds = [part.quantile(tails, dim=0) for part in means.split(4096, dim=1)]  # quantile's limit
-    return torch.cat(bounds, dim=1).reshape(2, *shape).float()
+    bounds = [part.nanquantile(tails, dim=0) for part in flat.split(4096, dim=1)]  # a size limit
+    return torch.cat(bounds, dim=1).reshape(2, *samples.shape[1:]).float()
+
+
+def bootstrap_interval(
+    per_trial: Float[Tensor, "trial *shape"], weights: Tensor | None, seed: int
+) -> Float[Tensor, "2 *shape"]:
+    """The 95% interval of the weighted mean over trials."""
+    return interval(resampled_means(per_trial, seed, weights))
+
+
+def spearman(a: Tensor, b: Tensor) -> float:
+    """Rank correlation over all entries; NaN where either side is constant."""
+    from scipy.stats import spearmanr
+
+    if a.min() == a.max() or b.min() == b.max():
+        return float("nan")
+    return float(spearmanr(a.flatten(), b.flatten())[0])
 
 
 def ranking(values: Float[Tensor, " item"], seed: int) -> Int[Tensor, " item"]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from locos_tl.errors import InputError, ModelError
-from locos_tl.maths.contribution import head_output, phi, through_norm
+from locos_tl.maths.contribution import head_output, phi, through_norm, weighted_values
 from locos_tl.model.check import connect, tolerance
 from locos_tl.model.network import Hook, Network, Norm, attention_hook
 from locos_tl.model.stream import Stream, Tokens, require_finite
@@ -31,7 +31,7 @@ class Rows:
         self, targets: Int[Tensor, " row"], *, in_logits: bool = False
     ) -> Float[Tensor, "layer head row key"]:
         """φ toward one token a row: by its raw unembedding, or through the norms."""
-        net, result = self.net, torch.empty_like(self.pattern)
+        net = self.net
 
         def before(norm: Norm | None, u: Tensor) -> Tensor:
             if norm is None or not in_logits:
@@ -39,11 +39,38 @@ class Rows:
             return through_norm(u, net.gain(norm).to(u), self.scales[norm].to(u), norm.centres)
 
         u = before(net.wiring.final_norm, net.unembedding(targets))
-        for layer, v in enumerate(self.values):
-            direction = before(net.wiring.attention_norms[layer], u).to(v.device)
-            result[layer] = phi(self.pattern[layer].to(v.device), v, net.W_O(layer), direction)
+        return self.toward([before(norm, u) for norm in net.wiring.attention_norms])
+
+    def toward(
+        self, directions: Sequence[Float[Tensor, "row d_model"]]
+    ) -> Float[Tensor, "layer head row key"]:
+        """φ along each layer's own directions in the residual stream."""
+        return self._by_layer(
+            lambda i, a, v: phi(a, v, self.net.W_O(i), directions[i].to(v.device))
+        )
+
+    def along(
+        self, readouts: Float[Tensor, "layer head row d_head"]
+    ) -> Float[Tensor, "layer head row key"]:
+        """φ along directions in each head's own output space."""
+        return self._by_layer(lambda i, a, v: weighted_values(a, v, readouts[i].to(v.device)))
+
+    def output_from(self, keys: Bool[Tensor, " key"]) -> Float[Tensor, "layer row head d_head"]:
+        """The part of each head's z that comes from some keys."""
+        parts = self._by_layer(lambda _, a, v: head_output(a * keys.to(a), v).transpose(0, 1))
+        return parts.transpose(1, 2)
+
+    def _by_layer(
+        self, f: Callable[[int, Tensor, Tensor], Tensor]
+    ) -> Float[Tensor, "layer head *rest"]:
+        result = torch.stack(
+            [
+                f(i, self.pattern[i].to(v.device), v).to(self.pattern)
+                for i, v in enumerate(self.values)
+            ]
+        )
         result[self.constant] = 0  # a constant comes from no position
-        require_finite(net, result, "attention or values")
+        require_finite(self.net, result, "attention or values")
         return result
 
 

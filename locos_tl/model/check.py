@@ -19,7 +19,7 @@ from torch import Tensor
 from locos_tl.errors import ModelError, first_line, warn
 from locos_tl.maths.contribution import head_output
 from locos_tl.maths.statistics import seeded
-from locos_tl.model.intervene import SITES, Replacement
+from locos_tl.model.intervene import SITES, Replacement, Window
 from locos_tl.model.network import Hook, Network, Norm, Wiring, attention_hook
 from locos_tl.model.prefill import prefill
 from locos_tl.model.stream import Plan, Stream, require_finite
@@ -62,6 +62,25 @@ def connect(model: Any) -> Network:
         ) from error
     net.wiring = _checked[model][1]
     return net
+
+
+def require_window(net: Network) -> None:
+    """Refuse a model whose attention ignores a mask that we put on its scores."""
+    layers, spill = range(net.n_layers), list[float]()
+    if all(attention_hook(layer, "attn_scores") in net.points for layer in layers):
+        everything = [list(product(layers, range(net.n_heads)))]
+        stream = Stream.empty(net, Plan(), Window(0, 1, net.n_heads), everything)
+
+        def look(pattern: Tensor, hook: Any) -> None:
+            spill.append(float(pattern.tril(-1).max()))
+
+        with net.without_hooks(), net.hooks((attention_hook(i, "pattern"), look) for i in layers):
+            stream.feed([[1, 2, 3]])
+    if len(spill) < net.n_layers or max(spill) > 0:
+        raise ModelError(
+            f"{net.architecture} ({net.name}) ignores edits of hook_attn_scores, so its cache "
+            f"cannot be limited."
+        )
 
 
 def tolerance(net: Network) -> float:
@@ -227,7 +246,7 @@ class _Check:
         prefix, below = [tokens[:-2]], None
         if net.wiring.can_skip_layers and net.n_layers > 1:
             below = (1, prefill(net, plan, prefix, keep_residuals=[1]))
-        [read] = prefill(net, plan, prefix, replacement=replacement, ablated=[heads], below=below)
+        [read] = prefill(net, plan, prefix, intervention=replacement, ablated=[heads], below=below)
         half = len(tokens) // 2
         batch = Stream.stack([read, read.row(0, half)])
         got = batch.feed([tokens[-2:], tokens[half : half + 2]], [0, 1])

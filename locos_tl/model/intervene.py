@@ -1,4 +1,4 @@
-"""Hooks that overwrite heads."""
+"""Hooks that overwrite heads, or narrow what they may see."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,16 @@ SITES = {"query": "q", "output": "z"}
 HeadSet = Collection[tuple[int, int]]
 
 
+def _by_layer(rows: Sequence[HeadSet], n_heads: int) -> dict[int, Bool[Tensor, "batch head"]]:
+    layers = sorted({layer for heads in rows for layer, _ in heads})
+    chosen = torch.zeros(max(layers, default=0) + 1, len(rows), n_heads, dtype=torch.bool)
+    for row, heads in enumerate(rows):
+        if heads:
+            at_layers, at_heads = zip(*heads, strict=True)
+            chosen[at_layers, row, at_heads] = True
+    return {layer: chosen[layer] for layer in layers}
+
+
 @dataclass(frozen=True, eq=False)
 class Replacement:
     """What an ablated head's query or output is replaced by, at every position."""
@@ -21,18 +31,11 @@ class Replacement:
     site: str
     values: Float[Tensor, "layer head d_head"]
 
-    def hooks(self, rows: Sequence[HeadSet]) -> list[Hook]:
+    def hooks(self, rows: Sequence[HeadSet], real: Tensor | None = None) -> list[Hook]:
         """Hooks that ablate `rows[i]` in row i of a batch. A single row serves any batch."""
-        n_layers, n_heads, _ = self.values.shape
-        chosen = torch.zeros(n_layers, len(rows), n_heads, dtype=torch.bool)
-        for row, heads in enumerate(rows):
-            if heads:
-                layers, indices = zip(*heads, strict=True)
-                chosen[layers, row, indices] = True
         return [
-            (attention_hook(layer, SITES[self.site]), _overwrite(chosen[layer], self.values[layer]))
-            for layer in range(n_layers)
-            if chosen[layer].any()
+            (attention_hook(layer, SITES[self.site]), _overwrite(chosen, self.values[layer]))
+            for layer, chosen in _by_layer(rows, self.values.shape[1]).items()
         ]
 
 
@@ -43,3 +46,33 @@ def _overwrite(
         return torch.where(chosen[:, None, :, None].to(x.device), values.to(x), x)
 
     return ablate_heads
+
+
+@dataclass(frozen=True)
+class Window:
+    """A limited head sees the first `sink` tokens and the last `recent`, its own among them."""
+
+    sink: int
+    recent: int
+    n_heads: int
+
+    def hooks(self, rows: Sequence[HeadSet], real: Bool[Tensor, "batch pos"]) -> list[Hook]:
+        position = real.cumsum(-1) - 1
+
+        def limiter(chosen: Bool[Tensor, "batch head"]) -> Callable[..., Tensor]:
+            def limit(scores: Float[Tensor, "batch head query key"], hook: Any) -> Tensor:
+                keys = position[:, None, None].to(scores.device)
+                queries = keys.mT[:, :, -scores.shape[2] :]
+                evicted = (keys >= self.sink) & (keys <= queries - self.recent)
+                hidden = evicted & chosen[:, :, None, None].to(scores.device)
+                return scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+
+            return limit
+
+        return [
+            (attention_hook(layer, "attn_scores"), limiter(chosen))
+            for layer, chosen in _by_layer(rows, self.n_heads).items()
+        ]
+
+
+Intervention = Replacement | Window

@@ -35,7 +35,7 @@ def load(
         raise InputError(f"Unsupported dtype {dtype!r}: choose from {', '.join(_DTYPES)}.")
     if device is not None and device_map is not None:
         raise InputError("Give a device or a device_map, not both.")
-    target = None if device_map is not None else _device(device)
+    target = None if device_map is not None else best_device(device)
     looks_local = name.startswith((".", "~")) or Path(name).is_absolute() or name.count("/") > 1
     if looks_local or isinstance(name_or_path, os.PathLike) or Path(name).is_dir():
         name = str(Path(name).expanduser())
@@ -82,7 +82,8 @@ def quieten(downloads: bool) -> None:
         hub.enable_progress_bars()
 
 
-def _device(device: str | torch.device | None) -> str:
+def best_device(device: str | torch.device | None) -> str:
+    """The device asked for, if it works; or else the fastest there is."""
     if device is None:
         if torch.cuda.is_available():
             return "cuda"

@@ -18,6 +18,8 @@ Hook = tuple[str, Callable[..., Tensor | None]]
 KeysOrValues = Float[Tensor, "batch kv_head pos d_head"]
 Past = list[tuple[KeysOrValues, KeysOrValues]]  # one pair a layer
 
+_CPU_CACHE_BYTES = 2**28
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -77,12 +79,24 @@ class Network:
         W_U = self.model.unembed.W_U.detach()
         return W_U.T[tokens.to(W_U.device)].float()
 
+    @cached_property
+    def mean_unembedding(self) -> Float[Tensor, " d_model"]:
+        return self.model.unembed.W_U.detach().mean(-1, dtype=torch.float32)
+
     def module(self, path: str) -> Any:
         """The submodule at a dotted path, or None."""
         found = self.model
         for part in path.split("."):
             found = found[int(part)] if part.isdigit() else getattr(found, part, None)
         return found
+
+    def normed(
+        self, norm: Norm | None, x: Float[Tensor, "batch pos d_model"]
+    ) -> Float[Tensor, "batch pos d_model"]:
+        """`x` through one of the model's own norms, its scale computed afresh."""
+        if norm is None:
+            return x
+        return self.module(norm.path)(x.to(self.gain(norm).device, self.dtype)).to(x)
 
     def gain(self, norm: Norm) -> Float[Tensor, " d_model"]:
         module = self.module(norm.path)
@@ -111,6 +125,30 @@ class Network:
         if rope.get("rope_type") == "longrope":
             return min(self.model.cfg.n_ctx, rope["original_max_position_embeddings"])
         return self.model.cfg.n_ctx
+
+    @cached_property
+    def windows(self) -> list[int | None]:
+        """How many keys a query sees in each layer; None for all."""
+        if self.inner is None:
+            cfg = self.model.cfg
+            kinds, size = cfg.attn_types if cfg.use_local_attn else None, cfg.window_size
+            return [size if kinds and kinds[i] == "local" else None for i in range(self.n_layers)]
+        size = getattr(self.config, "sliding_window", None)
+        kinds = getattr(self.config, "layer_types", None) or ["sliding"] * self.n_layers
+        return [size if "sliding" in kind else None for kind in kinds]
+
+    @cached_property
+    def cache_tokens(self) -> int:
+        """How many tokens' keys and values a batch may hold."""
+        budget = _CPU_CACHE_BYTES
+        if self.device.type == "cuda":
+            budget = torch.cuda.get_device_properties(self.device).total_memory // 24
+        return budget // (2 * self.n_layers * self.n_kv_heads * self.d_head * self.dtype.itemsize)
+
+    @property
+    def batch_tokens(self) -> int:
+        """About the size past which a forward pass gets no more efficient."""
+        return 1024 if self.device.type == "cpu" else 16384
 
     @cached_property
     def processed(self) -> bool:
@@ -182,9 +220,9 @@ class Network:
         return [module for root in roots for module in torch.nn.Module.modules(root)]
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
-        """No gradients and no dropout, whatever mode the user left the model in."""
-        with ExitStack() as stack, torch.no_grad():
+    def inference(self, gradients: bool = False) -> Iterator[None]:
+        """No dropout, and gradients only if asked for, whatever mode the user left things in."""
+        with ExitStack() as stack, torch.set_grad_enabled(gradients):
             for module in self._modules:
                 if module.training:
                     stack.enter_context(swapped(module, "training", False))
@@ -196,15 +234,32 @@ class Network:
         real: Bool[Tensor, "batch pos"],
         past: Past,
         columns: list[int],
-    ) -> Float[Tensor, "batch column d_vocab"]:
+        *,
+        unembed: bool = True,
+        gradients: bool = False,
+    ) -> Float[Tensor, "batch column d_out"] | None:
         """Run new tokens and extend `past` in place. Logits are computed for `columns` alone.
 
-        `real` covers old and new positions, and is False at padding.
+        `real` covers old and new positions, and is False at padding. Without `unembed`, the
+        result is the output of the final norm.
         """
+
+        def select(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+            if not unembed:
+                raise _Stop(inputs[0][:, columns].float() if columns else None)
+            return (inputs[0][:, columns],)
+
         run = self._step_hooked_transformer if self.inner is None else self._step_bridge
-        keep = self.model.unembed.register_forward_pre_hook(lambda _, x: (x[0][:, columns],))
-        with keep, self.inference():
-            return run(tokens.to(self.device), real.to(self.device), past).float()
+        last_mlp = getattr(self.model.blocks[-1], "mlp", None)
+        if columns or last_mlp is None:
+            cut = self.model.unembed.register_forward_pre_hook(select)
+        else:  # every key and value is known by then
+            cut = last_mlp.register_forward_pre_hook(_stop)
+        try:
+            with cut, self.inference(gradients):
+                return run(tokens.to(self.device), real.to(self.device), past).float()
+        except _Stop as stop:
+            return stop.args[0]
 
     def _step_bridge(self, tokens: Tensor, real: Tensor, past: Past) -> Tensor:
         from transformers import DynamicCache
@@ -218,16 +273,17 @@ class Network:
         past.clear()  # lets each old tensor go as soon as its layer has grown
         # Padding at the end cannot reach a real token, and attention is faster with no mask.
         begun = real.cumsum(-1)
-        logits = self.model(
-            tokens,
-            attention_mask=(begun > 0).long(),
-            position_ids=(begun - 1).clamp(min=0)[:, -tokens.shape[1] :],
-            past_key_values=cache,
-            use_cache=True,
-            output_attentions=False,
-        )
-        past.extend((layer.keys, layer.values) for layer in cache.layers)
-        return logits
+        try:
+            return self.model(
+                tokens,
+                attention_mask=(begun > 0).long(),
+                position_ids=(begun - 1).clamp(min=0)[:, -tokens.shape[1] :],
+                past_key_values=cache,
+                use_cache=True,
+                output_attentions=False,
+            )
+        finally:
+            past.extend((layer.keys, layer.values) for layer in cache.layers)
 
     def _step_hooked_transformer(self, tokens: Tensor, real: Tensor, past: Past) -> Tensor:
         from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
@@ -238,13 +294,20 @@ class Network:
         past.clear()
         old, new = real.long().tensor_split([-tokens.shape[1]], dim=1)
         cache.previous_attention_mask = old
-        # Without a mask it would take any end-of-text token at the edge for padding.
-        logits = self.model(tokens, attention_mask=new, past_kv_cache=cache)
-        past.extend(
-            (entry.past_keys.transpose(1, 2), entry.past_values.transpose(1, 2))
-            for entry in cache.entries
-        )
-        return logits
+        try:  # without a mask it would take any end-of-text token at the edge for padding
+            return self.model(tokens, attention_mask=new, past_kv_cache=cache)
+        finally:
+            past.extend(
+                (e.past_keys.transpose(1, 2), e.past_values.transpose(1, 2)) for e in cache.entries
+            )
+
+
+class _Stop(Exception):
+    """Ends a forward pass whose logits nobody wants."""
+
+
+def _stop(*_: Any) -> None:
+    raise _Stop(None)
 
 
 @contextmanager

@@ -6,16 +6,11 @@ from typing import Any
 
 from torch.nn.utils.rnn import pad_sequence
 
-from locos_tl.model.intervene import HeadSet, Replacement
+from locos_tl.model.intervene import HeadSet, Intervention
 from locos_tl.model.network import Network
 from locos_tl.model.stream import Plan, Stream, Tokens
 
 _MAX_PADDING = 0.1  # of the longest prompt in a batch
-
-
-def _batch_tokens(net: Network) -> int:
-    """About the size past which a forward pass gets no more efficient."""
-    return 1024 if net.device.type == "cpu" else 16384
 
 
 def sharing_order(sequences: Sequence[Any]) -> list[int]:
@@ -26,7 +21,7 @@ def sharing_order(sequences: Sequence[Any]) -> list[int]:
 def shared_length(net: Network, a: Tokens, b: Tokens) -> int:
     """The common prefix, or 0 where it would save less than a pass of its own costs."""
     length = len(commonprefix([list(a), list(b)]))
-    return length if length >= _batch_tokens(net) // 32 else 0
+    return length if length >= net.batch_tokens // 32 else 0
 
 
 def prefill(
@@ -35,7 +30,7 @@ def prefill(
     sequences: Sequence[Tokens],
     *,
     after: tuple[Tokens, Stream] | None = None,
-    replacement: Replacement | None = None,
+    intervention: Intervention | None = None,
     ablated: Sequence[HeadSet] | None = None,
     below: tuple[int, Sequence[Stream]] | None = None,
     keep_residuals: Collection[int] = (),
@@ -75,8 +70,8 @@ def prefill(
                 streams[i].residuals |= {k: x for k, x in donors[i].residuals.items() if k <= layer}
 
     fresh = {i: len(sequences[i]) for i, length in enumerate(shared) if not length}
-    for group in _similar_lengths(fresh, _batch_tokens(net)):
-        read(Stream.empty(net, plan, replacement, [heads[i] for i in group]), group)
+    for group in _similar_lengths(fresh, net.batch_tokens):
+        read(Stream.empty(net, plan, intervention, [heads[i] for i in group]), group)
     for i, length in enumerate(shared):
         if length:
             read(streams[i - 1].row(0, length), [i])

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from locos_tl.errors import ModelError, whole_number
-from locos_tl.model.intervene import HeadSet, Replacement
+from locos_tl.model.intervene import HeadSet, Intervention, Window
 from locos_tl.model.network import Hook, Network, Past
 from locos_tl.model.shortcuts import fusable, fused_attention, starting_at
 
@@ -48,7 +48,7 @@ class Stream:
     plan: Plan
     past: Past
     real: Bool[Tensor, "batch pos"]  # False at padding
-    replacement: Replacement | None
+    intervention: Intervention | None
     ablated: list[HeadSet]  # for each row
     residuals: dict[int, Tensor] = field(default_factory=dict)  # inputs of some layers
 
@@ -57,14 +57,14 @@ class Stream:
         cls,
         net: Network,
         plan: Plan,
-        replacement: Replacement | None = None,
+        intervention: Intervention | None = None,
         ablated: Sequence[HeadSet] = ((),),
     ) -> Stream:
         """One row for each set of ablated heads."""
         shape = (len(ablated), net.n_kv_heads, 0, net.d_head)
         nothing = [net.W_O(layer).new_zeros(shape) for layer in range(net.n_layers)]
         real = torch.zeros(len(ablated), 0, dtype=torch.bool)
-        return cls(net, plan, [(x, x) for x in nothing], real, replacement, list(ablated))
+        return cls(net, plan, [(x, x) for x in nothing], real, intervention, list(ablated))
 
     @staticmethod
     def stack(rows: Sequence[Stream]) -> Stream:
@@ -85,6 +85,16 @@ class Stream:
             past=[(join([k for k, _ in pairs]), join([v for _, v in pairs])) for pairs in layers],
             real=torch.stack([torch.arange(width) >= width - row.width for row in rows]),
             ablated=[row.ablated[0] for row in rows],
+            residuals={},
+        )
+
+    def repeat(self, count: int) -> Stream:
+        """A single row, `count` times. Nothing is copied, and this stream stays as it is."""
+        return replace(
+            self,
+            past=[(k.expand(count, -1, -1, -1), v.expand(count, -1, -1, -1)) for k, v in self.past],
+            real=self.real.expand(count, -1),
+            ablated=self.ablated * count,
             residuals={},
         )
 
@@ -114,28 +124,35 @@ class Stream:
         columns: Sequence[int] = (),
         *,
         observe: Observer | None = None,
+        edit: Observer | None = None,
+        unembed: bool = True,
+        gradients: bool = False,
         keep_residuals: Collection[int] = (),
         start: tuple[int, Float[Tensor, "batch new d_model"]] | None = None,
     ) -> Float[Tensor, "batch column d_vocab"]:
         """Read one sequence a row, and return the logits at `columns`, which must ascend.
 
         Sequences of unequal length are padded on the right; take `row`s before reading on.
-        `observe` may hook any part of attention. `start` gives a layer and its
-        input, so that the layers below do not run; their place in `past` is then meaningless.
+        `observe` may hook any part of attention; `edit` may hook what fused attention keeps.
+        `start` gives a layer and its input, so that the layers below do not run; their place in
+        `past` is then meaningless. `unembed` and `gradients` are those of `Network.step`.
         """
         total = max(map(len, sequences))
         tokens = torch.tensor([[*s, *[0] * (total - len(s))] for s in sequences], dtype=torch.long)
         real = torch.arange(total) < torch.tensor([len(s) for s in sequences])[:, None]
         fuse = self.plan.fuse and fusable(self.net)
-        ablation = self.replacement.hooks(self.ablated) if self.replacement else []
+        if isinstance(self.intervention, Window) and any(self.ablated):
+            fuse = False
         logits, done = [], 0
         while done < total:
             end = min(total, done + self._chunk_size(fuse and not observe))
             wanted = [column - done for column in columns if done <= column < end]
             watching = observe(range(done, end)) if observe else []
             self.real = torch.cat([self.real, real[:, done:end]], dim=1)
+            changes = self.intervention.hooks(self.ablated, self.real) if self.intervention else []
+            changes += edit(range(done, end)) if edit else []
             with ExitStack() as stack:
-                stack.enter_context(self.net.hooks(ablation + watching))
+                stack.enter_context(self.net.hooks(changes + watching))
                 if fuse and not watching:
                     stack.enter_context(fused_attention(self.net))
                 if start:
@@ -143,7 +160,15 @@ class Stream:
                 for layer in keep_residuals:
                     block = self.net.model.blocks[layer - 1]
                     stack.enter_context(block.register_forward_hook(self._keeper(layer)))
-                logits.append(self.net.step(tokens[:, done:end], self.real, self.past, wanted))
+                output = self.net.step(
+                    tokens[:, done:end],
+                    self.real,
+                    self.past,
+                    wanted or [0] * bool(watching),  # an observer sees the final norm too
+                    unembed=unembed and bool(wanted),
+                    gradients=gradients,
+                )
+            logits += [output] if wanted and output is not None else []
             if start:  # the libraries read the length so far from the first layer's keys
                 self.past[: start[0]] = [self.past[-1]] * start[0]
             done = end

@@ -10,25 +10,29 @@ import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.colors import hex_to_rgb
+from torch import Tensor
+
+from locos_tl.maths.statistics import spearman
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 RED, BLUE, GREY = "#d55e00", "#0072b2", "#8a8f98"
-_SERIES = (RED, BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_DIVERGING = [(0, "#053061"), (0.3, "#67a9cf"), (0.5, "#f7f7f7"), (0.7, "#ef8a62"), (1, "#67001f")]
+SERIES = (RED, BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+DIVERGING = [(0, "#053061"), (0.3, "#67a9cf"), (0.5, "#f7f7f7"), (0.7, "#ef8a62"), (1, "#67001f")]
 
 Grid = Float[np.ndarray, "layer head"]
 
 
-def _text(text: str) -> str:
+def plain(text: str) -> str:
+    """Text that Plotly shows as it is."""
     return escape(text, quote=False).replace("%{", "%&#123;").replace("$", "&#36;")
 
 
-def _figure(title: str, subtitle: str, x: str, y: str) -> go.Figure:
+def blank(title: str, subtitle: str, x: str, y: str) -> go.Figure:
     return go.Figure().update_layout(
         template="plotly_white",
-        title={"text": _text(title), "subtitle": {"text": _text(subtitle)}},
-        xaxis_title=_text(x),
-        yaxis_title=_text(y),
+        title={"text": plain(title), "subtitle": {"text": plain(subtitle)}},
+        xaxis_title=plain(x),
+        yaxis_title=plain(y),
         height=420,
         margin={"l": 60, "r": 20, "t": 80, "b": 50},
     )
@@ -38,7 +42,7 @@ def _names(grid: Grid) -> list[str]:
     return [f"L{layer}H{head}" for layer, head in np.ndindex(grid.shape)]
 
 
-def _whole_ticks(count: int) -> dict[str, Any]:
+def whole_ticks(count: int) -> dict[str, Any]:
     return {"tick0": 0, "dtick": max(1, round(count / 16)), "zeroline": False}
 
 
@@ -55,28 +59,28 @@ def _band(figure: go.Figure, x: pd.Series, rows: pd.DataFrame, colour: str, grou
     )
 
 
-def head_map(values: Grid, name: str, note: str = "") -> go.Figure:
+def head_map(values: Grid, name: str, note: str = "", unit: str = "head") -> go.Figure:
     """A heat map whose neutral colour is zero."""
     limit = float(np.abs(values).max()) or 1.0
-    figure = _figure(f"{name} by head", note, "layer", "head")
+    figure = blank(f"{name} by {unit}", note, "layer", unit)
     figure.add_heatmap(
         z=values.T,
         zmin=-limit,
         zmid=0,
         zmax=limit,
-        colorscale=_DIVERGING,
+        colorscale=DIVERGING,
         colorbar={"title": "score", "thickness": 14},
         xgap=1,
         ygap=1,
-        hovertemplate="L%{x}H%{y}: %{z:.4g}<extra></extra>",
+        hovertemplate=f"layer %{{x}}, {unit} %{{y}}: %{{z:.4g}}<extra></extra>",
     )
-    figure.update_xaxes(showgrid=False, **_whole_ticks(values.shape[0]))
-    return figure.update_yaxes(showgrid=False, **_whole_ticks(values.shape[1]))
+    figure.update_xaxes(showgrid=False, **whole_ticks(values.shape[0]))
+    return figure.update_yaxes(showgrid=False, **whole_ticks(values.shape[1]))
 
 
 def layer_profile(values: Grid, profile: pd.DataFrame, name: str) -> go.Figure:
     """Heads as dots, under each layer's mean and its band."""
-    figure = _figure(f"{name} by layer", "Band: 95% interval over trials", "layer", "score")
+    figure = blank(f"{name} by layer", "Band: 95% interval over trials", "layer", "score")
     figure.add_scatter(
         x=np.indices(values.shape)[0].ravel(),
         y=values.ravel(),
@@ -95,12 +99,19 @@ def layer_profile(values: Grid, profile: pd.DataFrame, name: str) -> go.Figure:
         line_color=RED,
         mode="lines",
     )
-    return figure.update_xaxes(**_whole_ticks(len(values)))
+    return figure.update_xaxes(**whole_ticks(len(values)))
 
 
-def head_scatter(x: Grid, y: Grid, x_name: str, y_name: str, subtitle: str) -> go.Figure:
+def head_scatter(
+    first: Float[Tensor, "layer head"],
+    second: Float[Tensor, "layer head"],
+    x_name: str,
+    y_name: str,
+) -> go.Figure:
     """One method against another, a dot a head. Each method's best heads are labelled."""
-    figure = _figure(f"{y_name} against {x_name}", subtitle, x_name, y_name)
+    x, y, rho = first.numpy(), second.numpy(), spearman(first, second)
+    subtitle = "" if np.isnan(rho) else f"Spearman ρ = {rho:.2f} over {x.size} heads"
+    figure = blank(f"{y_name} against {x_name}", subtitle, x_name, y_name)
     names, points = _names(x), np.stack([x.ravel(), y.ravel()], axis=1)
     figure.add_scatter(
         x=points[:, 0],
@@ -126,48 +137,108 @@ def head_scatter(x: Grid, y: Grid, x_name: str, y_name: str, subtitle: str) -> g
 
 def curves(
     frame: pd.DataFrame,
-    controls: Collection[str],
-    levels: Mapping[str, float],
     title: str,
     subtitle: str,
+    x_name: str,
     y_name: str,
+    *,
+    controls: Collection[str] = (),
+    levels: Mapping[str, float] | None = None,
 ) -> go.Figure:
-    """A line with a band for each `method` of `method, k, score, low, high`. Controls are grey."""
-    figure = _figure(title, subtitle, "heads ablated (k)", y_name)
-    colours, dashes = cycle(_SERIES), cycle(("dash", "dot", "dashdot"))
-    for method, rows in frame.groupby("method", sort=False):
-        control = method in controls
+    """A line with a band for each name. The columns are, in order: name, x, y, low, high.
+
+    Controls are grey, and `levels` are horizontal lines.
+    """
+    frame = frame.set_axis(["name", "x", "y", "low", "high"], axis=1)
+    figure = blank(title, subtitle, x_name, y_name)
+    colours, dashes = cycle(SERIES), cycle(("dash", "dot", "dashdot"))
+    for name, rows in frame.groupby("name", sort=False):
+        control = name in controls
         colour = GREY if control else next(colours)
-        _band(figure, rows["k"], rows, colour, method)
+        _band(figure, rows["x"], rows, colour, name)
+        bounds = " [%{customdata[0]:.3f}, %{customdata[1]:.3f}]" * bool(rows["low"].notna().any())
         figure.add_scatter(
-            x=rows["k"],
-            y=rows["score"],
+            x=rows["x"],
+            y=rows["y"],
             customdata=rows[["low", "high"]],
-            name=_text(method),
-            legendgroup=method,
-            mode="lines+markers",
+            name=plain(name),
+            legendgroup=name,
+            mode="lines+markers" if len(rows) < 40 else "lines",
             line={"color": colour, "dash": next(dashes) if control else "solid"},
-            hovertemplate="k=%{x}: %{y:.3f} [%{customdata[0]:.3f}, %{customdata[1]:.3f}]",
+            hovertemplate="%{x}: %{y:.3f}" + bounds,
         )
-    ks = sorted(set(frame["k"]))
-    for name, level in levels.items():
+    xs = sorted(set(frame["x"]))
+    for name, level in (levels or {}).items():
         line = {"color": "black", "width": 1}
-        figure.add_scatter(x=[ks[0], ks[-1]], y=[level] * 2, name=name, mode="lines", line=line)
-    figure.update_layout(legend_itemwidth=45)
-    return figure.update_xaxes(tickvals=ks, zeroline=False)
+        figure.add_scatter(x=[xs[0], xs[-1]], y=[level] * 2, name=name, mode="lines", line=line)
+    few = len(xs) < 12 and pd.api.types.is_integer_dtype(frame["x"])
+    figure.update_layout(legend_itemwidth=45, showlegend=True)
+    return figure.update_xaxes(tickvals=xs if few else None, zeroline=False)
+
+
+def dots(
+    frame: pd.DataFrame, title: str, subtitle: str, x_name: str, level: float | None = None
+) -> go.Figure:
+    """A row of dots with error bars for each label. The columns: series, label, x, low, high."""
+    frame = frame.set_axis(["series", "label", "x", "low", "high"], axis=1)
+    figure = blank(title, subtitle, x_name, "")
+    for colour, (series, rows) in zip(cycle(SERIES), frame.groupby("series", sort=False)):
+        figure.add_scatter(
+            x=rows["x"],
+            y=rows["label"].map(plain),
+            error_x={
+                "array": rows["high"] - rows["x"],
+                "arrayminus": rows["x"] - rows["low"],
+                "width": 0,
+            },
+            name=plain(series),
+            mode="markers",
+            marker={"color": colour, "size": 8},
+            orientation="h",
+            hovertemplate="%{y}: %{x:.3f}",
+        )
+    if level is not None:
+        figure.add_vline(x=level, line={"color": "black", "width": 1})
+    figure.update_layout(scattermode="group", height=max(300, 150 + 16 * len(frame)))
+    return figure.update_yaxes(autorange="reversed", type="category", automargin=True)
+
+
+def matrix(
+    table: pd.DataFrame, title: str, subtitle: str, name: str, *, signed: bool = False
+) -> go.Figure:
+    """A labelled heat map: from 0 to 1, or `signed` about zero. The axes take the table's names."""
+    figure = blank(title, subtitle, table.columns.name or "", table.index.name or "")
+    limit = float(np.nan_to_num(table.abs().max().max())) or 1.0
+    figure.add_heatmap(
+        z=table.to_numpy(),
+        x=[plain(str(label)) for label in table.columns],
+        y=[plain(str(label)) for label in table.index],
+        zmin=-limit if signed else 0,
+        zmax=limit if signed else 1,
+        colorscale=DIVERGING if signed else "Blues",
+        colorbar={"title": name, "thickness": 14},
+        texttemplate="%{z:.2f}" if table.size <= 100 else None,
+        xgap=1,
+        ygap=1,
+        hovertemplate="%{y}, %{x}: %{z:.3g}<extra></extra>",
+    )
+    figure.update_xaxes(type="category", showgrid=False, automargin=True)
+    return figure.update_yaxes(
+        type="category", showgrid=False, autorange="reversed", automargin=True
+    )
 
 
 def token_bars(
     tokens: Sequence[str], values: Sequence[float], needle: Sequence[bool], subtitle: str
 ) -> go.Figure:
     """φ along the prompt, the needle in colour."""
-    figure = _figure("φ by position", subtitle, "token position", "φ")
+    figure = blank("φ by position", subtitle, "token position", "φ")
     for name, inside, colour in (("needle", True, RED), ("elsewhere", False, GREY)):
         at = [i for i, flag in enumerate(needle) if flag == inside]
         figure.add_bar(
             x=at,
             y=[values[i] for i in at],
-            hovertext=[_text(tokens[i]) for i in at],
+            hovertext=[plain(tokens[i]) for i in at],
             name=name,
             marker={"color": colour, "line": {"color": colour, "width": 1}},
             hovertemplate="%{x} %{hovertext}: %{y:.4g}<extra></extra>",

@@ -1,0 +1,66 @@
+"""What the subcommands share. Heavy imports wait until one of them runs."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from locos_tl.launch import Launch
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+def command(*groups: Callable[..., None], panel: str) -> Callable[[Any], Any]:
+    """Register a subcommand whose `**shared` stands for the options of these groups."""
+
+    def register(function: Any) -> Any:
+        parameters = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for source in (function, *groups)
+            for parameter in inspect.signature(source).parameters.values()
+            if parameter.kind is not parameter.VAR_KEYWORD
+        ]
+        function.__signature__ = inspect.Signature(parameters)
+        function.__annotations__ = {p.name: p.annotation for p in parameters}
+        return app.command(rich_help_panel=panel)(function)
+
+    return register
+
+
+def say(message: object) -> None:
+    print(" ".join(str(message).split()), file=sys.stderr)
+
+
+def show(result: object) -> None:
+    print(result, end="\n\n", flush=True)
+
+
+@contextmanager
+def running(quiet: bool) -> Iterator[bool]:
+    """Silences the libraries, turns an interrupt into one line, and gives whether to show bars."""
+    try:
+        from locos_tl.model.loading import quieten
+
+        progress = not quiet and sys.stderr.isatty()
+        quieten(downloads=not progress)
+        yield progress
+    except KeyboardInterrupt:
+        say("Interrupted. Finished work is saved: repeat the command to resume.")
+        raise typer.Exit(130) from None
+
+
+@contextmanager
+def launched(out: Path, options: dict[str, Any]) -> Iterator["Launch"]:
+    """Takes the options that say how to run out of `options`, and leaves those that say what."""
+    with running(options.pop("quiet")) as progress:
+        from locos_tl.launch import Launch
+        from locos_tl.model.stream import Plan
+
+        plan = Plan(options.pop("batch_size"), options.pop("chunk_size"))
+        devices = options.pop("device"), options.pop("device_map")
+        yield Launch(out.expanduser(), *devices, plan, progress, show)

@@ -1,0 +1,1 @@
+"""Experiments that intervene: ablation, patching and a limited cache."""

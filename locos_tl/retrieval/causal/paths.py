@@ -1,0 +1,113 @@
+"""Path patching: through which later heads and MLPs does a head's write from the needle act?"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from locos_tl.display import Shown, Summary
+from locos_tl.errors import whole_number
+from locos_tl.heads import Head, HeadLike, as_head
+from locos_tl.maths.contribution import pool
+from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.model.check import connect
+from locos_tl.model.decode import Limits
+from locos_tl.model.network import Network
+from locos_tl.model.replay import Edit, warn_if_coarse
+from locos_tl.model.stream import Plan
+from locos_tl.model.text import Codec
+from locos_tl.plots import figures
+from locos_tl.retrieval.causal.effects import without_needle
+from locos_tl.retrieval.data.prompts import tokenise
+from locos_tl.retrieval.data.trials import Trial, require_needles, some_trials
+from locos_tl.retrieval.score.answering import Answerer
+from locos_tl.retrieval.score.detectors import Capture
+from locos_tl.work import Cell, Work, report_out_of_memory
+
+Receiver = tuple[str, int, int | None]  # "z" or "mlp", the layer, the head
+
+
+class Paths(Shown):
+    """One head's effect, split by the first component that reads it."""
+
+    def __init__(self, sender: Head, frame: pd.DataFrame, notes: list[str]) -> None:
+        self.sender, self._frame, self._notes = sender, frame, notes
+
+    def to_frame(self) -> pd.DataFrame:
+        """`receiver, effect, low, high`, in logits: "total", "direct", then each later head and
+        MLP by size. To first order, the rest add up to the total."""
+        return self._frame.copy()
+
+    def plot(self) -> Figure:
+        """The total, the direct path and the ten largest receivers."""
+        rows = self._frame.head(12).assign(series="")[["series", *self._frame]]
+        title = f"Through what {self.sender} acts"
+        return figures.dots(rows, title, "Bars: 95% intervals over trials", "logits lost", level=0)
+
+    def _summary(self) -> Summary:
+        title = f"Logits lost when the needle write of {self.sender} is removed from one path"
+        return Summary(title, self._frame.head(10), self._notes)
+
+
+def patch_paths(
+    model: Any, trials: Iterable[Trial], sender: HeadLike, *, seed: int = 0, progress: bool = True
+) -> Paths:
+    """Remove `sender`'s write from the needle from the input of one later head or MLP at a time.
+
+    All else reaches that receiver unchanged, and all that follows it is recomputed. The steps and
+    the metric are those of `direct_path_check`.
+    """
+    return trace(model, trials, sender, whole_number("seed", seed), Work(Plan(), progress))
+
+
+def trace(model: Any, trials: Iterable[Trial], sender: HeadLike, seed: int, work: Work) -> Paths:
+    net, trials = connect(model), some_trials(trials)
+    head, codec = as_head(sender, (net.n_layers, net.n_heads)), Codec(net)
+    require_needles(trials)
+    warn_if_coarse(net)
+    prompts, receivers = tokenise(codec, trials), _receivers(net, head)
+    answerer = Answerer(codec, Limits(), prompts, teacher_force=True)
+
+    def compute(cells: list[Cell], plan: Plan) -> Iterator[dict[Cell, Any]]:
+        for index, outcome in answerer.answer([index for index, _ in cells], plan):
+            assert outcome.capture is not None
+            yield {(index, ""): _losses(outcome.capture, head, receivers).cpu()}
+
+    done = work.run(f"paths_{head}", net, [prompt.tokens for prompt in prompts], compute)
+    lost = [prompt.label for i, prompt in enumerate(prompts) if (i, "") not in done]
+    notes = report_out_of_memory(lost, len(prompts))
+    losses = [torch.as_tensor(done[cell]) for cell in sorted(done)]
+    per_trial = torch.stack([x.mean(-1) for x in losses])
+    steps = torch.tensor([x.shape[-1] for x in losses])
+    low, high = bootstrap_interval(per_trial, steps, seed).tolist()
+    names = [f"MLP{layer}" if h is None else str(Head(layer, h)) for _, layer, h in receivers]
+    columns = {"receiver": ["total", "direct", *names], "effect": pool(per_trial, steps).tolist()}
+    frame = pd.DataFrame(columns | {"low": low, "high": high})
+    by_size = frame[2:].sort_values("effect", key=abs, ascending=False)
+    return Paths(head, pd.concat([frame[:2], by_size], ignore_index=True), notes)
+
+
+def _receivers(net: Network, sender: Head) -> list[Receiver]:
+    receivers: list[Receiver] = []
+    for layer in range(sender.layer, net.n_layers):
+        receivers += [("z", layer, head) for head in range(net.n_heads) if layer > sender.layer]
+        if net.module(f"blocks.{layer}.mlp") is not None:
+            receivers.append(("mlp", layer, None))
+    return receivers
+
+
+def _losses(c: Capture, sender: Head, receivers: list[Receiver]) -> Float[Tensor, "path step"]:
+    replay, kinds = c._replay, {kind for kind, _, _ in receivers}
+    removal = Edit(("z", sender.layer), without_needle(c)[sender.layer], sender.head)
+    clean, later = replay.record(kinds), dict.fromkeys(receiver[:2] for receiver in receivers)
+    frozen = [removal, *(Edit(site, clean[site]) for site in later)]
+    # Frozen, no receiver passes anything on, so one pass shows what each makes of the removal.
+    responses = replay.record(kinds, frozen)
+    singly = [
+        [Edit((kind, layer), responses[kind, layer], head)] for kind, layer, head in receivers
+    ]
+    return -replay.effects([[removal], frozen, *singly])

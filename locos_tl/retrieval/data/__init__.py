@@ -1,0 +1,1 @@
+"""Trials: making them, reading them, and judging a reply."""

@@ -1,0 +1,147 @@
+"""A second prompt for patching: the same tokens, but for the needle."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from os.path import commonprefix
+
+from locos_tl.errors import InputError, one_of
+from locos_tl.model.text import Codec
+from locos_tl.retrieval.data import filler
+from locos_tl.retrieval.data.facts import catalogue
+from locos_tl.retrieval.data.matching import find_answer
+from locos_tl.retrieval.data.prompts import Prompt, tokenise
+from locos_tl.retrieval.data.trials import Trial, digest, require_needles, some_trials
+
+KINDS = ("fact", "filler")
+Corruption = str | Sequence[Trial]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Both sequences run on into the answer, and `steps` are the positions that are measured.
+
+    With a `rival`, there is one step: where the two answers part. Without, all of the answer's.
+    """
+
+    prompt: Prompt
+    clean: list[int]
+    corrupted: list[int]
+    steps: list[int]
+    targets: list[int]
+    rival: int | None
+
+    @property
+    def changed(self) -> list[int]:
+        return [
+            i for i, (a, b) in enumerate(zip(self.clean, self.corrupted, strict=True)) if a != b
+        ]
+
+
+def pairs(codec: Codec, trials: Sequence[Trial], corruption: Corruption, seed: int) -> list[Pair]:
+    """A trial's corruption follows from its text and the seed, not from the other trials."""
+    require_needles(trials)
+    prompts = tokenise(codec, trials)
+    if not isinstance(corruption, str):
+        return _given(codec, prompts, tokenise(codec, some_trials(corruption, "corruption")))
+    one_of("corruption", corruption, KINDS)
+    result = []
+    for trial, prompt in zip(trials, prompts, strict=True):
+        rng = random.Random(f"{seed} {digest(trial.prompt)}")
+        others = _other_facts(trial, rng) if corruption == "fact" else iter(())
+        other = next((p for p in _tokenised(codec, others) if _aligned(prompt, p)), None)
+        result.append(_pair(codec, prompt, other or _filled(codec, prompt, rng)))
+    return result
+
+
+def _tokenised(codec: Codec, trials: Iterator[Trial]) -> Iterator[Prompt]:
+    for trial in trials:
+        try:
+            yield from tokenise(codec, [trial])
+        except InputError:  # too long for the context, so not of the same length either
+            continue
+
+
+def _given(codec: Codec, prompts: list[Prompt], others: list[Prompt]) -> list[Pair]:
+    if len(others) != len(prompts):
+        raise InputError(
+            f"Got {len(others)} corrupted trials for {len(prompts)}: give one for each."
+        )
+    for prompt, other in zip(prompts, others, strict=True):
+        if not _aligned(prompt, other):
+            raise InputError(
+                f"Trial {prompt.label} has {len(prompt.tokens)} tokens and its corruption "
+                f"{len(other.tokens)}: they must be as many, and differ in the needle and only "
+                f"there."
+            )
+    return [_pair(codec, *both) for both in zip(prompts, others, strict=True)]
+
+
+def _aligned(prompt: Prompt, other: Prompt) -> bool:
+    if len(prompt.tokens) != len(other.tokens):
+        return False
+    changed = {i for i, token in enumerate(prompt.tokens) if token != other.tokens[i]}
+    return bool(changed) and changed <= set(prompt.needle)
+
+
+def _pair(codec: Codec, prompt: Prompt, other: Prompt) -> Pair:
+    shared, rival = len(commonprefix([prompt.forced, other.forced])), None
+    if shared < min(len(prompt.forced), len(other.forced)):
+        steps, rival = [shared], other.forced[shared]
+    else:
+        text = codec.decode(prompt.forced)
+        steps = codec.locate(prompt.forced).overlapping(
+            (len(text) - len(text.lstrip()), len(text) + 1)
+        )
+    read, first = prompt.forced[: steps[-1]], len(prompt.tokens) - 1
+    targets = [prompt.forced[step] for step in steps]
+    clean, corrupted = [*prompt.tokens, *read], [*other.tokens, *read]
+    return Pair(prompt, clean, corrupted, [first + step for step in steps], targets, rival)
+
+
+def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
+    """A built-in trial with another fact, code or person in its needle. Its own phrasing first."""
+    task, relation, cue, name = (trial.meta.get(k) for k in ("task", "relation", "fact", "name"))
+    (start, end), known = trial.spans[0], catalogue()
+    needle = trial.prompt[start:end]
+    if not (isinstance(cue, str) and isinstance(name, str) and cue in needle and name in needle):
+        return
+    options: list[tuple[str, str | list[str]]] = []
+    if task == "association":
+        options = [(needle.replace(name, other), other) for other in known["names"]]
+    elif task == "literal":
+        codes = [*known["literal"]["words"], *map(str, rng.sample(range(1000, 10000), 20))]
+        options = [(code.join(needle.rsplit(cue, 1)), code) for code in codes]
+    elif task == "inference" and (entry := known["relations"].get(relation)):
+        options = [
+            (phrasing.format(name=name, cue=other), answer)
+            for phrasing in entry["needles"]
+            for other, answer in entry["facts"].items()
+        ]
+    rng.shuffle(options)
+    before, _, after = needle.partition(cue)
+    for text, answer in sorted(
+        options, key=lambda x: not (x[0].startswith(before) and x[0].endswith(after))
+    ):
+        answers = [answer] if isinstance(answer, str) else answer
+        if set(answers).isdisjoint(trial.answers) and not any(x in trial.prompt for x in answers):
+            prompt = trial.prompt[:start] + text + trial.prompt[end:]
+            yield Trial(prompt, (start, start + len(text)), answer)
+
+
+def _filled(codec: Codec, prompt: Prompt, rng: random.Random) -> Prompt:
+    """The needle's tokens overwritten with prose that does not hold the answer."""
+    words: list[int] = []
+    for sentence in islice(filler.sentences(None, rng.randrange(2**32)), 100 + len(prompt.needle)):
+        if find_answer(prompt.answers, sentence) is None:
+            words += codec.plain(" " + sentence.strip()).tokens
+    tokens = list(prompt.tokens)
+    for position, word in zip(prompt.needle, words, strict=False):
+        tokens[position] = word
+    if len(words) < len(prompt.needle) or tokens == list(prompt.tokens):
+        raise InputError(
+            f"Trial {prompt.label}: filler cannot replace its needle. Pass corrupted trials of "
+            f"your own."
+        )
+    return replace(prompt, tokens=tokens)

@@ -1,0 +1,128 @@
+"""One trial's φ, token by token."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from locos_tl.display import Shown, Summary
+from locos_tl.errors import InputError, excerpt, whole_number
+from locos_tl.heads import HeadLike, as_heads
+from locos_tl.model.check import connect
+from locos_tl.model.decode import Limits
+from locos_tl.model.stream import Plan
+from locos_tl.model.text import Codec
+from locos_tl.plots import figures
+from locos_tl.plots.tokens import coloured_text
+from locos_tl.retrieval.data.prompts import tokenise
+from locos_tl.retrieval.data.trials import Trial, Trials, require_needles
+from locos_tl.retrieval.score.answering import Answerer
+from locos_tl.retrieval.score.detectors import Capture
+from locos_tl.retrieval.score.scoring import warn_if_processed
+
+Heads = HeadLike | Iterable[HeadLike] | None
+
+
+class Attribution(Shown):
+    """What every head writes toward the answer from every token. A notebook shows it as text.
+
+    `to_frame`, `plot` and `to_html` sum over `heads` (all by default) and average over the
+    answer's steps, unless given one `step`.
+
+    Attributes:
+        tokens: The text of each key position: the prompt, then the reply so far.
+        answer_tokens: The text of the token that each step predicts.
+        generation: What the model itself replied.
+        forced: Whether that reply lacked the answer, so that the answer was teacher-forced.
+    """
+
+    def __init__(self, codec: Codec, capture: Capture, generation: str, forced: bool) -> None:
+        self.phi: Float[Tensor, "layer head step key"] = capture.phi.cpu()
+        self.phi_logit: Float[Tensor, "layer head step key"] = capture.phi_logit.cpu()
+        self.pattern: Float[Tensor, "layer head step key"] = capture.pattern.cpu()
+        self.needle: Bool[Tensor, " key"] = capture.needle.cpu()
+        self.tokens = codec.pieces(capture.tokens.tolist())
+        self.answer_tokens = codec.pieces(capture.targets.tolist())
+        self.generation, self.forced = generation, forced
+
+    def _per_token(self, x: Tensor, heads: Heads, step: int | None) -> list[float]:
+        if step is not None and whole_number("step", step) >= x.shape[2]:
+            raise InputError(f"step={step} is out of range: the answer has {x.shape[2]} step(s).")
+        x = x.mean(2) if step is None else x[:, :, step]
+        chosen = torch.ones(x.shape[:2], dtype=torch.bool)
+        if heads is not None:
+            chosen.fill_(False)
+            for head in as_heads(heads, x.shape):
+                chosen[head] = True
+        return x[chosen].sum(0).tolist()
+
+    def _caption(self, heads: Heads, step: int | None) -> str:
+        named = (
+            "all heads" if heads is None else ", ".join(map(str, as_heads(heads, self.phi.shape)))
+        )
+        target = "".join(self.answer_tokens) if step is None else self.answer_tokens[step]
+        forced = f"; teacher-forced, as the model said {excerpt(self.generation, 40)}" * self.forced
+        return f"φ toward {excerpt(target.strip(), 40)}, summed over {named}{forced}"
+
+    def to_frame(self, *, heads: Heads = None, step: int | None = None) -> pd.DataFrame:
+        """A row a token: `position, token, needle, phi, attention`."""
+        return pd.DataFrame(
+            {
+                "position": range(len(self.tokens)),
+                "token": self.tokens,
+                "needle": self.needle.tolist(),
+                "phi": self._per_token(self.phi, heads, step),
+                "attention": self._per_token(self.pattern, heads, step),
+            }
+        )
+
+    def plot(self, *, heads: Heads = None, step: int | None = None) -> Figure:
+        """φ along the prompt."""
+        values = self._per_token(self.phi, heads, step)
+        return figures.token_bars(
+            self.tokens, values, self.needle.tolist(), self._caption(heads, step)
+        )
+
+    def to_html(self, *, heads: Heads = None, step: int | None = None) -> str:
+        """The prompt coloured by φ, as HTML that needs no script or network."""
+        text = coloured_text(
+            self.tokens, self._per_token(self.phi, heads, step), self.needle.tolist()
+        )
+        caption = escape(self._caption(heads, step))
+        return f'<p class="tex2jax_ignore mathjax_ignore">{caption}</p>{text}'
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def _summary(self) -> Summary:
+        table = self.to_frame().nlargest(8, "phi")
+        return Summary(self._caption(None, None), table.assign(token=table["token"].map(repr)))
+
+
+def attribute(
+    model: Any,
+    trial: Trial,
+    *,
+    teacher_force: bool = False,
+    max_new_tokens: int = 50,
+    thinking_budget: int = 1024,
+) -> Attribution:
+    """Per-token φ for one trial, at the steps that `score_heads` would score.
+
+    If the model does not give the answer, the answer is teacher-forced and the result says so.
+    """
+    codec, limits = Codec(connect(model)), Limits(max_new_tokens, thinking_budget)
+    warn_if_processed(codec.net)
+    require_needles(trials := Trials([trial]))
+    prompts = tokenise(codec, trials)
+    [(_, own)] = Answerer(codec, limits, prompts, teacher_force=teacher_force).answer([0], Plan())
+    if own.capture is not None:
+        return Attribution(codec, own.capture, own.generation, forced=False)
+    [(_, forced)] = Answerer(codec, limits, prompts, teacher_force=True).answer([0], Plan())
+    assert forced.capture is not None
+    return Attribution(codec, forced.capture, own.generation, forced=True)

@@ -1,0 +1,86 @@
+"""Random puzzles with one solution, and training traces made from them, all as tensors."""
+
+import hashlib
+
+import torch
+from jaxtyping import Int
+from torch import Generator, Tensor
+
+from locos_tl.maths.statistics import seeded
+from locos_tl.sudoku.board import Board
+from locos_tl.sudoku.solver import search, singles_solve, write_traces
+
+_PROOF_STEPS = 40  # a clue stays if proving that it can go takes longer
+_VARIANTS = 8  # traces from each dug puzzle, each under another symmetry
+
+
+def stream(*name: object) -> Generator:
+    """A random stream of its own for each name: training never draws what a study draws."""
+    return seeded(int.from_bytes(hashlib.sha256(repr(name).encode()).digest()[:7], "big"))
+
+
+def dig(
+    board: Board, clues: Int[Tensor, " batch"], backtracking: bool, generator: Generator
+) -> Int[Tensor, "batch cell"]:
+    """Blank the cells of random solutions in random order, down to `clues` if that can be done.
+
+    A cell is blanked only if singles still solve the puzzle or, with `backtracking`, if a short
+    search proves that no other digit could go there.
+    """
+    clues = clues.to(board.device)
+    empty = torch.zeros(len(clues), board.n_placements, dtype=torch.bool, device=board.device)
+    grids = board.grids(search(board, empty, generator, 10**6, hurry=True).placed)
+    order = torch.rand(grids.shape, generator=generator).argsort(-1).to(board.device)
+    for cells in order.T:
+        if not len(rows := (grids.count_nonzero(-1) > clues).nonzero()[:, 0]):
+            break
+        fewer = grids[rows].scatter(1, cells[rows, None], 0)
+        placed = board.placed(fewer)
+        if backtracking:
+            removed = board.placed(grids[rows]) & ~placed
+            can = search(board, placed, generator, _PROOF_STEPS, banned=removed, hurry=True)
+        can_go = can.impossible if backtracking else singles_solve(board, placed)
+        grids[rows[can_go]] = fewer[can_go]
+    return grids
+
+
+def reshuffle(
+    board: Board, grids: Int[Tensor, "batch cell"], generator: Generator
+) -> Int[Tensor, "batch cell"]:
+    """Permute the digits, the bands and stacks, and the lines within each."""
+    n, count = board.size, len(grids)
+
+    def lines(width: int) -> Int[Tensor, "batch line"]:
+        groups = torch.rand(count, n // width, 1, generator=generator).argsort(1)
+        within = torch.rand(count, n // width, width, generator=generator).argsort(2)
+        return (groups * width + within).flatten(1).to(grids.device)
+
+    rows, columns, digits = lines(board.box[0]), lines(board.box[1]), lines(n) + 1
+    moved = grids.gather(1, (rows[:, :, None] * n + columns[:, None]).flatten(1))
+    return digits.gather(1, (moved - 1).clamp(min=0)) * (moved > 0)
+
+
+def training_traces(
+    board: Board,
+    count: int,
+    clues: tuple[int, int],
+    backtracking: bool,
+    max_tokens: int,
+    generator: Generator,
+) -> tuple[Int[Tensor, "batch pos"], int]:
+    """`count` traces in random order, and how many others were dropped for their length.
+
+    Clue counts lean toward the low end of `clues`, where most is to be learnt.
+    """
+    kept, dropped = list[Tensor](), 0
+    while (missing := count - sum(map(len, kept))) > 0:
+        lean = torch.rand(-(-missing // _VARIANTS), generator=generator) ** 2.5
+        wanted = clues[0] + (lean * (clues[1] - clues[0] + 1)).long()
+        grids = dig(board, wanted, backtracking, generator).repeat(_VARIANTS, 1)
+        puzzles = board.placed(reshuffle(board, grids, generator))
+        traces, found = write_traces(board, puzzles, generator, max_tokens)
+        room = (0, max_tokens - traces.shape[1])
+        kept.append(torch.nn.functional.pad(traces[found.solved], room, value=board.pad))
+        dropped += int((~found.solved).sum())
+    traces = torch.cat(kept)
+    return traces[torch.randperm(len(traces), generator=generator)[:count]], dropped

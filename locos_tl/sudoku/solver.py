@@ -1,0 +1,144 @@
+"""A backtracking solver over batches of boards, the traces it writes, and their replay."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Generator, Tensor
+
+from locos_tl.sudoku.board import Board, Placed, Position
+
+_NEVER = 255  # deeper than any search
+
+
+class Found(NamedTuple):
+    """A board that is neither solved nor impossible ran out of steps."""
+
+    placed: Placed
+    solved: Bool[Tensor, " batch"]
+    impossible: Bool[Tensor, " batch"]
+    moves: Int[Tensor, "batch move"]  # `pad` once a board has ended
+
+
+def draw(allowed: Bool[Tensor, "batch item"], generator: Generator) -> Int[Tensor, " batch"]:
+    """One allowed item a row, uniformly; any index where none is."""
+    seen = allowed.cumsum(-1, dtype=torch.float32)
+    chance = torch.rand(len(seen), 1, generator=generator).to(seen.device)
+    index = torch.searchsorted(seen, chance * seen[:, -1:], right=True)[:, 0]
+    return index.clamp(max=seen.shape[1] - 1)
+
+
+def _guess(board: Board, position: Position, generator: Generator) -> Int[Tensor, " batch"]:
+    """A candidate of a cell that has the fewest."""
+    counts = position.options[:, : board.n_cells]
+    counts = counts.masked_fill(counts == 0, torch.inf)
+    fewest = (counts == counts.amin(-1, keepdim=True)).repeat_interleave(board.size, dim=1)
+    return draw(position.candidates & fewest, generator)
+
+
+def search(
+    board: Board,
+    clues: Placed,
+    generator: Generator,
+    max_steps: int,
+    *,
+    banned: Placed | None = None,
+    hurry: bool = False,
+) -> Found:
+    """Place a random single; with none, push and guess; at a dead end, pop and ban that guess.
+
+    A step writes one token. In a `hurry` it places every single at once and writes nothing.
+    """
+    size, device = len(clues), clues.device
+    placed = clues.clone()
+    solved, impossible = torch.zeros(2, size, dtype=torch.bool, device=device)
+    moves = []
+    # Of the boards still going: the depth at which each placement was made, or was banned.
+    rows = torch.arange(size, device=device)
+    made = torch.where(clues, 0, _NEVER).to(torch.uint8)
+    bans = torch.full_like(made, _NEVER)
+    bans = bans if banned is None else bans.masked_fill(banned, 0)
+    depth = torch.zeros_like(rows)
+    guesses = rows.new_zeros(size, board.n_cells + 1)
+    pushed = torch.zeros_like(solved)
+
+    for _ in range(max_steps):
+        position = board.position(made < _NEVER, bans < _NEVER)
+        done, dead = position.solved, position.dead
+        forced = position.singles.any(-1) & ~dead
+        stuck = ~(done | dead | forced)
+        pop, push = dead & (depth > 0), stuck & ~pushed
+        guess, pushed = (stuck, pushed) if hurry else (stuck & pushed, push)
+        over = done | (dead & ~pop)
+
+        depth += push
+        move = torch.zeros_like(rows) if hurry else draw(position.singles, generator)
+        if guess.any():
+            move[guess] = _guess(board, Position(*(x[guess] for x in position)), generator)
+            guesses[guess, depth[guess]] = move[guess]
+        level = depth.to(torch.uint8)
+        if hurry:
+            made = torch.where(position.singles & forced[:, None], level[:, None], made)
+        one = guess if hurry else guess | forced
+        made[one, move[one]] = level[one]
+        if pop.any():
+            limit = torch.where(pop, level, _NEVER)[:, None]
+            made, bans = (x.masked_fill(x >= limit, _NEVER) for x in (made, bans))
+            bans[pop, guesses[pop, depth[pop]]] = level[pop] - 1
+            depth[pop] -= 1
+        if not hurry:
+            marks = (push, board.push), (dead, board.pad), (pop, board.pop), (done, board.success)
+            for mask, token in marks:
+                move = move.masked_fill(mask, token)
+            moves.append(move.new_full((size,), board.pad).index_copy(0, rows, move))
+        if over.any():
+            solved[rows], impossible[rows] = done, over & ~done
+            placed[rows[done]] = made[done] < _NEVER
+            rows, made, bans, depth, guesses, pushed = (
+                x[~over] for x in (rows, made, bans, depth, guesses, pushed)
+            )
+        if not len(rows):
+            break
+    return Found(placed, solved, impossible, torch.stack(moves, 1) if moves else rows[:0])
+
+
+def singles_solve(board: Board, placed: Placed) -> Bool[Tensor, " batch"]:
+    """Whether naked and hidden singles alone finish each board."""
+    while (position := board.position(placed)).singles.any():
+        placed = placed | position.singles
+    return position.solved
+
+
+def write_traces(
+    board: Board, clues: Placed, generator: Generator, max_tokens: int
+) -> tuple[Int[Tensor, "batch pos"], Found]:
+    """Shuffled clues, `clues_end`, the solver's moves, `success`; padded at the end.
+
+    A board whose trace would pass `max_tokens` does not count as solved.
+    """
+    counts = clues.sum(-1, keepdim=True)
+    found = search(board, clues, generator, max(max_tokens - 1 - int(counts.min()), 1))
+    order = (1 + torch.rand(clues.shape, generator=generator)).to(clues.device) * clues
+    shuffled = order.topk(int(counts.max())).indices
+    shuffled = shuffled.masked_fill(~clues.gather(1, shuffled), board.pad)
+    tokens = torch.cat([shuffled, torch.full_like(counts, board.clues_end), found.moves], dim=1)
+    tokens = tokens.gather(1, (tokens == board.pad).byte().argsort(dim=1, stable=True))
+    lengths = (tokens != board.pad).sum(-1)
+    found = found._replace(solved=found.solved & (lengths <= max_tokens))
+    return tokens[:, : min(int(lengths.max()), max_tokens)], found
+
+
+def replay(board: Board, trace: Sequence[int]) -> list[int]:
+    """The grid at the end of a trace. No rule is checked: a placement overwrites its cell."""
+    grid, stack = [0] * board.n_cells, []
+    for token in trace:
+        if token < board.n_placements:
+            grid[token // board.size] = token % board.size + 1
+        elif token == board.push:
+            stack.append(list(grid))
+        elif token == board.pop and stack:
+            grid = stack.pop()
+        elif token == board.success:
+            break
+    return grid
