@@ -1,15 +1,25 @@
 """The work that is measured. Each function loads what it needs and returns the part to time."""
 
+import atexit
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 import transformers
 
 import locos_tl as lt
+from locos_tl.maths.spectra import transport_operator
 from locos_tl.model.text import Encoded
+from locos_tl.sudoku import training
+from locos_tl.sudoku.board import board_of
+from locos_tl.sudoku.generator import stream
+from locos_tl.sudoku.presets import PRESETS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Timed = Callable[[lt.Trials], object]
@@ -151,3 +161,76 @@ def loop() -> Timed:
                     model.generate(trial.prompt, **options)
 
     return run
+
+
+def patching() -> Timed:
+    """Exact patching of every head at the answer."""
+    model = lt.load(MODEL, device="cpu")
+    return lambda trials: lt.patch_heads(model, trials, progress=False)
+
+
+def forward_per_head() -> Timed:
+    """The floor's pass, the fastest there is, for every 15th head: `SCALED` makes up the rest."""
+    run = floor()
+    return lambda trials: [run(trials) for _ in range(270 // SCALED["forward_per_head"])]
+
+
+def _on_patterns(work: Callable[[torch.Tensor], object]) -> Timed:
+    """Every head's pattern on 512 tokens of prose, captured before the clock starts."""
+    model = lt.load(MODEL, device="cpu")
+    tokens = model.to_tokens(lt.make_trials(model, n=1, lengths=[600])[0].prompt)[:, :512]
+    names = [f"blocks.{i}.attn.hook_pattern" for i in range(model.cfg.n_layers)]
+    seen = lt.circuits.record(model, tokens, names)
+    patterns = torch.cat([seen[name][0] for name in names])
+    return lambda trials: work(patterns if len(trials[0].prompt) > 1000 else patterns[:2])
+
+
+def svd() -> Timed:
+    return _on_patterns(lambda A: [torch.linalg.svd(M) for M in transport_operator(A)])
+
+
+def singular_values() -> Timed:
+    return _on_patterns(lambda A: torch.linalg.svdvals(transport_operator(A)))
+
+
+def transport() -> Timed:
+    return _on_patterns(lt.transport.measure)
+
+
+def _training(preset: str, generate: bool) -> Timed:
+    """The traces for a round of steps, or some of that round's steps."""
+    recipe = PRESETS[preset]
+    board, count = board_of(recipe.size), {"small": 96, "paper": 16}[preset]
+    if generate:
+        return lambda _: training.round_of_traces(recipe, board, training.ROUND * count, stream(0))
+    model, [traces, _] = (
+        recipe.untrained(),
+        training.round_of_traces(recipe, board, count, stream(0)),
+    )
+    optimisers = training.make_optimisers(recipe, model)
+    return lambda _: training.take_step(recipe, board, model, optimisers, traces, 0)
+
+
+small_steps, small_traces, paper_steps, paper_traces = (
+    partial(_training, preset, generate)
+    for preset in ("small", "paper")
+    for generate in (False, True)
+)
+
+
+def _reading(count: int) -> Timed:
+    """`count` rows of CSV with prompts of 96 tokens."""
+    path = Path(tempfile.mkdtemp(), "trials.csv")
+    atexit.register(shutil.rmtree, path.parent)
+    rows = [
+        (f"{'The road was quiet. ' * 18}Code {i} is red. It is", f"Code {i} is red.", "red")
+        for i in range(count)
+    ]
+    pd.DataFrame(rows, columns=["prompt", "needle", "answer"]).to_csv(path, index=False)
+    return lambda _: lt.read_trials(path)
+
+
+read_10_000, read_100_000 = partial(_reading, 10_000), partial(_reading, 100_000)
+
+# These do one part in so many of their work, all parts being alike, and their time is multiplied.
+SCALED = {"forward_per_head": 15, "small_steps": training.ROUND, "paper_steps": training.ROUND}

@@ -38,8 +38,14 @@ CASES: dict[str, list[Row]] = {
     "length": [("ours_forced", _one(length)) for length in (800, 2000, 4000, 8000)],
     "tiny": [("ours_tiny", _one(length)) for length in (8000, 16000, 32000)],
     "trials": [("ours_forced", {"n": n, "lengths": [256]}) for n in (24, 240)],
+    "patching": [(name, _one(512)) for name in ("forward_per_head", "patching")],
+    "transport": [(name, _one(512)) for name in ("svd", "singular_values", "transport")],
+    "small": [(name, _one(96)) for name in ("small_steps", "small_traces")],
+    "paper": [(name, _one(96)) for name in ("paper_steps", "paper_traces")],
+    "reading": [(name, _one(96)) for name in ("read_10_000", "read_100_000")],
 }
-_TIMED = ("1024", "4096", "depths", "sweep")  # the others are about memory, and run once
+_ONCE = ("length", "tiny", "trials")  # these are about memory
+_NO_TRIALS = ("small", "paper", "reading")
 
 
 @contextlib.contextmanager
@@ -75,7 +81,7 @@ def _measure(
             run(trials)
             times.append(time.perf_counter() - start)
         peaks.append(megabytes())
-    return min(times), max(peaks)
+    return min(times) * contenders.SCALED.get(name, 1), max(peaks)
 
 
 def main() -> None:
@@ -104,14 +110,14 @@ def main() -> None:
             arguments = [options.authors] if name == "authors" else []
             trials, repeats = (
                 lt.make_trials(model, **shape),
-                options.repeats if case in _TIMED else 1,
+                1 if case in _ONCE else options.repeats,
             )
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 seconds, peak = pool.submit(
                     _measure, name, arguments, warm_up, trials, repeats
                 ).result()
             first = first or seconds
-            size = f"{shape['n']} × {shape['lengths'][0]:,}"
+            size = f"{shape['n']} × {shape['lengths'][0]:,}" * (case not in _NO_TRIALS)
             numbers = f"{seconds:.1f} | {seconds / first:.2f} | {peak:,.0f}"
             print(
                 f"| {case} | {name} | {size} | {numbers} |",

@@ -1,5 +1,7 @@
 """Trials and assertions that several test modules use."""
 
+import json
+
 import torch
 
 from locos_tl import Trial
@@ -37,3 +39,39 @@ def assert_close(got, want, tolerance=1e-4):
 
 def hooks_on(model):
     return {name: list(p._forward_hooks) for name, p in model.hook_dict.items() if p._forward_hooks}
+
+
+NOLIMA = [
+    {
+        "id": "01",
+        "system_prompt": "Read with care.",
+        "task_template": "Text: {haystack}\nAsk: {question}",
+        "needle": "{CHAR} lives beside {1}.",
+        "questions": {"onehop": "Who has been to {2}?", "twohop": "Who has been to {3}?"},
+        "character_set": ["Ada", "Bo"],
+        "distractors": {"onehop": "A book on {2} lay there."},
+        "tests": {"T1": {"input_args": ["the Louvre", "Paris", "France"]}},
+    },
+    {
+        "id": "02",
+        "system_prompt": "",
+        "needle": "The vault holds {1}.",
+        "questions": {"onehop": "Which metal should {CHAR} expect?"},
+        "character_set": ["Cy"],
+        "tests": {"T1": {"input_args": ["bullion"], "gold_answers": ["gold", "Au"]}},
+    },
+]
+
+
+def write_nolima(folder):
+    """The layout of the Hub's data set, with text of our own."""
+    for name, text in (
+        ("needlesets/needle_set.json", json.dumps(NOLIMA, indent=1)),
+        (
+            "haystack/rand_shuffle/rand_book_1.txt",
+            " ".join(f"Book sentence {i}." for i in range(400)),
+        ),
+    ):
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text(text)
+    return folder

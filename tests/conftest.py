@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import subprocess
 from importlib.metadata import version
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from cases import ending
 from hypothesis import settings
 
 import locos_tl as lt
+from locos_tl.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,10 +37,9 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def make(family, **options):
         folder = tmp_path_factory.mktemp(family)
+        special = {"scripted": tiny.save_scripted, "hand_set": tiny.save_hand_set}
         return (
-            tiny.save_scripted(folder)
-            if family == "scripted"
-            else tiny.save(folder, family, **options)
+            special[family](folder) if family in special else tiny.save(folder, family, **options)
         )
 
     return make
@@ -50,7 +52,7 @@ def models(request, checkpoint):
     @functools.cache
     def make(family):
         if request.param == "hooked":
-            return tiny.hooked_transformer(checkpoint(family), family)
+            return tiny.hooked_transformer(checkpoint(family), family.replace("hand_set", "llama"))
         return lt.load(checkpoint(family), device="cpu")
 
     return make
@@ -78,3 +80,36 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public test data is not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def page():
+    """A real browser, with no network."""
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    if not (browser := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("needs Chromium on the PATH, or named by CHROMIUM")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page, trouble = (
+            playwright.chromium.launch(executable_path=browser).new_page(offline=True),
+            [],
+        )
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+        yield page
+        assert (trouble, page.evaluate("window.ran")) == ([], None)
+
+
+@pytest.fixture
+def command(capsys, checkpoint, tmp_path, monkeypatch):
+    """Runs in an empty folder that has trials.jsonl and the scripted model."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint("scripted"), "model")
+    lt.Trials(ending(s, needle=f"Fact {i}.") for i, s in enumerate("ABCABD")).save("trials.jsonl")
+
+    def run(line):
+        capsys.readouterr()
+        return main(line.split()), *capsys.readouterr()
+
+    return run

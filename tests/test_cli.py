@@ -7,30 +7,16 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
-from cases import assert_close, ending
+from cases import assert_close, ending, write_nolima
 from filelock import FileLock
 
 import locos_tl as lt
-from locos_tl.cli.main import main
+from locos_tl import launch
 from locos_tl.model.network import Network
-from locos_tl.retrieval.job import job
+from locos_tl.retrieval.job import stages
 
 METHODS = ["attention", "dla", "headkv", "locos", "locos_logit", "wu"]
 SAMPLE_RUN = Path(__file__).parent / "samples" / "run_v1"
-
-
-@pytest.fixture
-def command(capsys, checkpoint, tmp_path, monkeypatch):
-    """Runs in an empty folder that has trials.jsonl and the scripted model."""
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(checkpoint("scripted"), "model")
-    lt.Trials(ending(s, needle=f"Fact {i}.") for i, s in enumerate("ABCABD")).save("trials.jsonl")
-
-    def run(line):
-        capsys.readouterr()
-        return main(line.split()), *capsys.readouterr()
-
-    return run
 
 
 RUN = "run --model model --trials trials.jsonl --k 0,2 --out out"
@@ -100,7 +86,7 @@ def test_an_interrupt_keeps_the_scores_and_resumes(command, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(job, "study", interrupt)
+        patch.setattr(stages, "study", interrupt)
         status, _, err = command(RUN)
     assert (status, err.splitlines()[-1][:12]) == (130, "Interrupted.")
     before = Path("out/locos.json").read_text()
@@ -117,6 +103,7 @@ def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monk
     assert (
         command(
             "run --model model --n 2 --lengths 200 --k 1 --methods locos --teacher-force --out out"
+            " --also direct-path,patch,cache --keep 0.5"
         )[0]
         == 0
     )
@@ -128,13 +115,25 @@ def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monk
     ("line", "message"),
     [
         ("run --trials absent.jsonl", "absent.jsonl: No such file"),
-        ("run --trials model/config.json", "line 1: not valid JSON"),
+        ("run --trials model/config.json", "No 'prompt' field"),
         ("run --methods locus", "Unknown method 'locus'"),
         ("run --methods wu --rankings locos", "Unknown ranking 'locos'"),
         ("run --task riddle", "Unknown task"),
         ("run --k 1,two", "not a comma-separated list"),
         ("run --site key", "Unknown site"),
-        ("run --trials trials.jsonl --n 5", "--n shapes the built-in tasks"),
+        ("run --trials trials.jsonl --rival", "--rival shapes the built-in tasks"),
+        ("run --trials trials.jsonl --lengths 99", "no use for lengths"),
+        ("run --format wu", "--format goes with --trials"),
+        ("run --also dance", "Unknown experiment"),
+        ("run --keep 2", "from 0 to 1"),
+        ("run --transfer absent.jsonl", "No such file"),
+        ("patch --positions some", "Unknown positions"),
+        ("paper --trials trials.jsonl", "no NoLiMa questions"),
+        ("transport trials.jsonl", "line 1: The fields"),
+        ("sudoku solve 123", "123: No such file"),
+        ("sudoku solve 1111............", "Puzzle 1 is 4×4, where 6×6 is needed"),
+        ("sudoku study --model model", "not a locos_tl.sudoku_model file"),
+        ("sudoku train --size 5", "size 4, 6 or 9"),
         ("run --trials trials.jsonl --answer-prefix It", "needs --chat"),
         ("run --out trials.jsonl", "is a file"),
         ("run --colour", "No such option"),
@@ -142,7 +141,7 @@ def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monk
     ],
 )
 def test_bad_input_is_one_line_before_any_model_is_loaded(command, monkeypatch, line, message):
-    monkeypatch.setattr(job, "load", lambda *_, **__: pytest.fail("loaded a model"))
+    monkeypatch.setattr(launch, "load", lambda *_, **__: pytest.fail("loaded a model"))
     status, out, err = command(line)
     assert (status > 0, out, err.count("\n")) == (True, "", 1)
     assert message in err
@@ -173,3 +172,78 @@ def test_formulas_stay_text_in_csv(command):
     with Path("out/generations.csv").open() as file:
         row = next(csv.DictReader(file))
     assert (row["answer"], row["generation"], row["logprob"][0]) == ("'=1+1", "Italian.", "-")
+
+
+def test_experiments_join_a_finished_run_and_equal_their_own_commands(command):
+    assert command(RUN)[0] == command(RUN + " --also direct-path,patch,cache")[0] == 0
+    assert command(RUN)[0] == 0  # and they stay in the report
+    assert all(
+        x in Path("out/report.html").read_text() for x in ("Are late layers real", "KV-cache")
+    )
+    own = "--model model --trials out/trials"
+    for line, table in (
+        (f"direct-path {own}/fit.jsonl", "direct_path.csv"),
+        (f"patch {own}/fit.jsonl", "residual_patching.csv"),
+        (f"cache out/locos.json out/attention.json {own}/held_out.jsonl", "cache.csv"),
+    ):
+        assert command(f"{line} --out {table}.d")[0] == 0
+        pd.testing.assert_frame_equal(
+            pd.read_csv(f"{table}.d/{table}"), pd.read_csv(f"out/{table}")
+        )
+
+
+def test_specificity_and_transfer(command):
+    command(RUN)
+    rows = [
+        {"input": "Ann is in the office.", "question": f"{i}? ", "target": "office"}
+        for i in range(3)
+    ]
+    pd.DataFrame(rows).to_csv("babi.csv", index=False)
+    common = "out/locos.json --trials trials.jsonl --k 2 --max-new-tokens 3"
+    assert (
+        command(f"specificity {common}")[0]
+        == command(f"transfer {common} --transfer babi.csv")[0]
+        == 0
+    )
+    tasks = [
+        pd.read_csv(f"locos-{x}/{x}.csv")["task"].unique().tolist()
+        for x in ("specificity", "transfer")
+    ]
+    assert tasks == [
+        ["retrieval", "literal", "recall_in_domain", "recall_out_of_domain", "arithmetic"],
+        ["retrieval", "babi"],
+    ]
+    assert "has no needle" in command("score --trials babi.csv")[2]
+    assert (
+        "accuracy under" in command("ablate out/locos.json --trials babi.csv --k 1 --mode zero")[1]
+    )
+
+
+def test_the_papers_protocol_on_nolimas_layout(command):
+    write_nolima(Path("nolima"))
+    status, _, err = command(
+        "paper --model model --trials nolima --n 8 --teacher-force --max-new-tokens 1 "
+        "--check-trials 2 --k 1 --rankings locos"
+    )
+    assert status == 0, err
+    trials = lt.read_trials("locos-paper/trials/fit.jsonl")
+    assert {(t.meta["question_type"], t.meta["template"]) for t in trials} == {("onehop", "chat")}
+    assert all("Book sentence" in t.prompt for t in trials)
+    made = {path.name for path in Path("locos-paper").iterdir()}
+    assert {
+        "locos_total.json",
+        "ablation.csv",
+        "direct_path.csv",
+        "patching.json",
+        "specificity.csv",
+    } <= made
+
+
+def test_compare_and_export(command):
+    command("score --model model --trials trials.jsonl --out out")
+    status, out, _ = command("export out/locos.json duo --format duo")
+    assert (status, "Pooled every 2 heads" in out, "Clipped" in out) == (0, True, True)
+    assert "by KV group" in command("export duo wu.json --format wu")[2]
+    assert "would overwrite" in command("export out/locos.json out/locos.json --format wu")[2]
+    assert "locos is pooled into KV groups" in command("compare out/locos.json duo --k 2")[1]
+    assert command("ablate duo --trials trials.jsonl --model model --k 2")[0] == 0

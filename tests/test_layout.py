@@ -3,15 +3,18 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import locos_tl as lt
 
 PACKAGE = Path(lt.__file__).parent
 LEVELS = [  # a module may import from its own folder and from the levels before its own
     {"_version", "errors"},
     {"maths", "files", "display", "heads", "journal"},
-    {"model", "plots"},
-    {"head_scores", "work"},
-    {"retrieval"},
+    {"model", "plots", "reading", "page", "run_folder", "tensor_files"},
+    {"scores", "work", "circuits"},
+    {"launch"},
+    {"retrieval", "transport", "sudoku"},
     {"cli"},
     {"__init__", "__main__"},
 ]
@@ -36,10 +39,27 @@ def test_only_the_model_layer_knows_the_model_libraries():
     assert {owner for owner, name in imports() if name[0].startswith("transformer")} == {"model"}
 
 
-def test_public_names():
-    promised = (
-        "Capture Head HeadScores Trial Trials ablate ablation_curve attribute load make_trials"
-    )
-    assert lt.__all__ == f"{promised} phi_from_cache read_trials score_heads".split()
-    assert [getattr(lt, name).__name__ for name in lt.__all__] == lt.__all__
-    assert lt.maths.__all__ == ["phi", "spatial_contrast"]
+@pytest.mark.parametrize(
+    ("module", "promised"),
+    [
+        (
+            lt,
+            "Capture Head HeadScores Trial Trials TunedLens ablate ablation_curve attribute "
+            "cache_curve compare direct_path_check load make_trials patch_heads patch_paths "
+            "patch_residual phi_from_cache read_trials score_heads specificity",
+        ),
+        (lt.maths, "phi spatial_contrast"),
+        (lt.circuits, "ablate_neurons fit_probe patch_directions record selectivity"),
+        (lt.transport, "diagnose evaluate lc_auroc lc_auroc_interval measure"),
+        (
+            lt.sudoku,
+            "analyse_heads evaluate find_neurons load_model logit_lens make_puzzles patch_units "
+            "probe_board read_puzzles solve trace train",
+        ),
+    ],
+)
+def test_public_names(module, promised):
+    assert module.__all__ == promised.split()
+    assert [getattr(module, name).__name__ for name in module.__all__] == module.__all__
+    reference = (PACKAGE.parent / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert [name for name in module.__all__ if f"`{name}" not in reference] == []

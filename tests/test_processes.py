@@ -92,7 +92,7 @@ def test_killed_twice_and_resumed(arguments, assert_like_a_plain_run, tmp_path):
     assert_like_a_plain_run(tmp_path)
 
 
-def test_two_processes_over_loopback(arguments, assert_like_a_plain_run, tmp_path):
+def on_two_processes(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -103,7 +103,19 @@ def test_two_processes_over_loopback(arguments, assert_like_a_plain_run, tmp_pat
         "ACCELERATE_USE_CPU": "true",
         "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],
     }
-    done = python(*launch.split(), "-m", "locos_tl", *arguments, tmp_path, env=env)
+    return python(*launch.split(), "-m", "locos_tl", *arguments, env=env)
+
+
+def test_sudoku_training_on_two_processes(tmp_path):
+    done = on_two_processes(
+        "sudoku", "train", "--size=4", "--steps=3", "--batch-size=4", "--out", tmp_path
+    )
+    assert (done.returncode, done.stdout.count("Model:")) == (0, 1), done.stderr
+    assert pd.read_csv(tmp_path / "losses.csv")["step"].tolist() == [3]
+
+
+def test_two_processes_over_loopback(arguments, assert_like_a_plain_run, tmp_path):
+    done = on_two_processes(*arguments, tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Report:") == 1
     assert [saved_results(tmp_path, f"scoring.{rank}.jsonl") for rank in (0, 1)] == [3, 2]
@@ -137,3 +149,5 @@ def test_installed_away_from_the_checkout(arguments, tmp_path, source):
     done = python(tmp_path / "site/bin/locos-tl", *arguments, "out", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "out/report.html").exists()
+    done = python("-m", "locos_tl", "sudoku", "solve", "1" + "." * 35, cwd=tmp_path, env=env)
+    assert (done.returncode, len(done.stdout)) == (0, 37), done.stderr

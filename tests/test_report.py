@@ -1,56 +1,82 @@
-"""The report in a real browser, with no network."""
+"""The reports and the attribution view in a real browser, with no network."""
 
-import os
-import shutil
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
-from cases import ending
+from cases import ROAD, ROME, ending
 
 import locos_tl as lt
-from locos_tl.cli.main import main
 
 pytestmark = pytest.mark.process
 SCRIPT = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1><b>=1+1</b>"
 
 
-@pytest.fixture
-def page():
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    if not (browser := next(filter(None, map(shutil.which, names)), None)):
-        pytest.skip("needs Chromium on the PATH, or named by CHROMIUM")
-    from playwright.sync_api import sync_playwright
+def open_report(page, folder):
+    """Every figure must draw. Returns how many there are."""
+    page.goto(Path(folder, "report.html").absolute().as_uri())
+    for fold in page.locator("summary").all():
+        fold.click()
+    count = page.locator(".plotly-graph-div").count()
+    page.wait_for_function(f"document.querySelectorAll('.g-gtitle text.gtitle').length == {count}")
+    return count
 
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=browser).new_page(offline=True)
 
-
-def test_every_figure_draws_and_users_text_stays_text(page, checkpoint, tmp_path):
+def test_every_figure_draws_and_users_text_stays_text(page, command):
     trials = [ending("A", ["Italian", SCRIPT], needle=f"{i} {SCRIPT}") for i in range(4)]
-    lt.Trials(lt.Trial(t.prompt, t.needle, t.answer, id=SCRIPT) for t in trials).save(
-        tmp_path / "t.jsonl"
-    )
-    lt.HeadScores(torch.arange(12.0).reshape(3, 4), method=SCRIPT).save(tmp_path / "own.json")
-    common = (
-        f"--model {checkpoint('scripted')} --trials {tmp_path}/t.jsonl --k 0,2 --out {tmp_path}"
-    )
-    assert (
-        main(f"run {common}/run".split())
-        == main(f"ablate {tmp_path}/own.json {common}/own".split())
-        == 0
-    )
-
-    trouble = []
-    page.on("pageerror", trouble.append)
-    page.on("request", lambda r: r.url.endswith("report.html") or trouble.append(r.url))
-    for name, figures in (("run", 11), ("own", 5)):
-        page.goto((tmp_path / name / "report.html").as_uri())
-        for fold in page.locator("summary").all():
-            fold.click()
-        page.wait_for_function(
-            f"document.querySelectorAll('.g-gtitle text.gtitle').length == {figures}"
-        )
-        assert page.locator("td", has_text=SCRIPT).count() > 0
-        assert f" {SCRIPT} " in page.locator("div.tex2jax_ignore[style]").inner_text()
-        assert (trouble, page.evaluate("window.ran")) == ([], None)
+    lt.Trials(lt.Trial(t.prompt, t.needle, t.answer, id=SCRIPT) for t in trials).save("t.jsonl")
+    lt.HeadScores(torch.arange(12.0).reshape(3, 4), method=SCRIPT).save("own.json")
+    common = "--model model --trials t.jsonl --k 0,2 --out"
+    assert command(f"run --also direct-path,patch,cache --transfer t.jsonl {common} run")[0] == 0
+    assert open_report(page, "run") == 21
+    assert f" {SCRIPT} " in page.locator(".locos-view .text").inner_text()
+    assert page.locator("td", has_text=SCRIPT).count() > 0
+    assert page.evaluate("window.ran") is None
+    assert command(f"ablate own.json {common} own")[0] == 0
+    assert open_report(page, "own") == 5
     assert page.locator(".legendtext", has_text=SCRIPT).count() == 3
+
+
+def test_the_other_studies_reports(page, command):
+    rows = [
+        {"prompt": f"{SCRIPT} {i // 2}", "response": "z" * (i % 3 + 1), "label": i % 2}
+        for i in range(8)
+    ]
+    pd.DataFrame(rows).to_csv("rows.csv", index=False)
+    assert command("sudoku study --n 10")[0] == command("transport rows.csv --model model")[0] == 0
+    assert (open_report(page, "locos-sudoku"), open_report(page, "locos-transport")) == (10, 4)
+    assert page.locator("p", has_text=SCRIPT).count() == 1
+
+
+def test_the_view_shows_the_librarys_numbers_at_8000_tokens(page, checkpoint, tmp_path):
+    model = lt.load(checkpoint("llama", max_position_embeddings=9000), device="cpu")
+    filler = ROAD * (4000 // len(model.tokenizer.encode(ROAD * 100)) * 100 + 100)
+    view = lt.attribute(
+        model, lt.Trial(f"{filler}{ROME} {filler}It is", ROME, "marmalade"), teacher_force=True
+    )
+    assert len(view.tokens) > 8000
+    html = view.to_html(heads=["L1H2", "L2H0"])
+    (tmp_path / "v.html").write_text(f'<meta charset="utf-8">{html}{html}', encoding="utf-8")
+    page.goto((tmp_path / "v.html").as_uri())
+    second = page.locator(".locos-view").nth(1)
+    assert (
+        second.locator(".needle").evaluate_all("s => s.map(x => x.textContent).join('')").strip()
+        == ROME
+    )
+    needle, position = second.locator(".needle").first, int(view.needle.nonzero()[0])
+    for head, step, options in (
+        (0, 0, {"heads": ["L1H2", "L2H0"]}),
+        (2, 2, {"heads": "L2H0", "step": 1}),
+    ):
+        second.locator("[name=head]").select_option(index=head)
+        second.locator("[name=step]").select_option(index=step)
+        second.locator("canvas").hover()
+        needle.hover()
+        shown = second.locator(".readout").inner_text().rpartition(":")[2].replace(",", "").split()
+        want = view.to_frame(**options).loc[position, ["phi", "attention"]].tolist()
+        assert [float(x) for x in shown[1::2]] == pytest.approx(want, rel=0.01)
+    second.locator("[name=measure]").select_option("attention")
+    top = float(second.locator(".legend span").last.inner_text())
+    assert top == pytest.approx(float(view.pattern[2, 0, 1, 1:].max()), rel=0.01)
+    assert page.locator("[name=measure]").first.input_value() == "φ"

@@ -71,7 +71,9 @@ def test_a_template_may_open_the_thinking_block(scripted):
 
 def test_an_answer_given_at_once_is_not_decoded(scripted, monkeypatch):
     calls, step = [], Network.step
-    monkeypatch.setattr(Network, "step", lambda *args: calls.append(args[4]) or step(*args))
+    monkeypatch.setattr(
+        Network, "step", lambda *args, **k: calls.append(args[4]) or step(*args, **k)
+    )
     greedy = lt.score_heads(scripted, [ending("A")])
     assert calls == [[], [7, 8]]  # a prefill with no logits, then the forced pass
     forced = lt.score_heads(scripted, [ending("A")], teacher_force=True)

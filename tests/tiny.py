@@ -136,6 +136,33 @@ def save_scripted(folder):
     return folder
 
 
+def save_hand_set(folder):
+    """Uniform attention, and two routes from the token "#" or "%" to the answer "A" or "B".
+
+    L0H1 copies the token's sign to a direction that only layer 1's MLP reads, and that MLP writes
+    toward the answer. L2H2 writes toward the answer itself. Every other weight is zero.
+    """
+    words = tokenizer()
+    model = transformers.AutoModelForCausalLM.from_config(config("llama"))
+    plus, minus, a, b = words.convert_tokens_to_ids(list("#%AB"))
+    one, sign, relay, answer = range(4)
+    early, middle, late = model.model.layers
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.fill_(weight.ndim == 1)
+        model.model.embed_tokens.weight[:, one] = 8
+        model.model.embed_tokens.weight[[plus, minus], sign] = torch.tensor([1.0, -1.0])
+        for layer, head, target in ((early, 1, relay), (late, 2, answer)):
+            layer.self_attn.v_proj.weight[head // 2 * 8, sign] = 1
+            layer.self_attn.o_proj.weight[target, head * 8] = 4
+        middle.mlp.gate_proj.weight[0, one] = middle.mlp.up_proj.weight[0, relay] = 1
+        middle.mlp.down_proj.weight[answer, 0] = 0.4
+        model.lm_head.weight[[a, b], answer] = torch.tensor([5.0, -5.0])
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
 def hooked_transformer(folder, family, **processing):
     """The checkpoint as a real `HookedTransformer`, which exists up to TransformerLens 3.9."""
     from transformer_lens import HookedTransformer, HookedTransformerConfig

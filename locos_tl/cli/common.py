@@ -61,6 +61,6 @@ def launched(out: Path, options: dict[str, Any]) -> Iterator["Launch"]:
         from locos_tl.launch import Launch
         from locos_tl.model.stream import Plan
 
-        plan = Plan(options.pop("batch_size"), options.pop("chunk_size"))
-        devices = options.pop("device"), options.pop("device_map")
+        plan = Plan(options.pop("batch_size", None), options.pop("chunk_size", None))
+        devices = options.pop("device"), options.pop("device_map", None)
         yield Launch(out.expanduser(), *devices, plan, progress, show)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from locos_tl._version import __version__
-from locos_tl.cli import retrieval  # noqa: F401 (they register their subcommands)
+from locos_tl.cli import retrieval, studies  # noqa: F401 (they register their subcommands)
 from locos_tl.cli.common import app, say
 
 

@@ -48,20 +48,11 @@ def model(
         str | None, _running("cpu, cuda or mps.", show_default="the best there is")
     ] = None,
     device_map: Annotated[str | None, _running("'auto' spreads the model over GPUs.")] = None,
-    batch_size: Annotated[int | None, _running("Trials at a time.")] = None,
-    chunk_size: Annotated[int | None, _running("Tokens at a time.")] = None,
     quiet: Annotated[bool, _running("No progress bars.", "--quiet")] = False,
 ) -> None: ...
 
 
 def files(
-    format: Annotated[
-        str | None,
-        _files(
-            "ours, nolima, wu, musique, babilong, popqa, halueval or medhallu.",
-            show_default="recognised",
-        ),
-    ] = None,
     encoding: Annotated[
         str | None, _files("Of a file that is not Unicode or Windows-1252.")
     ] = None,
@@ -72,6 +63,13 @@ def files(
 
 def trials(
     trials: Annotated[str | None, _files("A file, a data set's folder, or hf:owner/name.")] = None,
+    format: Annotated[
+        str | None,
+        _files(
+            "ours, nolima, wu, musique, babilong, popqa, halueval or medhallu.",
+            show_default="recognised",
+        ),
+    ] = None,
     question_type: Annotated[str | None, _files("Only these of NoLiMa's, such as onehop.")] = None,
     task: Annotated[
         str | None, _trials("inference, association or literal.", show_default="inference")
@@ -107,6 +105,8 @@ def trials(
     ] = "",
     seed: Annotated[int, _trials("For trials, controls and intervals.")] = 0,
     max_new_tokens: Annotated[int, _model("The longest reply.")] = 50,
+    batch_size: Annotated[int | None, _running("Trials at a time.")] = None,
+    chunk_size: Annotated[int | None, _running("Tokens at a time.")] = None,
     thinking_budget: Annotated[int, _model("The longest thinking block.")] = 1024,
 ) -> None: ...
 

@@ -96,6 +96,13 @@ def _error(got: Tensor, want: Tensor) -> float:
     return float(difference.nan_to_num(nan=float("inf")))
 
 
+def _stirred(x: Tensor, hook: Any) -> Tensor:
+    """Noise in every direction. Hand-set weights may ignore the probe's tokens, or have no keys,
+    and would then fit every form of norm and no ablation."""
+    size = float(x.float().square().mean().sqrt()) or 1.0
+    return x + size / 4 * torch.randn(x.shape, generator=seeded(1)).to(x)
+
+
 class _Check:
     def __init__(self, net: Network) -> None:
         self.net = net
@@ -114,7 +121,8 @@ class _Check:
             for layer, hook in product(range(net.n_layers), _ATTENTION + _RESIDUAL + _OPTIONAL)
         ]
         names = [name for name in [*names, "ln_final.hook_scale"] if name in net.points]
-        logits = self._logits(self.tokens, [(name, self._saver(name)) for name in names])
+        stir = ("blocks.0.hook_resid_pre", _stirred)
+        logits = self._logits(self.tokens, [stir, *((name, self._saver(name)) for name in names)])
         require_finite(net, logits, "logits")
         if getattr(net.model.cfg, "use_dynamic_ntk_rope", False):
             raise _Failed("its rotary frequencies change with the length")
@@ -122,7 +130,7 @@ class _Check:
             attention_norms=tuple(self._layer(layer) for layer in range(net.n_layers)),
             final_norm=self._final_norm(logits),
         )
-        ablations = [self._ablation(site, logits) for site in SITES]
+        ablations = [self._ablation(site) for site in SITES]
 
         def agrees(wiring: Wiring) -> bool:
             net.wiring = wiring
@@ -222,15 +230,19 @@ class _Check:
                 best = (error, norm)
         return best
 
-    def _ablation(
-        self, site: str, clean: Tensor
-    ) -> tuple[Replacement, list[tuple[int, int]], Tensor]:
+    def _ablation(self, site: str) -> tuple[Replacement, list[tuple[int, int]], Tensor]:
         """Check that an ablation takes effect. Returns a milder one, and the logits under it."""
         net, layers = self.net, range(self.net.n_layers)
         typical = torch.stack([self.seen[attention_hook(i, SITES[site])][0, -1] for i in layers])
         noise = Replacement(site, torch.randn(typical.shape, generator=seeded(0)))
         everywhere = noise.hooks([list(product(layers, range(net.n_heads)))])
-        if _error(self._logits(self.tokens, everywhere), clean) < 1e-6:
+        stirs: list[Hook] = [("blocks.0.hook_resid_pre", _stirred)]
+        stirs += [
+            (attention_hook(i, "k"), _stirred)
+            for i in layers
+            if attention_hook(i, "k") in net.points
+        ]
+        if _error(*(self._logits(self.tokens, stirs + more) for more in (everywhere, []))) < 1e-6:
             raise _Failed(f"ablating every head's {site} has no effect on the logits")
         replacement, heads = Replacement(site, typical), [(i, 0) for i in layers[1:] or layers]
         return replacement, heads, self._logits(self.tokens, replacement.hooks([heads]))

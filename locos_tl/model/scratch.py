@@ -62,4 +62,5 @@ def save_model(model: Any, words: Sequence[str], pad: str, folder: Path) -> None
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
+            path.chmod(Path(draft, "config.json").stat().st_mode)  # safetensors writes 0600
             path.replace(folder / path.name)

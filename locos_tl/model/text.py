@@ -66,6 +66,14 @@ class Codec:
                 return joined[len(before) :]
         return self.plain(text).tokens
 
+    def require_fit(self, what: str, prompt: int, answer: int = 0) -> None:
+        if prompt + answer > self.net.n_ctx:
+            more = f" and its answer {answer} more" if answer else ""
+            raise InputError(
+                f"{what} has {prompt} tokens{more}, but the context of {self.net.name} holds "
+                f"{self.net.n_ctx}. Nothing is truncated: shorten it, or use another model."
+            )
+
     def decode(self, tokens: Tokens) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 

@@ -59,17 +59,17 @@ def _band(figure: go.Figure, x: pd.Series, rows: pd.DataFrame, colour: str, grou
     )
 
 
-def head_map(values: Grid, name: str, note: str = "", unit: str = "head") -> go.Figure:
-    """A heat map whose neutral colour is zero."""
+def head_map(
+    values: Grid, name: str, note: str = "", unit: str = "head", *, signed: bool = True
+) -> go.Figure:
+    """A heat map whose neutral colour is zero; or, for values with no sign, from least to most."""
     limit = float(np.abs(values).max()) or 1.0
     figure = blank(f"{name} by {unit}", note, "layer", unit)
     figure.add_heatmap(
         z=values.T,
-        zmin=-limit,
-        zmid=0,
-        zmax=limit,
-        colorscale=DIVERGING,
-        colorbar={"title": "score", "thickness": 14},
+        **({"zmin": -limit, "zmid": 0, "zmax": limit} if signed else {}),
+        colorscale=DIVERGING if signed else "Viridis",
+        colorbar={"title": "score" if signed else "", "thickness": 14},
         xgap=1,
         ygap=1,
         hovertemplate=f"layer %{{x}}, {unit} %{{y}}: %{{z:.4g}}<extra></extra>",

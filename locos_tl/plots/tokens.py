@@ -1,32 +1,69 @@
-"""Text coloured by a number a token, as plain HTML that needs no script."""
+"""Text coloured by a number a token. With scripts off it stays as first drawn."""
 
-from collections.abc import Sequence
-from html import escape
+import json
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
 
+import numpy as np
+from jaxtyping import Float
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
 from plotly.colors import hex_to_rgb
 
 from locos_tl.plots.figures import BLUE, RED
 
-_BOX = (
-    "white-space:pre-wrap;font:14px/1.9 system-ui,sans-serif;color:#111;background:#fff;"
-    "padding:10px;border:1px solid #ddd;border-radius:6px;max-height:30em;overflow:auto"
-)
-_NEEDLE = "border-bottom:2px solid #111"
+Values = Float[np.ndarray, "choice step token"]
 
 
-def coloured_text(tokens: Sequence[str], values: Sequence[float], needle: Sequence[bool]) -> str:
-    """Orange for positive and blue for negative, on one scale. The needle is underlined."""
-    limit = max(map(abs, values)) or 1.0
+def _packed(values: Values) -> dict[str, object]:
+    """float16, relative to each row's largest value: three digits in a quarter of JSON's size."""
+    scales = np.maximum(np.abs(values).max(-1, keepdims=True), 1e-30)
+    data = b64encode((values / scales).astype("<f2").tobytes()).decode()
+    return {"scales": scales.ravel().tolist(), "data": data}
 
-    def span(text: str, value: float, underline: bool = False, title: str = "") -> str:
-        red, green, blue = hex_to_rgb(RED if value > 0 else BLUE)
-        style = f"background:rgba({red},{green},{blue},{0.8 * abs(value) / limit:.2f});"
-        return f'<span style="{style}{_NEEDLE * underline}" title="{title}">{escape(text)}</span>'
 
-    body = "".join(
-        span(token, value, inside, f"position {i}: {value:.4g}")
-        for i, (token, value, inside) in enumerate(zip(tokens, values, needle, strict=True))
+def explorer(
+    tokens: Sequence[str],
+    needle: Sequence[bool],
+    measures: Mapping[str, Values],
+    choices: Sequence[str],
+    steps: Sequence[str],
+    step: int | None,
+    caption: str,
+) -> str:
+    """Opens on the first measure and the first choice, at `step` or else averaged over steps.
+
+    The colour scale leaves out the first token, which is a sink in most models.
+    """
+    first = next(iter(measures.values()))[0]
+    values = first.mean(0) if step is None else first[step]
+    limit = float(np.abs(values[1:]).max(initial=0)) or 1.0
+
+    def colour(value: float) -> str:
+        return "rgba({},{},{},{:.2f})".format(
+            *hex_to_rgb(RED if value > 0 else BLUE), 0.8 * min(1, abs(value) / limit)
+        )
+
+    folder = files(__package__)
+    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(
+        folder.joinpath("tokens.html.j2").read_text(encoding="utf-8")
     )
-    scale = "".join(span(f" {limit * x:.3g} ", limit * x) for x in (-1, -0.5, 0, 0.5, 1))
-    legend = f"φ: {scale}   {span('needle', 0, underline=True)}"
-    return f'<div class="tex2jax_ignore mathjax_ignore" style="{_BOX}">{legend}\n\n{body}</div>'
+    data = {
+        "colours": [hex_to_rgb(BLUE), hex_to_rgb(RED)],
+        "measures": [_packed(x) for x in measures.values()],
+    }
+    return template.render(
+        caption=caption,
+        data=json.dumps(data),
+        measures=measures,
+        choices=choices,
+        steps=steps,
+        step=step,
+        legend=[(f"{limit * x:.3g}", colour(limit * x)) for x in (-1, -0.5, 0, 0.5, 1)],
+        tokens=[
+            (text, colour(x), inside)
+            for text, x, inside in zip(tokens, values.tolist(), needle, strict=True)
+        ],
+        script=Markup(folder.joinpath("tokens.js").read_text(encoding="utf-8")),
+    )

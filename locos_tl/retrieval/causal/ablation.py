@@ -17,7 +17,6 @@ from locos_tl.model.intervene import SITES, Replacement
 from locos_tl.model.network import Hook, Network
 from locos_tl.model.stream import Plan
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.data.prompts import require_fit
 from locos_tl.retrieval.data.trials import Trial
 from locos_tl.work import Cell, Work
 
@@ -98,7 +97,7 @@ def calibrate(
     texts = [x if isinstance(x, str) else x.prompt for x in calibration_items(calibrate_on)]
     prompts = [codec.encode(text).tokens for text in texts]
     for index, tokens in enumerate(prompts):
-        require_fit(codec, f"Calibration prompt {index}", len(tokens))
+        codec.require_fit(f"Calibration prompt {index}", len(tokens))
 
     def compute(cells: list[Cell], plan: Plan) -> Iterator[dict[Cell, Any]]:
         for cell in cells:

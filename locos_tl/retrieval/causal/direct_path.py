@@ -25,8 +25,6 @@ from locos_tl.scores.comparison import compare
 from locos_tl.work import Work
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
-_LARGE = 0.1  # of the largest total effect
-_MOSTLY_INDIRECT = 0.25  # the direct share of a head's total effect, at most
 
 
 def _mean_depth(scores: Float[Tensor, "*batch layer head"]) -> Float[Tensor, "*batch"]:
@@ -43,7 +41,6 @@ class DirectPath(Shown):
 
     def __init__(self, scores: Scores) -> None:
         self.scores = scores
-        self._k = min(20, max(1, scores["total"].values.numel() // 4))
 
     def to_frame(self) -> pd.DataFrame:
         """A row a head, in the model's order: `layer, head, direct, linearized, total, locos`."""
@@ -73,13 +70,18 @@ class DirectPath(Shown):
         """`a, b, spearman, overlap`: rank correlation over all heads, and the shared top k."""
         return compare(self.scores, k=k).to_frame().drop(columns="shared")
 
-    def missed(self, k: int | None = None) -> list[Head]:
-        """The heads that LOCOS misses, largest first: of the top k by total effect, those with at
-        least a tenth of the largest, of which at most a quarter is direct."""
-        total, direct = self.scores["total"], self.scores["direct"]
-        least = _LARGE * max(float(total.values.max()), 0)
-        top = total._ranking()[: self._k if k is None else total._count(k, 1)]
-        return [h for h in top if total[h] > least and direct[h] <= _MOSTLY_INDIRECT * total[h]]
+    def missed(self) -> list[Head]:
+        """The heads that LOCOS misses, largest first: their total effect is over a tenth of the
+        largest, at most a quarter of it is direct, and they score under 5% of LOCOS's best."""
+        total, direct, locos = (self.scores[name] for name in ("total", "direct", "locos"))
+        large, best = (max(float(s.values.max()), 0) for s in (total, locos))
+        return [
+            head
+            for head in total._ranking()
+            if total[head] > large / 10
+            and direct[head] <= total[head] / 4
+            and locos[head] <= best / 20
+        ]
 
     def reading(self) -> str:
         """What the numbers say, in a few sentences."""
@@ -115,7 +117,7 @@ class DirectPath(Shown):
         heads = (
             f"LOCOS misses {missed}, which act mostly through later components."
             if missed
-            else "No head with a large effect acts mostly through later components."
+            else "LOCOS misses no head with a large effect."
         )
         return (
             f"{where} {shift} ({gap['depth']:+.2f}; 95% interval {gap['low']:+.2f} to "

@@ -130,10 +130,11 @@ def _built_in(model: Any, trials: Trials, seed: int) -> dict[str, Trials]:
     lengths = sorted({t.meta["length"] for t in trials if type(t.meta.get("length")) is int})
     template = str(trials[0].meta.get("template", ""))
     style: dict[str, Any] = {"chat": "chat" in template, "thinking": "thinking" in template}
+    literal = make_trials(
+        model, "literal", n=min(len(trials), 100), lengths=lengths or None, seed=seed, **style
+    )
     return {
-        "literal": make_trials(
-            model, "literal", n=min(len(trials), 100), lengths=lengths or None, seed=seed, **style
-        ),
+        "literal": Trials(replace(t, meta={}) for t in literal),  # a shared name is no leak
         "recall_in_domain": side_tasks.recall_in_domain(trials, seed),
         "recall_out_of_domain": side_tasks.recall_out_of_domain(),
         "arithmetic": side_tasks.arithmetic(seed),

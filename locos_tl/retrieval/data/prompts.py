@@ -53,7 +53,7 @@ def tokenise(codec: Codec, trials: Sequence[Trial], *, needles: bool = True) -> 
         label, text = trial.id or str(index), trial.prompt if needles else without_needles(trial)
         encoded = codec.encode(text)
         forced = codec.continuation(text, " " * (not text[-1].isspace()) + trial.answers[0].strip())
-        require_fit(codec, f"Trial {label}", len(encoded.tokens), len(forced))
+        codec.require_fit(f"Trial {label}", len(encoded.tokens), len(forced))
         needle = encoded.overlapping(*trial.spans) if needles else []
         if needles and trial.spans and not 0 < len(needle) < len(encoded.tokens):
             raise InputError(
@@ -64,12 +64,3 @@ def tokenise(codec: Codec, trials: Sequence[Trial], *, needles: bool = True) -> 
         lenient = trial.meta.get("metric") == "normalised match"
         prompts.append(Prompt(label, text, trial.answers, tokens, needle, forced, others, lenient))
     return prompts
-
-
-def require_fit(codec: Codec, what: str, prompt: int, answer: int = 0) -> None:
-    if prompt + answer > codec.net.n_ctx:
-        more = f" and its answer {answer} more" if answer else ""
-        raise InputError(
-            f"{what} has {prompt} tokens{more}, but the context of {codec.net.name} holds "
-            f"{codec.net.n_ctx}. Nothing is truncated: shorten it, or use another model."
-        )

@@ -1,22 +1,23 @@
 """`read_trials`: from a file, a table or a data set, in whichever format, to trials."""
 
-import os
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 from locos_tl.errors import InputError, one_of, warn, whole_number
-from locos_tl.files import PathLike, read_text
+from locos_tl.files import PathLike
 from locos_tl.model.network import Network
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.data import filler, hub
+from locos_tl.reading import hub
+from locos_tl.reading.sources import open_rows
+from locos_tl.reading.tables import Row
+from locos_tl.retrieval.data import filler
 from locos_tl.retrieval.data.haystack import Haystack, Needle, check_grid
 from locos_tl.retrieval.data.trial_formats import FORMATS, Format
 from locos_tl.retrieval.data.trials import Trial, Trials
-from locos_tl.tables import Row, object_rows, text_rows
 
 _LENGTHS = (512,)
 _OURS = "prompt (or context and question), needle and answer"
@@ -123,33 +124,17 @@ def read_source(
     if format is not None:
         one_of("format", format, dict.fromkeys(f.name for f in FORMATS))
     formats, seed = [f for f in FORMATS if format in (None, f.name)], whole_number("seed", seed)
-    named = isinstance(source, (str, os.PathLike))
-    name = str(source) if named else f"The {type(source).__name__}"
-    if named and not name.startswith(hub.PREFIX):
-        source = Path(source).expanduser()
-    if isinstance(source, str) or (named and source.is_dir()):
-        source = hub.open_dataset(source, subset, split)
-    elif subset or split:
-        raise InputError(
-            f"{name} is not a data set's folder or hf:name, so it has no subset or split."
-        )
-    if isinstance(source, Path):
-        text = read_text(source, encoding)
-        rows = text_rows(
-            text, name, lambda fields: any(_shared(f, fields) > 1 for f in formats), _OURS
-        )
-    elif isinstance(source, Iterable):
-        rows = object_rows([source] if isinstance(source, Mapping) else source, name)
-    else:
-        raise InputError(
-            f"Cannot read trials from {source!r:.40}: give a path, a DataFrame or a list of dicts."
-        )
+
+    def is_header(fields: set[str]) -> bool:
+        return any(_shared(f, fields) > 1 for f in formats)
+
+    name, rows, file = open_rows(source, encoding, subset, split, is_header, _OURS)
     items = list(_items(rows, formats, seed, name))
     if not items:
         raise InputError(f"{name} holds no trials: each row needs {_OURS}.")
     whole = [item for item in items if isinstance(item, Trial)]
     needles = [item for item in items if isinstance(item, Needle)]
-    books = hub.haystacks_beside(source) if isinstance(source, Path) else []
+    books = hub.haystacks_beside(file) if file else []
     return Source(name, whole, needles, books)
 
 

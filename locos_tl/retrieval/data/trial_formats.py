@@ -4,15 +4,23 @@ import random
 import re
 from collections.abc import Callable, Iterator, Mapping
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from locos_tl.errors import InputError
+from locos_tl.reading.fields import (
+    GROUNDED,
+    Fields,
+    Grounded,
+    as_text,
+    as_texts,
+    asked,
+    required,
+    text_of,
+)
+from locos_tl.reading.tables import Written, listed
 from locos_tl.retrieval.data.haystack import Needle
 from locos_tl.retrieval.data.matching import find_answer
 from locos_tl.retrieval.data.trials import FORMAT_VERSION, Trial
-from locos_tl.tables import Written, listed
-
-Fields = Mapping[str, Any]
 
 # bAbI's closed sets of answers. A row does not name its task, so its target picks the set.
 _PLACES = "bathroom bedroom garden hallway kitchen office cinema park school"
@@ -20,46 +28,14 @@ _LABELS = (_PLACES, "Bill Fred Jeff Mary apple football milk", "yes no maybe", "
 _LENIENT = {"metric": "normalised match"}
 
 
-def _field(fields: Fields, name: str) -> Any:
-    if fields.get(name) is None:
-        raise InputError(f"No {name!r} field, or an empty one: fill it in, or remove the row.")
-    return fields[name]
-
-
-def _as_text(value: Any, name: str) -> str:
-    """Numbers as they were written."""
-    if isinstance(value, Written):
-        return value.text
-    if isinstance(value, str) or type(value) is int:
-        return str(value)
-    raise InputError(
-        f"The {name} must be text, but is {value!r:.40}: quote it, or read the table with "
-        "dtype=str and keep_default_na=False."
-    )
-
-
-def _text(fields: Fields, name: str) -> str:
-    if not (text := _as_text(_field(fields, name), name).strip()):
-        raise InputError(f"The {name} is empty: fill it in, or remove the row.")
-    return text
-
-
-def _texts(value: Any, name: str) -> list[str]:
-    """One text or a list of them. In a table, `["a", "b"]` is a list and `[1, 2]` is text."""
-    items = listed(value)
-    if isinstance(value, str) and not (items and all(isinstance(item, str) for item in items)):
-        items = [] if items == [] else value
-    return [
-        _as_text(x, name).strip() for x in (items if isinstance(items, (list, tuple)) else [items])
-    ]
-
-
 def _answer(fields: Fields, name: str, *alias_fields: str) -> str | list[str]:
     aliases = (
-        _texts(fields[key], key) for key in alias_fields if fields.get(key) not in (None, "")
+        as_texts(fields[key], key) for key in alias_fields if fields.get(key) not in (None, "")
     )
     answers = list(
-        dict.fromkeys([*_texts(_field(fields, name), name), *(a for some in aliases for a in some)])
+        dict.fromkeys(
+            [*as_texts(required(fields, name), name), *(a for some in aliases for a in some)]
+        )
     )
     return answers[0] if len(answers) == 1 else answers
 
@@ -70,10 +46,6 @@ def _id(fields: Fields) -> str | None:
     )
 
 
-def _asked(context: str, question: str) -> str:
-    return f"{context}\n\n" * bool(context) + f"Question: {question}\nAnswer:"
-
-
 def _ours(fields: Fields, seed: int) -> Iterator[Trial]:
     version = fields.get("version")
     if isinstance(version, int) and version > FORMAT_VERSION and "meta" in fields:
@@ -81,13 +53,13 @@ def _ours(fields: Fields, seed: int) -> Iterator[Trial]:
             f"Trial format version {version} is newer than this release: upgrade locos_tl."
         )
     if fields.get("prompt") or "context" not in fields:
-        prompt = _field(fields, "prompt")
+        prompt = required(fields, "prompt")
     else:
-        prompt = _asked(_as_text(_field(fields, "context"), "context"), _text(fields, "question"))
+        prompt = asked(as_text(required(fields, "context"), "context"), text_of(fields, "question"))
     # Only a file that we wrote may say that a trial has no needle; elsewhere it is an oversight.
-    needle = fields.get("needle") if version and "needle" in fields else _field(fields, "needle")
+    needle = fields.get("needle") if version and "needle" in fields else required(fields, "needle")
     if isinstance(needle, (int, Written)):
-        needle = _as_text(needle, "needle")
+        needle = as_text(needle, "needle")
     if isinstance(needle, str) and needle.strip() not in str(prompt):
         needle = listed(needle)
     saved = isinstance(fields.get("answer"), (str, list)) and version and "meta" in fields
@@ -100,15 +72,15 @@ def _musique(fields: Fields, seed: int) -> Iterator[Trial]:
     if str(fields.get("answerable")).lower() == "false":
         return
     context, spans = "", []
-    for paragraph in listed(_field(fields, "paragraphs")):
-        context += "\n\n" * bool(context) + _as_text(paragraph["title"], "title") + "\n"
-        text = _text(paragraph, "paragraph_text")
+    for paragraph in listed(required(fields, "paragraphs")):
+        context += "\n\n" * bool(context) + as_text(paragraph["title"], "title") + "\n"
+        text = text_of(paragraph, "paragraph_text")
         if str(paragraph["is_supporting"]).lower() in ("true", "1"):
             spans.append((len(context), len(context) + len(text)))
         context += text
     answer = _answer(fields, "answer", "answer_aliases")
     yield Trial(
-        _asked(context, _text(fields, "question")),
+        asked(context, text_of(fields, "question")),
         spans or None,
         answer,
         id=_id(fields),
@@ -117,14 +89,14 @@ def _musique(fields: Fields, seed: int) -> Iterator[Trial]:
 
 
 def _babilong(fields: Fields, seed: int) -> Iterator[Trial]:
-    question, target = _text(fields, "question"), _text(fields, "target")
+    question, target = text_of(fields, "question"), text_of(fields, "target")
     parts = target.split(",")[:4]  # several things carried, in any order
     orders = permutations(parts) if parts == target.split(",") else ()
     aliases = [target, *(joint.join(order) for order in orders for joint in (",", ", ", " and "))]
     labels = next((group.split() for group in _LABELS if parts[0] in group.split()), [])
     others = [x for x in labels if x not in parts and not find_answer([x], question)]
     answer = target if len(parts) == 1 else list(dict.fromkeys(aliases))
-    prompt = _asked(_text(fields, "input"), question)
+    prompt = asked(text_of(fields, "input"), question)
     yield Trial(
         prompt, None, answer, id=_id(fields), meta={"metric": "sole label", "other_labels": others}
     )
@@ -132,7 +104,7 @@ def _babilong(fields: Fields, seed: int) -> Iterator[Trial]:
 
 def _popqa(fields: Fields, seed: int) -> Iterator[Trial]:
     yield Trial(
-        _asked("", _text(fields, "question")),
+        asked("", text_of(fields, "question")),
         None,
         _answer(fields, "possible_answers"),
         id=_id(fields),
@@ -140,45 +112,34 @@ def _popqa(fields: Fields, seed: int) -> Iterator[Trial]:
     )
 
 
-def _grounded(evidence: str, ask: Callable[[Fields], str], right: str, wrong: str) -> "Reader":
-    """A format with one passage of evidence, a right response and a hallucinated one."""
+def _grounded(layout: Grounded) -> "Format":
+    """The evidence is the needle, and the right response the answer."""
 
     def read(fields: Fields, seed: int) -> Iterator[Trial]:
-        passage = " ".join(_texts(_field(fields, evidence), evidence))
-        meta = {"hallucinated": _text(fields, wrong)}
-        yield Trial(
-            f"{passage}\n\n{ask(fields)}",
-            (0, len(passage)),
-            _text(fields, right),
-            id=_id(fields),
-            meta=meta,
-        )
+        prompt, passage = layout.prompt(fields)
+        yield Trial(prompt, (0, len(passage)), text_of(fields, layout.right), id=_id(fields))
 
-    return read
-
-
-def _question(fields: Fields) -> str:
-    return _asked("", _text(fields, "question"))
+    return Format(layout.name, layout.fields, read)
 
 
 def _wu(fields: Fields, seed: int) -> Iterator[Needle]:
-    after = "\n\n" + _question(fields)
+    after = "\n\n" + asked("", text_of(fields, "question"))
     yield Needle(
-        _text(fields, "needle"), (_text(fields, "real_needle"),), after=after, id=_id(fields)
+        text_of(fields, "needle"), (text_of(fields, "real_needle"),), after=after, id=_id(fields)
     )
 
 
 def _nolima(fields: Fields, seed: int) -> Iterator[Needle]:
-    entry, needle = _text(fields, "id"), _text(fields, "needle")
-    template = fields.get("task_template") or _asked("{haystack}", "{question}")
+    entry, needle = text_of(fields, "id"), text_of(fields, "needle")
+    template = fields.get("task_template") or asked("{haystack}", "{question}")
     if template.count("{haystack}") != 1 or "{question}" not in template:
         raise InputError("The task_template must hold {haystack} once, and {question}.")
     system = (fields.get("system_prompt") or "").strip()
-    for test_id, test in _field(fields, "tests").items():
-        values = {str(i): _as_text(x, "argument") for i, x in enumerate(test["input_args"], 1)}
+    for test_id, test in required(fields, "tests").items():
+        values = {str(i): as_text(x, "argument") for i, x in enumerate(test["input_args"], 1)}
         if fields.get("character_set"):
             values["CHAR"] = random.Random(f"{seed} {entry} {test_id}").choice(
-                _texts(fields["character_set"], "name")
+                as_texts(fields["character_set"], "name")
             )
 
         def filled(text: str, values: Mapping[str, str] = values, test_id: str = test_id) -> str:
@@ -193,9 +154,9 @@ def _nolima(fields: Fields, seed: int) -> Iterator[Needle]:
         answers = (
             [values["CHAR"]]
             if "{CHAR}" in needle
-            else _texts(_field(test, "gold_answers"), "answer")
+            else as_texts(required(test, "gold_answers"), "answer")
         )
-        for kind, question in _field(fields, "questions").items():
+        for kind, question in required(fields, "questions").items():
             before, after = (
                 part.replace("{question}", filled(question))
                 for part in template.split("{haystack}")
@@ -229,29 +190,5 @@ FORMATS = (
     Format("musique", "question answer paragraphs", _musique),
     Format("babilong", "input question target", _babilong),
     Format("popqa", "question possible_answers", _popqa),
-    Format(
-        "halueval",
-        "knowledge question right_answer",
-        _grounded("knowledge", _question, "right_answer", "hallucinated_answer"),
-    ),
-    Format(
-        "halueval",
-        "knowledge dialogue_history right_response",
-        _grounded(
-            "knowledge",
-            lambda f: f"{_text(f, 'dialogue_history')}\nResponse:",
-            "right_response",
-            "hallucinated_response",
-        ),
-    ),
-    Format(
-        "halueval",
-        "document right_summary",
-        _grounded("document", lambda _: "Summary:", "right_summary", "hallucinated_summary"),
-    ),
-    Format(
-        "medhallu",
-        "knowledge question ground_truth",
-        _grounded("knowledge", _question, "ground_truth", "hallucinated_answer"),
-    ),
+    *map(_grounded, GROUNDED),
 )

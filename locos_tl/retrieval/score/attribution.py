@@ -1,7 +1,6 @@
 """One trial's φ, token by token."""
 
 from collections.abc import Iterable
-from html import escape
 from typing import Any
 
 import pandas as pd
@@ -12,24 +11,25 @@ from torch import Tensor
 
 from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, excerpt, whole_number
-from locos_tl.heads import HeadLike, as_heads
+from locos_tl.heads import Head, HeadLike, as_heads
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.stream import Plan
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
-from locos_tl.plots.tokens import coloured_text
+from locos_tl.plots.tokens import explorer
 from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.trials import Trial, Trials, require_needles
 from locos_tl.retrieval.score.answering import Answerer
-from locos_tl.retrieval.score.detectors import Capture
+from locos_tl.retrieval.score.detectors import Capture, locos
 from locos_tl.retrieval.score.scoring import warn_if_processed
 
 Heads = HeadLike | Iterable[HeadLike] | None
+_VIEW_VALUES = 600_000  # of each measure in one view
 
 
 class Attribution(Shown):
-    """What every head writes toward the answer from every token. A notebook shows it as text.
+    """What every head writes toward the answer from every token. A notebook shows `to_html`.
 
     `to_frame`, `plot` and `to_html` sum over `heads` (all by default) and average over the
     answer's steps, unless given one `step`.
@@ -49,25 +49,33 @@ class Attribution(Shown):
         self.tokens = codec.pieces(capture.tokens.tolist())
         self.answer_tokens = codec.pieces(capture.targets.tolist())
         self.generation, self.forced = generation, forced
+        self._scores = locos(capture).mean(-1).cpu()
+
+    def _summed(self, x: Tensor, heads: Heads) -> Float[Tensor, "step key"]:
+        chosen = torch.full(x.shape[:2], heads is None)
+        for head in [] if heads is None else as_heads(heads, x.shape):
+            chosen[head] = True
+        return x[chosen].sum(0)
+
+    def _check(self, step: int | None) -> None:
+        if step is not None and whole_number("step", step) >= (count := self.phi.shape[2]):
+            raise InputError(f"step={step} is out of range: the answer has {count} step(s).")
 
     def _per_token(self, x: Tensor, heads: Heads, step: int | None) -> list[float]:
-        if step is not None and whole_number("step", step) >= x.shape[2]:
-            raise InputError(f"step={step} is out of range: the answer has {x.shape[2]} step(s).")
-        x = x.mean(2) if step is None else x[:, :, step]
-        chosen = torch.ones(x.shape[:2], dtype=torch.bool)
-        if heads is not None:
-            chosen.fill_(False)
-            for head in as_heads(heads, x.shape):
-                chosen[head] = True
-        return x[chosen].sum(0).tolist()
+        self._check(step)
+        x = self._summed(x, heads)
+        return (x.mean(0) if step is None else x[step]).tolist()
+
+    @property
+    def _forcing(self) -> str:
+        return f"; teacher-forced, as the model said {excerpt(self.generation, 40)}" * self.forced
 
     def _caption(self, heads: Heads, step: int | None) -> str:
         named = (
             "all heads" if heads is None else ", ".join(map(str, as_heads(heads, self.phi.shape)))
         )
         target = "".join(self.answer_tokens) if step is None else self.answer_tokens[step]
-        forced = f"; teacher-forced, as the model said {excerpt(self.generation, 40)}" * self.forced
-        return f"φ toward {excerpt(target.strip(), 40)}, summed over {named}{forced}"
+        return f"φ toward {excerpt(target.strip(), 40)}, summed over {named}{self._forcing}"
 
     def to_frame(self, *, heads: Heads = None, step: int | None = None) -> pd.DataFrame:
         """A row a token: `position, token, needle, phi, attention`."""
@@ -89,12 +97,32 @@ class Attribution(Shown):
         )
 
     def to_html(self, *, heads: Heads = None, step: int | None = None) -> str:
-        """The prompt coloured by φ, as HTML that needs no script or network."""
-        text = coloured_text(
-            self.tokens, self._per_token(self.phi, heads, step), self.needle.tolist()
-        )
-        caption = escape(self._caption(heads, step))
-        return f'<p class="tex2jax_ignore mathjax_ignore">{caption}</p>{text}'
+        """The prompt coloured by φ or attention, with a choice of head and step. Works offline.
+
+        It offers `heads`, then the others by their LOCOS score in this trial: all of them in a
+        short prompt, and as many as a few megabytes hold in a long one.
+        """
+        self._check(step)
+        n_heads = self.phi.shape[1]
+        asked = [] if heads is None else as_heads(heads, self.phi.shape)
+        order = self._scores.flatten().argsort(descending=True, stable=True).tolist()
+        room = max(4, len(asked), _VIEW_VALUES // self.phi[0, 0].numel())
+        offered = list(dict.fromkeys([*asked, *(Head(*divmod(i, n_heads)) for i in order)]))[:room]
+        measures = {
+            name: torch.stack(
+                [self._summed(x, None if heads is None else asked), *(x[h] for h in offered)]
+            ).numpy()
+            for name, x in (("φ", self.phi), ("attention", self.pattern))
+        }
+        together = "all" if heads is None else " + ".join(map(str, asked))
+        choices = [f"sum of {together}", *(f"{h} (LOCOS {self._scores[h]:.3g})" for h in offered)]
+        steps = [f"{index}: {token!r}" for index, token in enumerate(self.answer_tokens)]
+        caption = f"Toward {excerpt(''.join(self.answer_tokens).strip(), 40)}{self._forcing}."
+        if len(offered) < len(order):
+            caption += (
+                f" {len(offered)} of {len(order)} heads are listed; to_html(heads=…) adds others."
+            )
+        return explorer(self.tokens, self.needle.tolist(), measures, choices, steps, step, caption)
 
     def _repr_html_(self) -> str:
         return self.to_html()

@@ -1,0 +1,112 @@
+"""What activations say about labels: linear probes, and single neurons."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+from locos_tl.errors import InputError
+
+_ITERATIONS = 150
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """One logistic regression for each target, in the activations' own units."""
+
+    weight: Float[Tensor, "d target *classes"]
+    bias: Float[Tensor, " target *classes"]
+
+    def logits(self, x: Float[Tensor, "item d"]) -> Float[Tensor, "item target *classes"]:
+        return torch.tensordot(x.to(self.weight), self.weight, dims=1) + self.bias
+
+    def predict(self, x: Float[Tensor, "*item d"]) -> Tensor:
+        """Booleans or classes, as the labels were."""
+        return self.logits(x) > 0 if self.bias.ndim == 1 else self.logits(x).argmax(-1)
+
+
+def fit_probe(
+    x: Float[Tensor, "item d"],
+    labels: Bool[Tensor, "item target"] | Int[Tensor, "item target"],
+    *,
+    mask: Bool[Tensor, "item target"] | None = None,
+) -> Probe:
+    """Fit all targets at once: boolean labels by logistic regression, classes by multinomial.
+
+    The penalty is scikit-learn's default, on activations scaled as a whole to unit variance.
+
+    Args:
+        mask: Which labels count; all by default.
+    """
+    mask = torch.ones_like(labels, dtype=torch.bool) if mask is None else mask.bool()
+    if (
+        x.ndim != 2
+        or labels.ndim != 2
+        or len(x) != len(labels)
+        or mask.shape != labels.shape
+        or len(x) < 2
+    ):
+        raise InputError(
+            f"Give activations as item × d and labels (and a mask) as item × target, for several "
+            f"items, not {tuple(x.shape)} and {tuple(labels.shape)}."
+        )
+    if labels.is_floating_point() or (labels[mask] < 0).any() or not x.isfinite().all():
+        raise InputError(
+            "Labels must be booleans or classes counted from 0, and activations finite."
+        )
+    x, labels, mask = x.detach().float(), labels.to(x.device) * mask.to(x.device), mask.to(x.device)
+    centred, binary = x - x.mean(0), labels.dtype == torch.bool
+    scale = centred.square().mean().sqrt().clamp(min=1e-12)
+    # The same objective in nearly white coordinates, where L-BFGS needs far fewer steps.
+    variances, axes = torch.linalg.eigh(
+        (centred / scale).T.cov(correction=0).reshape(x.shape[1], -1)
+    )
+    whiten = axes * (variances.clamp(min=0) + 100 / len(x)).rsqrt()
+    white = centred / scale @ whiten
+    shape = [labels.shape[1], *([] if binary else [int(labels.max()) + 1])]
+    weight, bias = (x.new_zeros(size, requires_grad=True) for size in ([x.shape[1], *shape], shape))
+    optimiser = torch.optim.LBFGS(
+        [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        logits = torch.tensordot(white, weight, dims=1) + bias
+        if binary:
+            losses = binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
+        else:
+            losses = cross_entropy(logits.mT, labels.long(), reduction="none")
+        loss = ((losses * mask).sum() + (whiten @ weight.flatten(1)).square().sum() / 2) / len(x)
+        loss.backward()
+        return loss
+
+    optimiser.step(objective)
+    found = torch.tensordot(whiten / scale, weight.detach(), dims=1)
+    return Probe(found, bias.detach() - torch.tensordot(x.mean(0), found, dims=1))
+
+
+def selectivity(
+    activations: Float[Tensor, "item neuron"],
+    conditions: Int[Tensor, "item target"],
+    value: int,
+    *,
+    min_count: int = 10,
+) -> Float[Tensor, "target neuron"]:
+    """By how much a neuron's mean where a target's condition is `value` beats its mean under
+    every other condition. A condition met fewer than `min_count` times is left out; the result is
+    NaN where that leaves nothing to compare."""
+    if activations.ndim != 2 or conditions.ndim != 2 or len(activations) != len(conditions):
+        raise InputError("Give activations as item × neuron and conditions as item × target.")
+
+    def mean(condition: int) -> Float[Tensor, "target neuron"]:
+        met = (conditions == condition).T.to(activations)
+        count = met.sum(-1, keepdim=True)
+        return (met @ activations / count).masked_fill(count < max(min_count, 1), -torch.inf)
+
+    own = mean(value)
+    rival = torch.full_like(own, -torch.inf)
+    for other in set(conditions.unique().tolist()) - {value}:
+        rival = torch.maximum(rival, mean(other))
+    return (own - rival).nan_to_num(torch.nan, torch.nan, torch.nan)

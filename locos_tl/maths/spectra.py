@@ -1,0 +1,92 @@
+"""The second singular pair of an attention pattern, normalised by its degrees."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from locos_tl.maths.statistics import seeded
+
+SMALL = 96  # up to this size a dense solver is as fast
+_CHECKS = (12, 20, 32, 48, 72, 96)  # Lanczos steps after which converged matrices leave
+_REPEATED = 1e-6  # σ₂ − σ₃, below which the vectors mean nothing
+
+Matrices = Float[Tensor, "batch query key"]
+
+
+class Second(NamedTuple):
+    sigma: Float[Tensor, " batch"]
+    left: Float[Tensor, "batch query"]
+    right: Float[Tensor, "batch key"]
+    degenerate: Bool[Tensor, " batch"]
+
+
+def inverse_root(degrees: Float[Tensor, "*batch vertex"]) -> Float[Tensor, "*batch vertex"]:
+    """1/√d, and 0 for a vertex with no weight. No epsilon: real degrees reach 1e-11."""
+    return degrees.rsqrt().masked_fill(degrees == 0, 0)
+
+
+def transport_operator(A: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch query key"]:
+    """M = D_Q^-½ A D_K^-½, whose largest singular value is 1, along the roots of the degrees."""
+    return (A * inverse_root(A.sum(-1))[..., None]).mul_(inverse_root(A.sum(-2))[..., None, :])
+
+
+def second_pair(M: Matrices, first: Float[Tensor, "batch key"]) -> Second:
+    """σ₂ and its vectors, given the first right vector. Lanczos where it proves its answer."""
+    right, degenerate = torch.zeros_like(first), torch.zeros_like(first[:, 0], dtype=torch.bool)
+    rest = _lanczos(M, first, right) if min(M.shape[1:]) > SMALL else torch.arange(len(M))
+    if len(rest):
+        dense, degenerate[rest] = _dense(M[rest].double(), first[rest].double())
+        right[rest] = dense.to(right)
+    right = right - first * (first * right).sum(-1, keepdim=True)
+    left = (right[:, None] @ M.mT)[:, 0]
+    sigma, left = left.norm(dim=-1).clamp(max=1), normalize(left, dim=-1)
+    # One more half step makes every entry accurate for its size, as dividing by √d needs.
+    return Second(sigma, left, normalize((left[:, None] @ M)[:, 0], dim=-1), degenerate)
+
+
+def _dense(M: Matrices, first: Float[Tensor, "batch key"]) -> tuple[Tensor, Tensor]:
+    first = normalize(first, dim=-1)[..., None]
+    deflated, wide = M - (M @ first) @ first.mT, M.shape[1] < M.shape[2]
+    values, vectors = torch.linalg.eigh(deflated @ deflated.mT if wide else deflated.mT @ deflated)
+    right = normalize((vectors[..., -1:].mT @ deflated)[:, 0], dim=-1) if wide else vectors[..., -1]
+    sigmas = torch.nn.functional.pad(values.clamp(min=0).sqrt(), (1, 0))
+    return right, sigmas[:, -1] - sigmas[:, -2] < _REPEATED
+
+
+def _lanczos(M: Matrices, first: Float[Tensor, "batch key"], found: Tensor) -> Tensor:
+    """Fill `found` with the top eigenvectors of MᵀM apart from `first`. Returns the rows left over.
+
+    Two runs from different starts share each pass over M. One run cannot see a repeated value, and
+    can settle on the wrong one of a close pair; two that agree, with small residuals, have not.
+    """
+    rows, width = torch.arange(len(M), device=M.device), M.shape[2]
+    basis = M.new_zeros(len(M), 2, _CHECKS[-1] + 2, width)
+    basis[:, :, 0] = first[:, None]
+    diagonal, lengths = M.new_zeros(2, len(M), 2, _CHECKS[-1] + 1)
+    w = torch.randn(2, width, generator=seeded(0)).to(M).expand(len(M), -1, -1)
+    for step in range(_CHECKS[-1] + 1):
+        known = basis[:, :, : step + 1]
+        for _ in range(2):
+            w = w - (w[:, :, None] @ known.mT @ known)[:, :, 0]
+        lengths[..., step] = length = w.norm(dim=-1)
+        if step in _CHECKS:
+            T = diagonal[..., :step].diag_embed() + lengths[..., 1:step].diag_embed(-1)
+            values, vectors = torch.linalg.eigh(T.double())
+            ritz = (vectors[..., -1:].mT.to(M) @ known[:, :, 1:])[:, :, 0]
+            residual = length * vectors[..., -1, -1].abs()
+            room = torch.minimum(1e-6 * values[..., -1], 1e-4 * (values[..., -1] - values[..., -2]))
+            alike = (ritz[:, 0] * ritz[:, 1]).sum(-1).abs() > 1 - 1e-5
+            done = (residual < room).all(-1) & alike
+            found[rows[done]] = normalize(ritz[done, 0], dim=-1)
+            if done.any():
+                state = rows, M, basis, diagonal, lengths, w, length
+                rows, M, basis, diagonal, lengths, w, length = (x[~done] for x in state)
+            if not len(rows) or step == _CHECKS[-1]:
+                break
+        q = basis[:, :, step + 1] = normalize(w, dim=-1) * (length > 1e-10)[..., None]
+        w = q @ M.mT @ M
+        diagonal[..., step] = (w * q).sum(-1)
+    return rows

@@ -1,0 +1,1 @@
+"""Rows from users' files, tables and data sets, whatever they are rows of."""

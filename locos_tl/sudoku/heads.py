@@ -1,0 +1,153 @@
+"""Do heads watch one region of the board, and rule out the digits that they see there?"""
+
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import torch
+from einops import einsum
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from locos_tl.circuits import ablate_neurons, record
+from locos_tl.display import Shown, Summary
+from locos_tl.errors import one_of
+from locos_tl.heads import Head
+from locos_tl.model.check import connect
+from locos_tl.model.network import Network, attention_hook
+from locos_tl.plots.boards import boards
+from locos_tl.scores.head_scores import HeadScores
+from locos_tl.sudoku.board import Board
+from locos_tl.sudoku.readout import FINAL_SCALE, placement_directions
+from locos_tl.sudoku.sample import Sample, sample
+
+
+class HeadRoles(Shown):
+    """Where each head looks, what it writes, and what goes wrong without it.
+
+    Attributes:
+        attention: Each head's share of attention on every placement token, summing to 1.
+    """
+
+    def __init__(
+        self, board: Board, attention: Float[Tensor, "layer head placement"], frame: pd.DataFrame
+    ) -> None:
+        self._board, self.attention, self._frame = board, attention, frame
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row a head.
+
+        `unit` is the one it attends to most, and `focus` that unit's share over an even share;
+        `digit_focus` is the same for its favourite digit. `same_digit` is what attending to a token
+        adds directly to that digit's logits in the token's row, column and box, and `other_digits`
+        to the others' there. `illegal_inside` and `illegal_outside` are how much mean-ablating the
+        head raises the probability of illegal placements in an average cell of `unit`, and outside.
+        """
+        return self._frame.copy()
+
+    def scores(self, column: str = "focus") -> HeadScores:
+        """One numeric column as `HeadScores`."""
+        one_of("column", column, [x for x in self._frame if x not in ("layer", "head", "unit")])
+        return HeadScores(
+            torch.tensor(self._frame[column].tolist()).reshape(self.attention.shape[:2]),
+            method=column,
+        )
+
+    def plot(self) -> Figure:
+        """Each head's attention by cell, over an even share."""
+        board = self._board
+        by_cell = self.attention.unflatten(-1, (-1, board.size)).sum(-1) * board.n_cells
+        panels = {
+            str(Head(*head)): by_cell[head].numpy()
+            for head in product(*map(range, by_cell.shape[:2]))
+        }
+        return boards(panels, board.box, "Where each head attends while solving", "× even")
+
+    def _summary(self) -> Summary:
+        table = self._frame.nlargest(12, "focus").sort_index()
+        table["head"] = [str(Head(r.layer, r.head)) for r in table.itertuples()]
+        note = (
+            f"focus is 1 for even attention and {self._board.size} for one unit alone. same_digit "
+            f"is negative where a head suppresses the digits that it sees."
+        )
+        return Summary(
+            "Heads by the unit that they attend to most", table.drop(columns="layer"), [note]
+        )
+
+
+def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
+    """Over the positions at which a placement is due: attention by source token, the z that comes
+    from each source token (in the final norm's units), and the mean z."""
+    board, layers = data.board, range(net.n_layers)
+    names = [attention_hook(i, x) for i in layers for x in ("pattern", "v", "z")]
+    attention = torch.zeros(net.n_layers, net.n_heads, board.n_placements)
+    carried, mean = (
+        torch.zeros(*attention.shape, net.d_head),
+        torch.zeros(net.n_layers, net.n_heads, net.d_head),
+    )
+    for batch in data.batches():
+        seen, due = record(net.model, batch.traces, [*names, FINAL_SCALE]), batch.solving.float()
+        token = one_hot(batch.traces, board.d_vocab)[..., : board.n_placements].float()
+        for i in layers:
+            pattern, v, z = (seen[attention_hook(i, x)] for x in ("pattern", "v", "z"))
+            received, scaled = (
+                einsum(pattern, w, "b h q k, b q -> b k h")
+                for w in (due, due / seen[FINAL_SCALE][..., 0])
+            )
+            values = scaled[..., None] * v.repeat_interleave(net.n_heads // v.shape[2], dim=2)
+            attention[i] += einsum(received, token, "b k h, b k token -> h token")
+            carried[i] += einsum(values, token, "b k h d, b k token -> h token d")
+            mean[i] += z[batch.solving].sum(0)
+    count = data.solving.sum()
+    return attention / attention.sum(-1, keepdim=True), carried / count, mean / count
+
+
+def analyse_heads(model: Any, *, n: int = 1000, seed: int = 0) -> HeadRoles:
+    """Attention and writes on n puzzles, and mean ablation of each head on n/4 others."""
+    net, data = connect(model), sample(model, n, "heads", seed)
+    board, others = data.board, sample(model, max(10, n // 4), "head ablation", seed)
+    attention, carried, means = _observe(net, data)
+    cell, digit = (
+        torch.arange(board.n_placements) // board.size,
+        torch.arange(board.n_placements) % board.size,
+    )
+    peers = (board.units.float().T @ board.units.float() > 0)[cell][:, cell] & (
+        cell[:, None] != cell
+    )
+    same, directions = digit[:, None] == digit, placement_directions(net, board)
+    illegal = ~board.position(others.placed(others.solving)).candidates
+
+    def illegal_by_cell(hooks: Any) -> Float[Tensor, " cell"]:
+        chances = others.read(model, [], others.solving, hooks)["logits"].softmax(-1)
+        return (
+            (chances[:, : board.n_placements] * illegal)
+            .mean(0)
+            .unflatten(0, (-1, board.size))
+            .sum(-1)
+        )
+
+    before, rows = illegal_by_cell(()), []
+    for layer, head in product(range(net.n_layers), range(net.n_heads)):
+        shares = attention[layer, head].unflatten(0, (-1, board.size))
+        focus, unit = (board.units.float() @ shares.sum(1) * board.size).max(0)
+        logits = carried[layer, head] @ net.W_O(layer)[head].float().cpu() @ directions.T
+        logits = (logits - logits.mean(-1, keepdim=True)) * board.n_placements
+        rise = (
+            illegal_by_cell(ablate_neurons(attention_hook(layer, "z"), [head], means[layer]))
+            - before
+        )
+        numbers = {
+            "focus": focus,
+            "digit_focus": shares.sum(0).max() * board.size,
+            "same_digit": logits[peers & same].mean(),
+            "other_digits": logits[peers & ~same].mean(),
+            "illegal_inside": rise[board.units[unit]].mean(),
+            "illegal_outside": rise[~board.units[unit]].mean(),
+        }
+        rows.append(
+            {"layer": layer, "head": head, "unit": board.unit_names[unit]}
+            | {k: float(x) for k, x in numbers.items()}
+        )
+    return HeadRoles(board, attention, pd.DataFrame(rows))

@@ -1,0 +1,111 @@
+"""When is a naked single's digit decided, and by which component?"""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from locos_tl.display import Shown, Summary
+from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.model.check import connect
+from locos_tl.plots import figures
+from locos_tl.plots.boards import boards
+from locos_tl.sudoku.board import Board
+from locos_tl.sudoku.readout import FINAL_SCALE, naked_singles, placement_directions
+from locos_tl.sudoku.sample import sample
+
+
+class Lens(Shown):
+    """The logit lens and direct attribution over every naked single on the way to a solution."""
+
+    def __init__(
+        self, board: Board, frame: pd.DataFrame, by_cell: Float[Tensor, "component cell"]
+    ) -> None:
+        self._board, self._frame, self._by_cell = board, frame, by_cell
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row a component, in order. `first, low, high`: how often the right digit leads its
+        cell once that component has written. `digit` and `cell`: what the component adds to that
+        digit's logit over the cell's mean, and to the cell's mean over the board's."""
+        return self._frame.copy()
+
+    def plot(self) -> Figure:
+        """How often the right digit leads, component by component."""
+        rows = self._frame.assign(series="")[["series", "component", "first", "low", "high"]]
+        title, subtitle = "Logit lens on naked singles", "The line is chance"
+        return figures.dots(
+            rows,
+            title,
+            subtitle,
+            "share with the right digit first in its cell",
+            level=1 / self._board.size,
+        )
+
+    def plot_board(self) -> Figure:
+        """The same by cell, after each of the last four components."""
+        panels = dict(zip(self._frame["component"][-4:], self._by_cell[-4:].numpy(), strict=True))
+        return boards(panels, self._board.box, "Right digit first, by cell", "share", top=1)
+
+    def _summary(self) -> Summary:
+        note = (
+            "first: the right digit leads its cell after this component. digit, cell: the logits "
+            "that it adds to that digit within the cell, and to the cell within the board."
+        )
+        return Summary("Naked singles, component by component", self._frame, [note])
+
+
+def logit_lens(model: Any, *, n: int = 1000, seed: int = 0) -> Lens:
+    """Read the residual stream through the final norm and W_U after each attention and MLP."""
+    net, data = connect(model), sample(model, n, "lens", seed)
+    board, directions = data.board, placement_directions(net, data.board)
+    hooks = {"embedding": "blocks.0.hook_resid_pre"}
+    for i in range(net.n_layers):
+        hooks |= {
+            f"attention {i}": f"blocks.{i}.hook_attn_out",
+            f"MLP {i}": f"blocks.{i}.hook_mlp_out",
+        }
+    W_U, b_U = (
+        x.detach()[..., : board.n_placements].float().cpu()
+        for x in (model.unembed.W_U, model.unembed.b_U)
+    )
+    leads, added, cells, puzzles = [], [], [], []
+    for batch in data.batches():
+        seen = batch.read(model, [*hooks.values(), FINAL_SCALE], batch.solving)
+        state, token = naked_singles(board, batch.placed(batch.solving))[1].nonzero().T
+        cell, digit, index = token // board.size, token % board.size, torch.arange(len(token))
+        writes = torch.stack([seen[name] for name in hooks.values()])
+        with net.without_hooks(), net.inference():
+            lens = net.normed(net.wiring.final_norm, writes.cumsum(0)) @ W_U + b_U
+        leads.append(lens.unflatten(-1, (-1, board.size))[:, state, cell].argmax(-1) == digit)
+        parts = (writes / seen[FINAL_SCALE] @ directions.T).unflatten(-1, (-1, board.size))
+        own = parts[:, state, cell]
+        added.append(
+            torch.stack(
+                [own[:, index, digit] - own.mean(-1), own.mean(-1) - parts.mean((2, 3))[:, state]]
+            )
+        )
+        cells.append(cell)
+        puzzles.append(batch.solving.nonzero()[state, 0] + len(puzzles) * n)
+    first = torch.cat(leads, dim=1).T.float()
+    by_puzzle, counts = _means(first, torch.cat(puzzles).unique(return_inverse=True)[1])
+    low, high = bootstrap_interval(by_puzzle, counts, seed).tolist()
+    on_digit, on_cell = torch.cat(added, dim=2).mean(2).tolist()
+    frame = pd.DataFrame(
+        {
+            "component": list(hooks),
+            "first": first.mean(0).tolist(),
+            "low": low,
+            "high": high,
+            "digit": on_digit,
+            "cell": on_cell,
+        }
+    )
+    return Lens(board, frame, _means(first, torch.cat(cells), board.n_cells)[0].T)
+
+
+def _means(x: Float[Tensor, "item column"], groups: Tensor, size: int = 0) -> tuple[Tensor, Tensor]:
+    counts = groups.bincount(minlength=size)
+    return x.new_zeros(len(counts), x.shape[1]).index_add(0, groups, x) / counts[:, None], counts

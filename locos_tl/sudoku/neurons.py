@@ -1,0 +1,116 @@
+"""Are there neurons in the last MLP that fire when one cell has a single candidate left?"""
+
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from locos_tl.circuits import ablate_neurons, selectivity
+from locos_tl.display import Shown, Summary
+from locos_tl.errors import InputError
+from locos_tl.model.check import connect
+from locos_tl.plots.boards import boards
+from locos_tl.sudoku.board import Board
+from locos_tl.sudoku.readout import FINAL_SCALE, naked_singles, placement_directions
+from locos_tl.sudoku.sample import sample
+
+_COLUMNS = "cell neurons margin logits_cell logits_elsewhere drop_cell drop_elsewhere"
+
+
+class Neurons(Shown):
+    """Naked-single neurons, and what ablating them does.
+
+    Attributes:
+        margins: By how much each neuron's mean with one candidate left in a cell beats its mean
+            with any other number, a filled cell's none included.
+    """
+
+    def __init__(
+        self,
+        board: Board,
+        margins: Float[Tensor, "cell neuron"],
+        margin: float,
+        frame: pd.DataFrame,
+    ) -> None:
+        self._board, self.margins, self._margin, self._frame = board, margins, margin, frame
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each cell that has such `neurons`, with their best `margin`.
+
+        `logits_cell` and `logits_elsewhere`: what they add, when the cell is a naked single, to
+        its placements and to the others. `drop_cell` and `drop_elsewhere`: the probability that a
+        naked single loses, there and in other cells, when they are mean-ablated on other puzzles.
+        """
+        return self._frame.copy()
+
+    def plot(self) -> Figure:
+        """Each cell's best margin."""
+        best = self.margins.nan_to_num(-torch.inf).amax(-1).nan_to_num(neginf=torch.nan)
+        title = f"The best naked-single neuron of each cell (the bar is {self._margin:g})"
+        return boards(
+            {"": best.numpy()},
+            self._board.box,
+            title,
+            "margin",
+            top=max(self._margin, float(best.nan_to_num().max())),
+        )
+
+    def _summary(self) -> Summary:
+        count = int((self.margins > self._margin).any(0).sum())
+        if not count:
+            best = float(self.margins.nan_to_num().max())
+            title = (
+                f"No naked-single neuron clears a margin of {self._margin:g}: the best has "
+                f"{best:.2f}."
+            )
+            return Summary(title, pd.DataFrame())
+        title = (
+            f"{count} naked-single neuron(s) clear a margin of {self._margin:g}, for "
+            f"{len(self._frame)} of {self._board.n_cells} cells. Means over those cells:"
+        )
+        return Summary(title, self._frame[_COLUMNS.split()[2:]].mean().to_frame().T)
+
+
+def find_neurons(model: Any, *, margin: float = 3.0, n: int = 1000, seed: int = 0) -> Neurons:
+    """Find the neurons on n puzzles, and ablate each cell's on n/4 others."""
+    if not isinstance(margin, Real) or not margin >= 0:
+        raise InputError(f"margin must be a number of at least 0, not {margin!r}.")
+    net, data = connect(model), sample(model, n, "neurons", seed)
+    board, others = data.board, sample(model, max(10, n // 4), "neuron ablation", seed)
+    name, W_out = f"blocks.{net.n_layers - 1}.mlp.hook_post", model.blocks[-1].mlp.W_out.detach()
+    seen = data.read(model, [name, FINAL_SCALE], data.solving)
+    counts, _ = naked_singles(board, data.placed(data.solving))
+    margins, means = selectivity(seen[name], counts, 1), seen[name].mean(0)
+    writes = W_out.float().cpu() @ placement_directions(net, board).T
+    _, singles = naked_singles(board, others.placed(others.solving))
+
+    def chances(hooks: Any) -> Float[Tensor, "state placement"]:
+        return others.read(model, [], others.solving, hooks)["logits"].softmax(-1)[
+            :, : board.n_placements
+        ]
+
+    before, rows = chances(()), []
+    for cell in (margins > margin).any(-1).nonzero()[:, 0].tolist():
+        neurons = (margins[cell] > margin).nonzero()[:, 0].tolist()
+        inside, single = (
+            torch.arange(board.n_placements) // board.size == cell,
+            counts[:, cell] == 1,
+        )
+        logits = ((seen[name][single] - means) / seen[FINAL_SCALE][single]).mean(0)[
+            neurons
+        ] @ writes[neurons]
+        drop = before - chances(ablate_neurons(name, neurons, means))
+        effects = logits[inside], logits[~inside], drop[singles & inside], drop[singles & ~inside]
+        rows.append(
+            (
+                board.cell_names[cell],
+                neurons,
+                float(margins[cell, neurons].max()),
+                *(float(x.mean()) for x in effects),
+            )
+        )
+    return Neurons(board, margins, margin, pd.DataFrame(rows, columns=_COLUMNS.split()))

@@ -1,0 +1,119 @@
+"""Does the model use the unit directions? Make it believe that a placement is made already."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from locos_tl.circuits import patch_directions, record
+from locos_tl.display import Shown, Summary, with_interval
+from locos_tl.errors import InputError
+from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.plots import figures
+from locos_tl.plots.boards import boards
+from locos_tl.sudoku.board import as_text
+from locos_tl.sudoku.generator import stream
+from locos_tl.sudoku.probes import BoardProbes, residual
+from locos_tl.sudoku.sample import Sample, sample
+
+_PATCHES = ("units", "random", "random, as large")
+
+
+class UnitPatching(Shown):
+    """How the logit of the solver's next placement changes under each patch.
+
+    "units" follows the probes' three directions for that digit's row, column and box. "random"
+    follows three random ones, and so moves less; "random, as large" is a random step of the same
+    length as "units".
+    """
+
+    def __init__(
+        self, data: Sample, changes: Float[Tensor, "patch layer puzzle placement"]
+    ) -> None:
+        self._data, self._changes = data, changes
+        self._next = data.traces[data.later(1)]
+
+    def to_frame(self) -> pd.DataFrame:
+        """`patch, layer, change, low, high`: the mean change in logits, with a 95% interval."""
+        own = self._changes[:, :, torch.arange(len(self._next)), self._next].permute(2, 0, 1)
+        table = torch.cat([own.mean(0)[None], bootstrap_interval(own, None, 0)])
+        rows = [
+            (patch, layer, *table[:, i, layer].tolist())
+            for i, patch in enumerate(_PATCHES)
+            for layer in range(table.shape[2])
+        ]
+        return pd.DataFrame(rows, columns=["patch", "layer", "change", "low", "high"])
+
+    def plot(self) -> Figure:
+        """The change by layer, beside its controls."""
+        title, subtitle = "Patching a placement's unit directions", "Bands: 95% intervals"
+        return figures.curves(
+            self.to_frame(), title, subtitle, "layer", "change in its logit", controls=_PATCHES[1:]
+        )
+
+    def plot_board(self, puzzle: int = 0) -> Figure:
+        """The change in that digit's logit by cell, at the layer where the patch does most."""
+        if puzzle not in range(len(self._next)):
+            raise InputError(f"Choose a puzzle from 0 to {len(self._next) - 1}.")
+        board, token = self._data.board, int(self._next[puzzle])
+        layer = int(self.to_frame().query("patch == 'units'")["change"].argmin())
+        changes = self._changes[:, layer, puzzle, token % board.size :: board.size]
+        [text] = as_text(board.grids(self._data.placed(self._data.later(0))[puzzle, None]))
+        title = (
+            f"Logits of the digit {token % board.size + 1}, with {board.words[token]} patched in "
+            f"at layer {layer}"
+        )
+        return boards(
+            dict(zip(_PATCHES, changes.numpy(), strict=True)),
+            board.box,
+            title,
+            "change",
+            signed=True,
+            text=text,
+        )
+
+    def _summary(self) -> Summary:
+        frame = self.to_frame()
+        frame["cell"] = [with_interval(r.change, r.low, r.high) for r in frame.itertuples()]
+        table = frame.pivot(index="layer", columns="patch", values="cell")[list(_PATCHES)]
+        title = f"Change in the next placement's logit, {len(self._next):,} puzzles [95% interval]"
+        return Summary(title, table.rename_axis(columns=None).reset_index())
+
+
+def patch_units(model: Any, probes: BoardProbes, *, n: int = 1000, seed: int = 0) -> UnitPatching:
+    """At `clues_end`, move the residual toward what it is one placement later, along the unit
+    probes' directions for that placement alone."""
+    if getattr(probes, "_model", None) is not model:
+        raise InputError("probes must come from probe_board, on this same model.")
+    data, noise = sample(model, n, "patching", seed), stream("directions", seed)
+    board, layers, parts = data.board, range(model.cfg.n_layers), []
+    for batch in data.batches():
+        tokens, rows = (
+            batch.traces[:, : int(batch.start.max()) + 2],
+            torch.arange(len(batch.traces)),
+        )
+        clean = record(model, tokens, map(residual, layers))
+        units = board.constraints[tokens[rows, batch.start + 1], 1:] - board.n_cells
+        changes = torch.zeros(len(_PATCHES), len(layers), len(rows), board.n_placements)
+        for layer in layers:
+            name = residual(layer)
+            now, later = clean[name][rows, batch.start], clean[name][rows, batch.start + 1]
+            directions = probes.probes["unit", layer].weight.T[units]
+            random = torch.nn.functional.normalize(
+                torch.randn(directions.shape, generator=noise), dim=-1
+            )
+            patches = [patch_directions(name, w, later, batch.start) for w in (directions, random)]
+            length = (patches[0][0][1](clean[name], None) - clean[name]).norm(dim=(1, 2))
+            patches.append(
+                patch_directions(
+                    name, random[:, :1], now + length[:, None] * random[:, 0], batch.start
+                )
+            )
+            for index, hooks in enumerate(patches):
+                change = record(model, tokens, [], fwd_hooks=hooks)["logits"] - clean["logits"]
+                changes[index, layer] = change[rows, batch.start, : board.n_placements]
+        parts.append(changes)
+    return UnitPatching(data, torch.cat(parts, dim=2))

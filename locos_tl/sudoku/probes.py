@@ -1,0 +1,243 @@
+"""What can be read off the residual stream at `clues_end`: units, cells or candidates?"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from locos_tl.circuits.probes import Probe, fit_probe
+from locos_tl.display import Shown, Summary
+from locos_tl.errors import InputError, one_of, whole_number
+from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.model.check import connect
+from locos_tl.model.loading import load
+from locos_tl.model.scratch import save_model
+from locos_tl.plots import figures
+from locos_tl.plots.boards import boards
+from locos_tl.sudoku.board import UNITS, Board, Placed, as_text
+from locos_tl.sudoku.presets import recipe_of
+from locos_tl.sudoku.sample import Sample, sample
+
+KINDS = ("unit", "cell", "candidates")
+
+
+def residual(layer: int) -> str:
+    return f"blocks.{layer}.hook_resid_post"
+
+
+def _labels(board: Board, placed: Placed, kind: str) -> tuple[Tensor, Bool[Tensor, "item target"]]:
+    """A probe's labels, and which of them count."""
+    position, grids = board.position(placed), board.grids(placed)
+    if kind == "unit":
+        present = position.met[:, board.n_cells :] > 0
+        return present, torch.ones_like(present)
+    if kind == "cell":
+        return (grids - 1).clamp(min=0), grids > 0
+    return position.candidates, (grids == 0).repeat_interleave(board.size, dim=1)
+
+
+def _exact(
+    board: Board, probe: Probe, x: Tensor, placed: Placed, kind: str
+) -> Float[Tensor, "item place"]:
+    """For each unit or cell, whether all of its digits are right; NaN where it does not count."""
+    labels, mask = _labels(board, placed, kind)
+    right = probe.predict(x) == labels
+    if kind != "cell":
+        right, mask = (y.unflatten(1, (-1, board.size)).all(-1) for y in (right, mask))
+    return right.float().masked_fill(~mask, torch.nan)
+
+
+def _with_interval(exact: Float[Tensor, "item place"]) -> tuple[float, ...]:
+    counts = (~exact.isnan()).sum(-1)
+    return float(exact.nanmean()), *bootstrap_interval(
+        exact.nanmean(-1).nan_to_num(), counts, 0
+    ).tolist()
+
+
+class _Fitted:
+    """One model's probes, and how they do on other puzzles."""
+
+    def __init__(self, model: Any, fit: Sample, test: Sample) -> None:
+        layers, board = range(model.cfg.n_layers), fit.board
+        (x, placed), (self.x, self.placed) = (
+            (s.read(model, map(residual, layers), s.later(0)), s.placed(s.later(0)))
+            for s in (fit, test)
+        )
+        self.probes, self.exact = {}, {}
+        for kind in KINDS:
+            labels, mask = _labels(board, placed, kind)
+            for layer in layers:
+                probe = self.probes[kind, layer] = fit_probe(x[residual(layer)], labels, mask=mask)
+                self.exact[kind, layer] = _exact(
+                    board, probe, self.x[residual(layer)], self.placed, kind
+                )
+
+
+class BoardProbes(Shown):
+    """Linear probes on each layer's output at `clues_end`, beside those of an untrained model.
+
+    Attributes:
+        probes: From (kind, layer) to the trained model's probe. The kinds are "unit" (a digit is
+            present in a row, column or box), "cell" (a filled cell's digit) and "candidates".
+        layer: Where the unit probes do best; the first such layer.
+    """
+
+    def __init__(self, model: Any, untrained: Any, fit: Sample, test: Sample) -> None:
+        self._model, self._test, self._board = model, test, test.board
+        self._fitted = {
+            "trained": _Fitted(model, fit, test),
+            "untrained": _Fitted(untrained, fit, test),
+        }
+        self._own, self._layers = self._fitted["trained"], range(model.cfg.n_layers)
+        self.probes = self._own.probes
+        self.layer = max(
+            self._layers, key=lambda i: round(float(self._own.exact["unit", i].mean()), 3)
+        )
+
+    def _checked(self, kind: str, layer: int | None) -> int:
+        one_of("kind", kind, KINDS)
+        if layer is not None and whole_number("layer", layer) not in self._layers:
+            raise InputError(
+                f"Layer {layer} is out of range: the model has 0 to {self._layers[-1]}."
+            )
+        return self.layer if layer is None else layer
+
+    def to_frame(self) -> pd.DataFrame:
+        """`model, kind, layer, exact_match, low, high` on held-out puzzles, with 95% intervals."""
+        rows = [
+            (name, *key, *_with_interval(exact))
+            for name, fitted in self._fitted.items()
+            for key, exact in fitted.exact.items()
+        ]
+        return pd.DataFrame(rows, columns=["model", "kind", "layer", "exact_match", "low", "high"])
+
+    def across_layers(self, kind: str = "unit") -> pd.DataFrame:
+        """The exact match of each layer's probes (rows) on every layer's activations (columns)."""
+        self._checked(kind, None)
+        own = self._own
+        table = [
+            [
+                float(
+                    _exact(
+                        self._board, self.probes[kind, a], own.x[residual(b)], own.placed, kind
+                    ).nanmean()
+                )
+                for b in self._layers
+            ]
+            for a in self._layers
+        ]
+        return pd.DataFrame(table).rename_axis(index="fitted on layer", columns="read at layer")
+
+    def across_positions(self, layer: int | None = None) -> pd.DataFrame:
+        """`kind, placements, exact_match, low, high`: the same probes, later in the trace."""
+        layer, test = self._checked("unit", layer), self._test
+        x, placed = (
+            test.read(self._model, [residual(layer)], test.solving)[residual(layer)],
+            test.placed(test.solving),
+        )
+        since = (torch.arange(test.traces.shape[1]) - test.start[:, None])[test.solving]
+        rows = []
+        for kind in KINDS:
+            exact = _exact(self._board, self.probes[kind, layer], x, placed, kind)
+            rows += [
+                (kind, n, *_with_interval(exact[since == n]))
+                for n in range(self._board.n_cells - int(test.start.max()))
+            ]
+        return pd.DataFrame(rows, columns=["kind", "placements", "exact_match", "low", "high"])
+
+    def similarity(self, layer: int | None = None) -> pd.DataFrame:
+        """`shared_units, cosine`: how alike two cells' candidate directions for one digit are."""
+        board, weight = self._board, self.probes["candidates", self._checked("unit", layer)].weight
+        directions = normalize(weight, dim=0).unflatten(1, (-1, board.size))
+        cosines = torch.einsum("mad,mbd->ab", directions, directions) / board.size
+        shared = board.units.float().T @ board.units.float()
+        rows = [(count, float(cosines[shared == count].mean())) for count in range(3)]
+        return pd.DataFrame(rows, columns=["shared_units", "cosine"])
+
+    def plot(self) -> Figure:
+        """Exact match by layer. The untrained model's probes are grey."""
+        frame = self.to_frame()
+        frame["kind"] += frame.pop("model").map({"trained": "", "untrained": ", untrained"})
+        controls = [f"{kind}, untrained" for kind in KINDS]
+        subtitle = "Held-out puzzles. Bands: 95% intervals"
+        return figures.curves(
+            frame, "Probes at clues_end", subtitle, "layer", "exact match", controls=controls
+        )
+
+    def plot_transfer(self, layer: int | None = None) -> Figure:
+        """One layer's probes as the trace goes on."""
+        title = f"The probes of layer {self._checked('unit', layer)}, later in the trace"
+        return figures.curves(
+            self.across_positions(layer),
+            title,
+            "Fitted at clues_end alone",
+            "placements since clues_end",
+            "exact match",
+        )
+
+    def plot_board(self, puzzle: int = 0, digit: int = 1, layer: int | None = None) -> Figure:
+        """Where the unit probes believe a digit to be, for one held-out puzzle."""
+        board, layer = self._board, self._checked("unit", layer)
+        if not (
+            1 <= whole_number("digit", digit) <= board.size
+            and whole_number("puzzle", puzzle) < len(self._own.placed)
+        ):
+            raise InputError(
+                f"Choose a digit from 1 to {board.size}, and a puzzle below "
+                f"{len(self._own.placed)}."
+            )
+        belief = self.probes["unit", layer].logits(self._own.x[residual(layer)][puzzle]).sigmoid()
+        by_cell = (belief[digit - 1 :: board.size, None] * board.units).unflatten(0, (3, -1)).sum(1)
+        panels = {
+            f"a {digit} in the {kind}": x.numpy() for kind, x in zip(UNITS, by_cell, strict=True)
+        }
+        [text] = as_text(board.grids(self._own.placed[puzzle, None]))
+        return boards(
+            panels,
+            board.box,
+            f"What the unit probes read at layer {layer}",
+            "probability",
+            top=1,
+            text=text,
+        )
+
+    def _summary(self) -> Summary:
+        table = self.to_frame().pivot(
+            index=["model", "kind"], columns="layer", values="exact_match"
+        )
+        table = table.rename(columns="layer {}".format).rename_axis(columns=None).reset_index()
+        cosines = ", ".join(f"{x:.2f}" for x in self.similarity()["cosine"])
+        note = (
+            f"At layer {self.layer}, the candidate directions of cells that share 0, 1 and 2 units "
+            f"have mean cosines of {cosines}."
+        )
+        return Summary(
+            f"Exact match of probes on {len(self._own.placed):,} held-out puzzles", table, [note]
+        )
+
+
+def _untrained_twin(model: Any, board: Board) -> Any:
+    net = connect(model)
+    if not (notes := getattr(net.config, "sudoku", None)):
+        raise InputError(
+            f"{net.name} records no recipe: pass an untrained copy of it as untrained=."
+        )
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        save_model(recipe_of(notes).untrained(), board.words, board.words[board.pad], Path(folder))
+        return load(folder, device=net.device)
+
+
+def probe_board(model: Any, *, n: int = 1000, seed: int = 0, untrained: Any = None) -> BoardProbes:
+    """Fit probes on 4n puzzles and test them on n others, for the model and for `untrained`: by
+    default the model as it was before training."""
+    test = sample(model, n, "probe test", seed)
+    fit = sample(model, 4 * n, "probe fit", seed)
+    return BoardProbes(
+        model, _untrained_twin(model, fit.board) if untrained is None else untrained, fit, test
+    )

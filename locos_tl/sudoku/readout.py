@@ -1,0 +1,24 @@
+"""From the residual stream to the placements' logits."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from locos_tl.maths.contribution import through_norm
+from locos_tl.model.network import Network
+from locos_tl.sudoku.board import Board
+
+FINAL_SCALE = "ln_final.hook_scale"
+
+
+def placement_directions(net: Network, board: Board) -> Float[Tensor, "placement d_model"]:
+    """What each placement's logit reads before the final norm, at a scale of 1."""
+    u, norm = net.unembedding(torch.arange(board.n_placements)), net.wiring.final_norm
+    return (through_norm(u, net.gain(norm), u.new_ones(1), norm.centres) if norm else u).cpu()
+
+
+def naked_singles(board: Board, placed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each cell's number of candidates, and which placements are a cell's only one."""
+    position = board.position(placed)
+    counts = position.options[:, : board.n_cells].long()
+    return counts, position.candidates & (counts == 1).repeat_interleave(board.size, dim=1)

@@ -1,0 +1,74 @@
+"""Traces for the analyses: of puzzles that singles solve, so that no board is ever taken back."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from locos_tl.circuits import record
+from locos_tl.errors import whole_number
+from locos_tl.model.check import connect
+from locos_tl.model.network import Hook
+from locos_tl.sudoku.board import Board, Placed
+from locos_tl.sudoku.generator import dig, stream
+from locos_tl.sudoku.puzzles import CLUES
+from locos_tl.sudoku.solver import write_traces
+from locos_tl.sudoku.solving import board_for
+
+_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Every trace has a token for each cell and `clues_end`; the last, `success`, is left off."""
+
+    board: Board
+    traces: Int[Tensor, "batch pos"]
+
+    @cached_property
+    def start(self) -> Int[Tensor, " batch"]:
+        """Where `clues_end` is."""
+        return (self.traces == self.board.clues_end).byte().argmax(-1)
+
+    def later(self, placements: int) -> Bool[Tensor, "batch pos"]:
+        """The position that many placements after `clues_end`, in the traces that have one."""
+        return torch.arange(self.traces.shape[1]) == self.start[:, None] + placements
+
+    @cached_property
+    def solving(self) -> Bool[Tensor, "batch pos"]:
+        """The positions at which a placement is due."""
+        positions = torch.arange(self.traces.shape[1])
+        return (positions >= self.start[:, None]) & (positions < self.board.n_cells)
+
+    def placed(self, at: Bool[Tensor, "batch pos"]) -> Placed:
+        return self.board.placed_after(self.traces)[at]
+
+    def batches(self) -> Iterator["Sample"]:
+        return (Sample(self.board, part) for part in self.traces.split(_BATCH))
+
+    def read(
+        self,
+        model: Any,
+        names: Iterable[str],
+        at: Bool[Tensor, "batch pos"],
+        hooks: Sequence[Hook] = (),
+    ) -> dict[str, Tensor]:
+        """Activations and logits at those positions, a row each."""
+        names, end, parts = list(names), int(at.any(0).nonzero().max()) + 1, []
+        for traces, wanted in zip(self.traces.split(_BATCH), at.split(_BATCH), strict=True):
+            seen = record(model, traces[:, :end], names, fwd_hooks=hooks)
+            parts.append({name: x[wanted[:, :end]] for name, x in seen.items()})
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def sample(model: Any, n: int, purpose: str, seed: int) -> Sample:
+    """Each purpose has puzzles of its own."""
+    board, source = board_for(connect(model)), stream(purpose, whole_number("seed", seed))
+    low, high = CLUES[board.size]
+    wanted = torch.randint(low, high + 1, (whole_number("n", n, 10),), generator=source)
+    clues = board.placed(dig(board, wanted, False, source))
+    return Sample(board, write_traces(board, clues, source, board.n_cells + 2)[0][:, :-1])

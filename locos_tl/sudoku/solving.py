@@ -1,0 +1,137 @@
+"""Load a trained model, and let it solve puzzles by its own greedy output."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Int
+from scipy.stats import binomtest
+from torch import Tensor
+
+from locos_tl.display import Shown, Summary
+from locos_tl.errors import InputError
+from locos_tl.files import PathLike, parse_json, read_text, require_version
+from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.model.check import connect
+from locos_tl.model.loading import load
+from locos_tl.model.network import Network
+from locos_tl.model.stream import Plan, Stream
+from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
+from locos_tl.sudoku.generator import stream
+from locos_tl.sudoku.presets import FORMAT, VERSION, recipe_of
+from locos_tl.sudoku.puzzles import checked, is_solution, numbered
+from locos_tl.sudoku.solver import replay
+
+_BATCH = 256
+
+
+def _folder(path: PathLike | None) -> Path:
+    return Path(str(files(__package__) / "small") if path is None else path).expanduser()
+
+
+def board_in(path: PathLike | None) -> Board:
+    """The board of the model in a folder, without loading it."""
+    config = _folder(path) / "config.json"
+    if not config.is_file():
+        raise FileNotFoundError(
+            f"No model at {config.parent}: it has no config.json. Train one there first."
+        )
+    data = parse_json(read_text(config), str(config))
+    notes = data.get("sudoku", {}) if isinstance(data, dict) else {}
+    require_version(notes, FORMAT, VERSION, str(config))
+    return board_of(recipe_of(notes).size)
+
+
+def load_model(path: PathLike | None = None, *, device: str | None = None) -> Any:
+    """The bundled 6×6 model, or the one that `train` left in a folder, as a `TransformerBridge`."""
+    board_in(path)
+    return load(_folder(path), device=device)
+
+
+def board_for(net: Network) -> Board:
+    """Any model whose vocabulary is a board's will do."""
+    for size in BOXES:
+        if board_of(size).d_vocab == net.model.cfg.d_vocab:
+            return board_of(size)
+    raise InputError(
+        f"{net.name} is not a Sudoku model: get one from sudoku.load_model or sudoku.train."
+    )
+
+
+def _complete(net: Network, board: Board, grids: Int[Tensor, "batch cell"]) -> list[str]:
+    prompts, result = [], [""] * len(grids)
+    for text, placed in zip(as_text(grids), board.placed(grids), strict=True):
+        clues = placed.nonzero()[:, 0]  # shuffled as in training, by the puzzle's own text
+        prompts.append(
+            [*clues[torch.randperm(len(clues), generator=stream(text))].tolist(), board.clues_end]
+        )
+    lengths = grids.count_nonzero(-1)
+    for rows in (
+        part for n in lengths.unique() for part in (lengths == n).nonzero()[:, 0].split(_BATCH)
+    ):
+        traces = torch.tensor([prompts[row] for row in rows])
+        batch = Stream.empty(net, Plan(), None, [()] * len(rows))
+        while traces.shape[1] < net.n_ctx and not (traces == board.success).any(-1).all():
+            unread = traces[:, batch.width :]
+            logits = batch.feed(unread.tolist(), [unread.shape[1] - 1])
+            traces = torch.cat([traces, logits.argmax(-1).cpu()], dim=1)
+        for row, tokens in zip(rows, traces.tolist(), strict=True):
+            [result[row]] = as_text(torch.tensor([replay(board, tokens)]))
+    return result
+
+
+def solve(model: Any, puzzles: str | Iterable[str]) -> list[str]:
+    """The grid that the model's greedy tokens leave for each puzzle, right or wrong.
+
+    No solver or legality mask is behind it. A cell that the model never filled is `.`.
+    """
+    net = connect(model)
+    board, located = board_for(net), numbered(puzzles)
+    return _complete(net, board, checked(located, board.size)[1]) if located else []
+
+
+class Accuracy(Shown):
+    """How well a model solves puzzles.
+
+    Attributes:
+        puzzles: A row each: `puzzle, grid, solved`, and how many `blanks` it had and got `right`.
+    """
+
+    def __init__(self, puzzles: pd.DataFrame) -> None:
+        self.puzzles = puzzles
+
+    def to_frame(self) -> pd.DataFrame:
+        """`measure, accuracy, low, high`, for "grids" and for blank "cells": 95% intervals."""
+        solved, blanks, right = (
+            torch.tensor(self.puzzles[x].tolist()).double() for x in ("solved", "blanks", "right")
+        )
+        grids = binomtest(int(solved.sum()), len(solved)).proportion_ci(method="wilson")
+        cells = bootstrap_interval(right / blanks.clamp(min=1), blanks, 0).tolist()
+        rows = [
+            ("grids", float(solved.mean()), *grids),
+            ("cells", float(right.sum() / blanks.sum()), *cells),
+        ]
+        return pd.DataFrame(rows, columns=["measure", "accuracy", "low", "high"])
+
+    def _summary(self) -> Summary:
+        return Summary(f"Greedy accuracy on {len(self.puzzles):,} puzzles", self.to_frame())
+
+
+def evaluate(model: Any, puzzles: str | Iterable[str]) -> Accuracy:
+    """The share of grids that `solve` completes, and of blank cells that it gets right."""
+    net = connect(model)
+    board, grids, solutions = checked(numbered(puzzles), board_for(net).size)
+    rows = []
+    for puzzle, grid, solution in zip(
+        as_text(grids), _complete(net, board, grids), as_text(solutions), strict=True
+    ):
+        solved = is_solution(puzzle, grid)  # a puzzle may have other solutions than ours
+        right = sum(
+            clue == "." and (solved or a == b)
+            for clue, a, b in zip(puzzle, grid, solution, strict=True)
+        )
+        rows.append((puzzle, grid, solved, puzzle.count("."), right))
+    return Accuracy(pd.DataFrame(rows, columns=["puzzle", "grid", "solved", "blanks", "right"]))

@@ -1,0 +1,151 @@
+"""AUROC, raw and with response length controlled. Weights stand for bootstrap resamples."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import pad
+
+from locos_tl.errors import InputError, first_line, warn, whole_number
+from locos_tl.maths.statistics import interval, resample_counts
+
+Column = Float[Tensor, " item"]
+Weights = Float[Tensor, "resample item"]
+
+
+def _wins(
+    scores: Float[Tensor, "#resample item"], labels: Bool[Tensor, " item"], weights: Weights
+) -> Float[Tensor, "2 resample"]:
+    """The weight of the pairs in which the positive scores higher, ties as ½; and of all pairs."""
+    ordered, order = scores.sort(-1)
+    negative, positive = (weights * x for x in (~labels, labels))
+    below = pad(negative.gather(-1, order.expand_as(weights)).cumsum(-1), (1, 0))
+    places = (
+        torch.searchsorted(ordered, scores.contiguous(), right=side) for side in (False, True)
+    )
+    beaten = sum(below.gather(-1, place.expand_as(weights)) for place in places) / 2
+    return torch.stack([(positive * beaten).sum(-1), positive.sum(-1) * negative.sum(-1)])
+
+
+def raw_auroc(
+    scores: Column, labels: Bool[Tensor, " item"], weights: Weights
+) -> Float[Tensor, " resample"]:
+    wins, pairs = _wins(scores[None], labels, weights)
+    return wins / pairs
+
+
+def length_bins(lengths: Column) -> Iterator[Int[Tensor, " member"]]:
+    """Up to and including each distinct decile, so that equal lengths stay together."""
+    edges = torch.from_numpy(
+        np.unique(np.quantile(lengths.numpy(), np.arange(1, 10) / 10).round(9))
+    )
+    bins = torch.searchsorted(edges, lengths.contiguous())
+    return ((bins == index).nonzero()[:, 0] for index in bins.unique())
+
+
+def _residuals(scores: Column, lengths: Column, weights: Weights, rounding: float) -> Weights:
+    """What a line through length leaves of the scores. What rounding can explain becomes a tie."""
+    shares = weights / weights.sum(-1, keepdim=True).clamp(min=1e-300)
+    x, y = (v - v[0] - (shares @ (v - v[0]))[:, None] for v in (lengths, scores))
+    spread = (shares * x * x).sum(-1, keepdim=True)
+    slope = (shares * x * y).sum(-1, keepdim=True) / spread.masked_fill(spread < 1e-18, torch.inf)
+    left = (y - slope * x) / scores.abs().max().clamp(min=1e-300)
+    nothing = (left * (weights > 0)).abs().amax(-1, keepdim=True) <= rounding
+    return (left * 2**42).round().masked_fill(nothing, 0)
+
+
+def controlled_auroc(
+    scores: Column,
+    labels: Bool[Tensor, " item"],
+    lengths: Column,
+    weights: Weights,
+    signs: Column | None = None,
+) -> Float[Tensor, " resample"]:
+    """Each bin's AUROC of the residuals, weighted by its pairs. `signs` turn the residuals."""
+    single = bool((scores == scores.float()).all()) and not bool((scores == scores.round()).all())
+    total = weights.new_zeros(2, len(weights))
+    for members in length_bins(lengths):
+        part = weights[:, members]
+        left = _residuals(scores[members], lengths[members], part, 3e-7 if single else 1e-12)
+        total += _wins(left if signs is None else left * signs[members], labels[members], part)
+    return total[0] / total[1]
+
+
+def resamples(groups: Any, seed: int) -> Weights:
+    """A row of ones, then bootstrap weights in which a group's items go together."""
+    codes, names = pd.factorize(pd.Series(list(groups), dtype=object), use_na_sentinel=False)
+    weights = resample_counts(len(names), seed)[:, codes]
+    return torch.cat([torch.ones_like(weights[:1]), weights * (1 if len(names) > 1 else torch.nan)])
+
+
+def _columns(**named: Any) -> tuple[Column, Bool[Tensor, " item"], Column]:
+    columns = {}
+    for name, values in named.items():
+        try:
+            listed = values.tolist() if hasattr(values, "tolist") else list(values)
+            columns[name] = x = torch.tensor(listed, dtype=torch.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} must be a list of numbers: {first_line(error)}.") from None
+        if x.ndim != 1 or not len(x) or not x.isfinite().all():
+            raise InputError(
+                f"{name} must be a flat list of numbers, not empty and with no NaN or infinity."
+            )
+    scores, labels, lengths = columns.values()
+    if not len(scores) == len(labels) == len(lengths):
+        raise InputError(
+            f"Got {len(scores)} scores, {len(labels)} labels and {len(lengths)} lengths: give as "
+            f"many of each."
+        )
+    if set(labels.tolist()) != {0, 1}:
+        raise InputError(
+            f"labels must hold both classes, as 0 and 1, and nothing else, but hold "
+            f"{sorted(set(labels.tolist()))[:5]}."
+        )
+    if (lengths < 0).any():
+        raise InputError("lengths cannot be negative.")
+    return scores, labels.bool(), lengths
+
+
+def _warn_if_undefined(value: Tensor) -> None:
+    if value.isnan():
+        warn(
+            "No length bin holds both classes, so LC-AUROC is undefined (NaN): length alone "
+            "separates them."
+        )
+
+
+def lc_auroc(scores: Any, labels: Any, lengths: Any) -> float:
+    """The length-controlled AUROC of `scores` for the class labelled 1. It is never flipped.
+
+    Within each decile of length, the scores are regressed on length and the residuals ranked.
+    The result is NaN, with a warning, if no decile holds both classes.
+    """
+    columns = _columns(scores=scores, labels=labels, lengths=lengths)
+    [value] = controlled_auroc(*columns, torch.ones_like(columns[0])[None])
+    _warn_if_undefined(value)
+    return float(value)
+
+
+def lc_auroc_interval(
+    scores: Any, labels: Any, lengths: Any, *, groups: Any = None, seed: int = 0
+) -> tuple[float, float]:
+    """A 95% bootstrap interval for `lc_auroc`, with the bins held fixed.
+
+    Args:
+        groups: Each response's question. A question's responses are resampled together.
+    """
+    columns = _columns(scores=scores, labels=labels, lengths=lengths)
+    groups = range(len(columns[0])) if groups is None else groups
+    groups = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+    if len(groups) != len(columns[0]):
+        raise InputError(
+            f"Got {len(groups)} groups for {len(columns[0])} scores: give one for each."
+        )
+    values = controlled_auroc(*columns, resamples(groups, whole_number("seed", seed)))
+    _warn_if_undefined(values[0])
+    low, high = interval(values[1:]).tolist()
+    return low, high

@@ -1,0 +1,166 @@
+"""How well features tell hallucinated responses from right ones, on questions held out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from plotly.graph_objects import Figure
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from locos_tl.display import Shown, Summary, with_interval
+from locos_tl.maths.statistics import interval
+from locos_tl.plots import figures
+from locos_tl.transport.auroc import controlled_auroc, length_bins, raw_auroc, resamples
+from locos_tl.transport.examples import FOLDS
+
+Features = Float[Tensor, "item feature"]
+FITTED = ("transport, fitted", "LapEigvals", "EigenTrack-style")  # the rest use one column each
+
+
+def folds(
+    questions: Sequence[Any], labels: Bool[Tensor, " item"], seed: int
+) -> list[Bool[Tensor, " item"]]:
+    """Held-out sets. Questions are dealt out by class, so every training set has both."""
+    shares = pd.Series(labels.tolist()).groupby(list(questions), sort=False).mean()
+    order = shares.sample(frac=1, random_state=seed).sort_values(kind="stable").index
+    fold_of = {question: place % FOLDS for place, question in enumerate(order)}
+    dealt = torch.tensor([fold_of[question] for question in questions])
+    return [dealt == fold for fold in dealt.unique()]
+
+
+class Detection(Shown):
+    """Raw and length-controlled AUROC of every method.
+
+    Attributes:
+        examples: A row a response: `question, hallucinated, length` in tokens, and each method's
+            score (for a fitted one, from the folds that did not see it).
+        meta: The model and the settings.
+    """
+
+    def __init__(
+        self, features: Mapping[str, Features], examples: pd.DataFrame, meta: Mapping[str, Any]
+    ) -> None:
+        self.examples, self.meta = examples, dict(meta)
+        self._labels = torch.tensor(examples["hallucinated"].tolist())
+        self._lengths = torch.tensor(examples["length"].tolist()).double()
+        self._folds = folds(examples["question"].tolist(), self._labels, meta["seed"])
+        self._weights = resamples(examples["question"], meta["seed"])
+        self._frame = pd.DataFrame([self._judge(name, x.double()) for name, x in features.items()])
+        del self._weights
+
+    def _auroc(self, controlled: bool, x: Tensor, signs: Tensor, weights: Tensor) -> Tensor:
+        if controlled:
+            return controlled_auroc(x, self._labels, self._lengths, weights, signs)
+        return raw_auroc((x - x.median()) * signs, self._labels, weights)
+
+    def _judge(self, name: str, x: Features) -> dict[str, Any]:
+        row: dict[str, Any] = {"method": name}
+        fitted = (self._fit(x), torch.ones(len(x))) if name in FITTED else None
+        for prefix, controlled in (("", False), ("lc_", True)):
+            scores, signs = fitted or self._choose(x, controlled)
+            self.examples[name] = self.examples.get(name, scores.numpy())
+            values = self._auroc(controlled, scores, signs, self._weights)
+            low, high = interval(values[1:]).tolist()
+            polarity = {(1,): "higher", (-1,): "lower", (0,): "none"}.get(
+                tuple(signs.unique().tolist()), "mixed"
+            )
+            found = {
+                "auroc": float(values[0]),
+                "low": low,
+                "high": high,
+                "polarity": "fitted" if fitted else polarity,
+            }
+            row |= {prefix + key: value for key, value in found.items()}
+        return row
+
+    def _choose(self, x: Features, controlled: bool) -> tuple[Tensor, Tensor]:
+        """For each fold, the column and the sign that do best on the other folds."""
+        if x.shape[1] > 1:
+            x = (x - x.mean(0)) / x.std(0).clamp(min=1e-12)
+        scores, signs = torch.zeros(2, len(x)).double()
+        training = (~torch.stack(self._folds)).double()
+        edges = torch.stack(
+            [self._auroc(controlled, column, signs + 1, training) - 0.5 for column in x.T]
+        )
+        for held_out, edge in zip(self._folds, edges.nan_to_num().T, strict=True):
+            best = edge.abs().argmax()
+            scores[held_out], signs[held_out] = x[held_out, best], edge[best].sign()
+        return scores, signs
+
+    def _fit(self, x: Features) -> Tensor:
+        scores = np.zeros(len(x))
+        for held_out in self._folds:
+            regression = LogisticRegression(class_weight="balanced", max_iter=2000)
+            classifier = make_pipeline(StandardScaler(), regression)
+            classifier.fit(x[~held_out].numpy(), self._labels[~held_out].numpy())
+            scores[held_out.numpy()] = classifier.decision_function(x[held_out].numpy())
+        return torch.from_numpy(scores)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row a method: `auroc, low, high, polarity`, and the same with the prefix `lc_`.
+
+        The polarity says whether hallucinations score "higher" or "lower" in the training folds,
+        or that these disagree ("mixed"). The 95% intervals resample questions.
+        """
+        return self._frame.copy()
+
+    @property
+    def pairs(self) -> dict[str, int]:
+        """How many pairs of a right and a hallucinated response there are, in `all` and within a
+        length bin (`controlled`); and for how many `questions` both lie in one bin."""
+        questions, controlled = set(), 0
+        for members in length_bins(self._lengths):
+            rows = self.examples.iloc[members.tolist()]
+            right, wrong = (
+                rows[rows["hallucinated"] == side]["question"] for side in (False, True)
+            )
+            controlled += len(right) * len(wrong)
+            questions |= set(right) & set(wrong)
+        everything = int(self._labels.sum() * (~self._labels).sum())
+        return {"all": everything, "controlled": controlled, "questions": len(questions)}
+
+    def plot(self) -> Figure:
+        """Each method's AUROC before and after the length control."""
+        parts = [
+            self._frame[["method", f"{p}auroc", f"{p}low", f"{p}high"]]
+            .set_axis(range(1, 5), axis=1)
+            .assign(series=name)[["series", 1, 2, 3, 4]]
+            for name, p in (("raw", ""), ("length-controlled", "lc_"))
+        ]
+        subtitle = "Bars: 95% intervals over questions. The line is chance"
+        return figures.dots(
+            pd.concat(parts), "Detecting hallucinations", subtitle, "AUROC", level=0.5
+        )
+
+    def _summary(self) -> Summary:
+        rows = [
+            (
+                r.method,
+                with_interval(r.auroc, r.low, r.high),
+                r.polarity,
+                with_interval(r.lc_auroc, r.lc_low, r.lc_high),
+                r.lc_polarity,
+            )
+            for r in self._frame.itertuples()
+        ]
+        pairs, lengths = self.pairs, self.examples.groupby("hallucinated")["length"].mean()
+        notes = [
+            f"Right responses average {lengths[False]:.1f} tokens, and hallucinated ones "
+            f"{lengths[True]:.1f}. The length control keeps {pairs['controlled']:,} of "
+            f"{pairs['all']:,} pairs, and both responses of {pairs['questions']} questions share a "
+            f"bin.",
+            "polarity: how hallucinations score in the training folds. No interval is corrected "
+            "for the number of methods.",
+        ]
+        notes += ["No length bin holds both classes, so LC-AUROC is undefined."] * (
+            not pairs["controlled"]
+        )
+        title = f"{self.meta['model']}, {len(self.examples)} responses [95% interval]"
+        columns = ["method", "AUROC", "polarity", "LC-AUROC", "LC polarity"]
+        return Summary(title, pd.DataFrame(rows, columns=columns), notes + self.meta["notes"])

@@ -1,0 +1,126 @@
+"""Every head's transport measures on one prompt and response."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import pandas as pd
+import torch
+from plotly.graph_objects import Figure
+from scipy.stats import mannwhitneyu
+from torch import Tensor
+
+from locos_tl.errors import InputError, one_of, whole_number
+from locos_tl.heads import HeadLike, as_heads
+from locos_tl.maths.cuts import window_landscape
+from locos_tl.model.check import connect
+from locos_tl.model.network import Hook, Network, attention_hook
+from locos_tl.model.stream import Plan, Stream, Tokens, require_finite
+from locos_tl.model.text import Codec
+from locos_tl.plots import figures
+from locos_tl.scores.head_scores import HeadScores
+from locos_tl.transport.measures import NAMES, Measures, measure
+
+Heads = HeadLike | Iterable[HeadLike]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Diagnosis(Measures):
+    """`Measures` of shape layer × head, over the whole text."""
+
+    meta: dict[str, Any]
+
+    def scores(self, name: str = "conductance") -> HeadScores:
+        """One measure as `HeadScores`, to rank, save, compare or ablate by."""
+        one_of("measure", name, NAMES)
+        values = getattr(self, name).clamp(max=torch.finfo(torch.float32).max)
+        return HeadScores(values, method=name, meta=self.meta)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row a head: `layer, head`, and every measure."""
+        layer, head = torch.cartesian_prod(*map(torch.arange, self.sigma2.shape)).T.tolist()
+        return pd.DataFrame({"layer": layer, "head": head}).join(super().to_frame())
+
+    def plot(self, name: str = "conductance") -> Figure:
+        """The layer × head map of one measure. κ is drawn as its logarithm."""
+        one_of("measure", name, NAMES)
+        values, label = (
+            (self.kappa.log10(), "log₁₀ κ") if name == "kappa" else (getattr(self, name), name)
+        )
+        return figures.head_map(
+            values.numpy(), label, f"{self.meta['tokens']} tokens", signed=False
+        )
+
+    def plot_landscape(self, heads: Heads, *, window: int = 8) -> Figure:
+        """Some heads' conductance at each prefix cut, beside uniform attention over all earlier
+        tokens and over the last `window`."""
+        n, window = self.meta["tokens"], whole_number("window", window, 1)
+        lines = {str(head): self.landscape[head] for head in as_heads(heads, self.sigma2.shape)}
+        forms = {
+            "uniform": window_landscape(n, n),
+            f"window of {window}": window_landscape(n, window),
+        }
+        rows = [
+            (name, t, value, None, None)
+            for name, line in (lines | forms).items()
+            for t, value in enumerate(line.tolist(), 1)
+        ]
+        title, subtitle = "Conductance landscape", "Grey: closed forms"
+        return figures.curves(
+            pd.DataFrame(rows),
+            title,
+            subtitle,
+            "tokens before the cut",
+            "conductance",
+            controls=forms,
+        )
+
+    def contrast(self, heads: Heads) -> pd.DataFrame:
+        """Some heads, such as `scores["locos"].top(20)`, against the rest.
+
+        A row a measure: the medians `chosen` and `rest`, and `higher`, the chance that a chosen
+        head exceeds another. It describes this one text, and heads are not independent samples.
+        """
+        chosen = torch.zeros(self.sigma2.shape, dtype=torch.bool)
+        for head in as_heads(heads, chosen.shape):
+            chosen[head] = True
+        if chosen.all() or not chosen.any():
+            raise InputError("Choose some of the heads, and not all of them.")
+        rows = []
+        for name in NAMES:
+            a, b = (getattr(self, name)[mask].double() for mask in (chosen, ~chosen))
+            higher = mannwhitneyu(a, b).statistic / (len(a) * len(b))
+            rows.append((name, float(a.quantile(0.5)), float(b.quantile(0.5)), higher))
+        return pd.DataFrame(rows, columns=["measure", "chosen", "rest", "higher"])
+
+
+def encode(codec: Codec, prompt: Any, response: Any, where: str) -> tuple[list[int], int]:
+    """The tokens of both, joined by a space unless there is one; and the response's count."""
+    if not all(isinstance(text, str) and text.strip() for text in (prompt, response)):
+        raise InputError(f"{where}: the prompt and the response must be text, and not empty.")
+    space = " " * (not (prompt[-1].isspace() or response[0].isspace()))
+    before, after = codec.encode(prompt).tokens, codec.continuation(prompt, space + response)
+    codec.require_fit(where, len(before), len(after))
+    return before + after, len(after)
+
+
+def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> Diagnosis:
+    """One pass. Each layer's patterns are measured as they appear, and then let go."""
+    layers: list[dict[str, Tensor]] = []
+
+    def look(pattern: Tensor, hook: Callable[..., Any]) -> None:
+        require_finite(net, pattern, "attention")
+        found = measure(pattern[0])
+        layers.append({field.name: getattr(found, field.name) for field in fields(Measures)})
+
+    with net.hooks([*((attention_hook(i, "pattern"), look) for i in range(net.n_layers)), *more]):
+        whole = Plan(chunk_size=len(tokens), fuse=False)
+        Stream.empty(net, whole).feed([tokens], [0], unembed=False)
+    stacked = {name: torch.stack([layer[name] for layer in layers]) for name in layers[0]}
+    return Diagnosis(**stacked, meta=net.describe() | {"tokens": len(tokens)})
+
+
+def diagnose(model: Any, prompt: str, response: str) -> Diagnosis:
+    """Teacher-force the response, and measure every head's pattern over the whole text."""
+    net = connect(model)
+    return observe(net, encode(Codec(net), prompt, response, "The text")[0])
