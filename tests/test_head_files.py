@@ -128,6 +128,7 @@ def test_tables(loaded, text):
         ("layer;head;score\n0;0;1,250\n", "line 2: the score '1,250'"),
         ("head,score\n2.1,1\n", "line 2: give a layer and a head"),
         ("0.1\t0.2\n0.3\n", "line 2 is not a row of 2 numbers"),
+        ("0.1\t\n0.3\t\n", "line 1 is not a row of 2 numbers"),
         ("", "holds no scores"),
     ],
 )

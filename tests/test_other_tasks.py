@@ -29,6 +29,12 @@ def test_every_task_gets_the_same_ablation(llama):
         pd.testing.assert_frame_equal(result.curves[task].trials, alone.trials)
 
 
+def test_replies_that_end_at_once_are_pointed_out(scripted):
+    trials = [lt.Trial(f"{needle} So.", needle, "x") for needle in ("One", "Two")]
+    with pytest.warns(UserWarning, match="2 of 2 unablated replies are empty"):
+        lt.ablation_curve(scripted, trials, SCORES, k=[1], mode="zero")
+
+
 def test_dissociation():
     def curve(before, after):
         rows = [

@@ -147,7 +147,8 @@ def curves(
 ) -> go.Figure:
     """A line with a band for each name. The columns are, in order: name, x, y, low, high.
 
-    Controls are grey, and `levels` are horizontal lines.
+    Controls are grey, and `levels` are horizontal lines. The first line is thicker, so that it
+    shows under another with the same values.
     """
     frame = frame.set_axis(["name", "x", "y", "low", "high"], axis=1)
     figure = blank(title, subtitle, x_name, y_name)
@@ -164,7 +165,11 @@ def curves(
             name=plain(name),
             legendgroup=name,
             mode="lines+markers" if len(rows) < 40 else "lines",
-            line={"color": colour, "dash": next(dashes) if control else "solid"},
+            line={
+                "color": colour,
+                "dash": next(dashes) if control else "solid",
+                "width": 4 if colour == RED else 2,
+            },
             hovertemplate="%{x}: %{y:.3f}" + bounds,
         )
     xs = sorted(set(frame["x"]))

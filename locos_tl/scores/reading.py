@@ -86,20 +86,24 @@ def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> list[list[list[floa
     return [[found[Head(layer, head)] for head in range(heads)] for layer in range(layers)]
 
 
+def _cells(line: str) -> list[str]:
+    return [cell.strip(' "') for cell in line.split("\t" if "\t" in line else None)]
+
+
 def is_duo(text: str) -> bool:
-    first = text.lstrip().partition("\n")[0].split()
-    return bool(first) and all(_NUMBER.fullmatch(cell) for cell in first)
+    first = _cells(text.lstrip().partition("\n")[0])
+    return any(first) and all(_NUMBER.fullmatch(cell) for cell in first if cell)
 
 
 def from_duo(text: str, path: Path) -> Found:
     """Layers × KV heads, clipped to [0, 1] as DuoAttention uses them."""
     rows = [
-        (number, line.split()) for number, line in enumerate(text.split("\n"), 1) if line.strip()
+        (number, _cells(line)) for number, line in enumerate(text.split("\n"), 1) if line.strip()
     ]
     for number, cells in rows:
         if len(cells) != len(rows[0][1]) or not all(map(_NUMBER.fullmatch, cells)):
             raise InputError(
-                f"{path}, line {number} is not a row of {len(rows[0][1])} numbers, as the first is."
+                f"{path}, line {number} is not a row of {len(rows[0][1])} numbers: repair it."
             )
     meta: dict[str, Any] = {"unit": "KV group"}
     if (config := duo_config(path.with_name("config.json"))) is not None:

@@ -45,8 +45,9 @@ class Lens(Shown):
         )
 
     def plot_board(self) -> Figure:
-        """The same by cell, after each of the last four components."""
-        panels = dict(zip(self._frame["component"][-4:], self._by_cell[-4:].numpy(), strict=True))
+        """The same by cell, after the first attention and before and after the last MLP."""
+        names = self._frame["component"].tolist()
+        panels = {names[i]: self._by_cell[i].numpy() for i in (1, -2, -1)}
         return boards(panels, self._board.box, "Right digit first, by cell", "share", top=1)
 
     def _summary(self) -> Summary:
@@ -71,7 +72,7 @@ def logit_lens(model: Any, *, n: int = 1000, seed: int = 0) -> Lens:
         x.detach()[..., : board.n_placements].float().cpu()
         for x in (model.unembed.W_U, model.unembed.b_U)
     )
-    leads, added, cells, puzzles = [], [], [], []
+    leads, added, cells, puzzles = (list[Tensor]() for _ in range(4))
     for batch in data.batches():
         seen = batch.read(model, [*hooks.values(), FINAL_SCALE], batch.solving)
         state, token = naked_singles(board, batch.placed(batch.solving))[1].nonzero().T

@@ -86,34 +86,37 @@ class UnitPatching(Shown):
 def patch_units(model: Any, probes: BoardProbes, *, n: int = 1000, seed: int = 0) -> UnitPatching:
     """At `clues_end`, move the residual toward what it is one placement later, along the unit
     probes' directions for that placement alone."""
-    if getattr(probes, "_model", None) is not model:
+    if not isinstance(probes, BoardProbes) or probes._model is not model:
         raise InputError("probes must come from probe_board, on this same model.")
     data, noise = sample(model, n, "patching", seed), stream("directions", seed)
-    board, layers, parts = data.board, range(model.cfg.n_layers), []
-    for batch in data.batches():
-        tokens, rows = (
-            batch.traces[:, : int(batch.start.max()) + 2],
-            torch.arange(len(batch.traces)),
+    changes = [
+        torch.stack([_changes(probes, batch, layer, noise) for layer in probes._layers], dim=1)
+        for batch in data.batches()
+    ]
+    return UnitPatching(data, torch.cat(changes, dim=2))
+
+
+def _changes(
+    probes: BoardProbes, batch: Sample, layer: int, noise: torch.Generator
+) -> Float[Tensor, "patch puzzle placement"]:
+    board, name, start = batch.board, residual(layer), batch.start
+    tokens, rows = batch.traces[:, : int(start.max()) + 2], torch.arange(len(start))
+    clean = record(probes._model, tokens, [name])
+    now, later = clean[name][rows, start], clean[name][rows, start + 1]
+
+    def change(directions: Tensor, source: Tensor) -> dict[str, Tensor]:
+        seen = record(
+            probes._model,
+            tokens,
+            [name],
+            fwd_hooks=patch_directions(name, directions, source, start),
         )
-        clean = record(model, tokens, map(residual, layers))
-        units = board.constraints[tokens[rows, batch.start + 1], 1:] - board.n_cells
-        changes = torch.zeros(len(_PATCHES), len(layers), len(rows), board.n_placements)
-        for layer in layers:
-            name = residual(layer)
-            now, later = clean[name][rows, batch.start], clean[name][rows, batch.start + 1]
-            directions = probes.probes["unit", layer].weight.T[units]
-            random = torch.nn.functional.normalize(
-                torch.randn(directions.shape, generator=noise), dim=-1
-            )
-            patches = [patch_directions(name, w, later, batch.start) for w in (directions, random)]
-            length = (patches[0][0][1](clean[name], None) - clean[name]).norm(dim=(1, 2))
-            patches.append(
-                patch_directions(
-                    name, random[:, :1], now + length[:, None] * random[:, 0], batch.start
-                )
-            )
-            for index, hooks in enumerate(patches):
-                change = record(model, tokens, [], fwd_hooks=hooks)["logits"] - clean["logits"]
-                changes[index, layer] = change[rows, batch.start, : board.n_placements]
-        parts.append(changes)
-    return UnitPatching(data, torch.cat(parts, dim=2))
+        return {key: (x - clean[key])[rows, start] for key, x in seen.items()}
+
+    units = board.constraints[tokens[rows, start + 1], 1:] - board.n_cells
+    directions = probes.probes["unit", layer].weight.T[units]
+    random = torch.nn.functional.normalize(torch.randn(directions.shape, generator=noise), dim=-1)
+    own = change(directions, later)
+    as_large = now + own[name].norm(dim=-1, keepdim=True) * random[:, 0]
+    patches = own, change(random, later), change(random[:, :1], as_large)
+    return torch.stack([patch["logits"][:, : board.n_placements] for patch in patches])

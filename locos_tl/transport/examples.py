@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from locos_tl.errors import InputError, whole_number
@@ -10,8 +11,8 @@ from locos_tl.reading.sources import open_rows
 
 FOLDS = 5
 _LABEL_FIELDS = ("hallucinated", "hallucination", "label")
-_LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "hallucinated", "hallucination"], True)
-_LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "correct", "faithful", "right"], False)
+_LABELS = dict.fromkeys(["1", "true", "yes", "hallucinated", "hallucination"], True)
+_LABELS |= dict.fromkeys(["0", "false", "no", "correct", "faithful", "right"], False)
 _EXPECTED = "prompt (or question), response and label"
 
 
@@ -31,6 +32,8 @@ def _own(where: str, fields: Fields) -> Example:
             f"{_EXPECTED} with one label column."
         )
     label = str(required(fields, given[0])).strip().lower()
+    with suppress(ValueError):
+        label = f"{float(label):.15g}"
     if label not in _LABELS:
         raise InputError(
             f"The label {label!r:.40} is unknown: write 1 for hallucinated and 0 for right."

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import pandas as pd
+
 from locos_tl.errors import InputError, one_of, warn, whole_number
 from locos_tl.heads import Head, HeadLike, as_heads
 from locos_tl.model.check import connect
@@ -141,10 +143,23 @@ def study(
         bare = tokenise(codec, trials, needles=False)
         stages.append((f"{stage}_no_needle", bare, {("no_needle", 0): heads["none", 0]}))
     table, lost = sweep_table(codec, limits, replacement, stages, work)
+    notes += _silent(table)
     meta = net.describe() | asdict(design) | asdict(limits)
     meta |= {"k": list(ks), "controls": controls, "reference": reference, "notes": notes + lost}
     own_metric = all("metric" in trial.meta for trial in trials)
     return AblationCurve(table, meta | {"metric": "accuracy" if own_metric else "score"})
+
+
+def _silent(table: pd.DataFrame) -> list[str]:
+    replies = table["generation"][table["method"] == "none"]
+    if (empty := int((replies == "").sum())) <= len(replies) / 2:
+        return []
+    note = (
+        f"{empty} of {len(replies)} unablated replies are empty, and count as wrong: a reply ends "
+        f"at its first newline. Use the chat template (as_chat, --chat) or an answer prefix."
+    )
+    warn(note)
+    return [note]
 
 
 def named(rankings: Any) -> dict[str, Any]:

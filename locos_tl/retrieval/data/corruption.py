@@ -136,6 +136,8 @@ def _filled(codec: Codec, prompt: Prompt, rng: random.Random) -> Prompt:
     for sentence in islice(filler.sentences(None, rng.randrange(2**32)), 100 + len(prompt.needle)):
         if find_answer(prompt.answers, sentence) is None:
             words += codec.plain(" " + sentence.strip()).tokens
+        if len(words) >= len(prompt.needle):
+            break
     tokens = list(prompt.tokens)
     for position, word in zip(prompt.needle, words, strict=False):
         tokens[position] = word

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
+import pandas as pd
 from markupsafe import Markup
 
 from locos_tl.launch import Launch
@@ -220,6 +221,10 @@ def _across(run: Run, name: str, tasks: Mapping[str, Trials] | None) -> Specific
         run.work,
         run.replacement,
     )
+    replies = pd.concat(
+        {task: curve.trials for task, curve in result.curves.items()}, names=["task"]
+    )
+    run.launch.keep(f"{name}_generations.csv", replies.reset_index("task"))
     run.launch.keep(f"{name}.csv", result.to_frame())
     run.launch.show(result)
     return result
@@ -266,7 +271,7 @@ STAGES: dict[str, tuple[Callable[[Run], list[Section]], str]] = {
         "direct.json linearized.json total.json direct_path.csv paths.csv",
     ),
     "patch": (_patch, "patching.json residual_patching.csv"),
-    "specificity": (_specificity, "specificity.csv"),
-    "transfer": (_transfer, "transfer.csv"),
+    "specificity": (_specificity, "specificity_generations.csv specificity.csv"),
+    "transfer": (_transfer, "transfer_generations.csv transfer.csv"),
     "cache": (_cache, "cache.csv"),
 }
