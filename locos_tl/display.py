@@ -48,4 +48,4 @@ def with_interval(value: float, low: float, high: float) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1e4 else f"{value:.2g}"
