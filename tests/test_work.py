@@ -54,7 +54,9 @@ TRIALS = st.lists(
 def steps(monkeypatch):
     """The shape of the tokens of every forward pass."""
     shapes, step = [], Network.step
-    monkeypatch.setattr(Network, "step", lambda *args: shapes.append(args[1].shape) or step(*args))
+    monkeypatch.setattr(
+        Network, "step", lambda *args, **k: shapes.append(args[1].shape) or step(*args, **k)
+    )
     return shapes
 
 
@@ -163,10 +165,10 @@ def test_no_activations_outlive_their_batch(llama):
 def limit_memory(monkeypatch, fits):
     step = Network.step
 
-    def limited(net, tokens, real, *rest):
+    def limited(net, tokens, real, *rest, **k):
         if not fits(tokens, real):
             raise torch.OutOfMemoryError("out of memory")
-        return step(net, tokens, real, *rest)
+        return step(net, tokens, real, *rest, **k)
 
     monkeypatch.setattr(Network, "step", limited)
 
