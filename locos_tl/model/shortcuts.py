@@ -7,13 +7,15 @@ from functools import cache
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from locos_tl.model.network import Network, swapped
 
 _BLOCK = 192
+# The CPU kernel behind SDPA, which also returns each row's log-sum-exp.
+_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 _SURVIVES_FUSION = re.compile(r"\.attn\.[qkvo]\.hook_(in|out)$")
 
 
@@ -23,6 +25,28 @@ def fusable(net: Network) -> bool:
         point._forward_hooks and ".attn." in point.name and not _SURVIVES_FUSION.search(point.name)
         for point in net.points.values()
     )
+
+
+def _only_causal(mask: Bool[Tensor, "batch 1 query key"]) -> bool:
+    """A window or padding would hide some key from the last query."""
+    return mask.shape[2] < mask.shape[3] and bool(mask[:, :, -1].all())
+
+
+def _after_prefix(
+    q: Float[Tensor, "batch head query d"],
+    k: Float[Tensor, "batch kv_head key d"],
+    v: Float[Tensor, "batch kv_head key d"],
+    scale: float | None,
+) -> Float[Tensor, "batch query head d"]:
+    """Attend to the prefix with no mask and to the new tokens causally, then weigh the two."""
+    assert _FLASH is not None
+    old, group = k.shape[2] - q.shape[2], q.shape[1] // k.shape[1]
+    together = q.reshape(len(q), k.shape[1], -1, q.shape[3])  # a group's queries, as one head's
+    far, far_weight = _FLASH(together, k[:, :, :old], v[:, :, :old], scale=scale)
+    new = (x[:, :, old:].repeat_interleave(group, dim=1) for x in (k, v))
+    near, near_weight = _FLASH(q, *new, is_causal=True, scale=scale)
+    share = (far_weight.reshape(near_weight.shape) - near_weight).sigmoid()[..., None]
+    return near.lerp(far.reshape(near.shape), share.to(near)).transpose(1, 2).contiguous()
 
 
 @cache
@@ -37,6 +61,13 @@ def _registered() -> str:
     ) -> Any:
         if mask is None or q.shape[2] == 1 or q.device.type != "cpu":
             return usual(module, q, k, v, mask, **options)
+        if (
+            _FLASH
+            and mask.dtype == torch.bool
+            and _only_causal(mask)
+            and not torch.is_grad_enabled()
+        ):
+            return _after_prefix(q, k, v, options.get("scaling")), None
         # Given a mask, as after a shared prefix, the CPU kernel computes masked cells too. So
         # each block of queries is shown only the keys up to its end, grouped and not copied.
         blocks, end = [], k.shape[2] - q.shape[2]
