@@ -6,6 +6,10 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
 from locos_tl.errors import InputError
 
 HeadLike = str | Sequence[int]
@@ -59,3 +63,13 @@ def as_heads(heads: HeadLike | Iterable[HeadLike], shape: Sequence[int]) -> list
     if items and all(isinstance(item, Integral) for item in items):
         return [as_head(items, shape)]
     return list(dict.fromkeys(as_head(item, shape) for item in items))
+
+
+def head_mask(
+    heads: HeadLike | Iterable[HeadLike], shape: Sequence[int]
+) -> Bool[Tensor, "layer head"]:
+    """True at those heads."""
+    mask = torch.zeros(shape[0], shape[1], dtype=torch.bool)
+    for head in as_heads(heads, shape):
+        mask[head] = True
+    return mask

@@ -232,6 +232,8 @@ def test_attribution(scripted, plain):
     )
     assert frame["phi"].sum() == pytest.approx(float(want["dla"][1, 1, 3]), rel=1e-3)
     assert frame["attention"].sum() == pytest.approx(1)
+    assert view.to_frame(heads=iter(["L1H3"]), step=1).equals(frame)
+    assert view.plot(heads=iter(["L1H3"])) == view.plot(heads="L1H3")
 
     wrong = lt.attribute(scripted, ending("C", needle="<b>東京 café</b>"))
     assert wrong.forced

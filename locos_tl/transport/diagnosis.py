@@ -11,7 +11,7 @@ from scipy.stats import mannwhitneyu
 from torch import Tensor
 
 from locos_tl.errors import InputError, one_of, whole_number
-from locos_tl.heads import HeadLike, as_heads
+from locos_tl.heads import HeadLike, as_heads, head_mask
 from locos_tl.maths.cuts import window_landscape
 from locos_tl.model.check import connect
 from locos_tl.model.network import Hook, Network, attention_hook
@@ -81,9 +81,7 @@ class Diagnosis(Measures):
         A row a measure: the medians `chosen` and `rest`, and `higher`, the chance that a chosen
         head exceeds another. It describes this one text, and heads are not independent samples.
         """
-        chosen = torch.zeros(self.sigma2.shape, dtype=torch.bool)
-        for head in as_heads(heads, chosen.shape):
-            chosen[head] = True
+        chosen = head_mask(heads, self.sigma2.shape)
         if chosen.all() or not chosen.any():
             raise InputError("Choose some of the heads, and not all of them.")
         rows = []

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, excerpt, whole_number
-from locos_tl.heads import Head, HeadLike, as_heads
+from locos_tl.heads import Head, HeadLike, as_heads, head_mask
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.stream import Plan
@@ -51,18 +51,16 @@ class Attribution(Shown):
         self.generation, self.forced = generation, forced
         self._scores = locos(capture).mean(-1).cpu()
 
-    def _summed(self, x: Tensor, heads: Heads) -> Float[Tensor, "step key"]:
-        chosen = torch.full(x.shape[:2], heads is None)
-        for head in [] if heads is None else as_heads(heads, x.shape):
-            chosen[head] = True
-        return x[chosen].sum(0)
-
-    def _check(self, step: int | None) -> None:
+    def _checked(self, heads: Heads, step: int | None) -> list[Head] | None:
+        """`heads` as a list, since an iterator can be read only once."""
         if step is not None and whole_number("step", step) >= (count := self.phi.shape[2]):
             raise InputError(f"step={step} is out of range: the answer has {count} step(s).")
+        return None if heads is None else as_heads(heads, self.phi.shape)
 
-    def _per_token(self, x: Tensor, heads: Heads, step: int | None) -> list[float]:
-        self._check(step)
+    def _summed(self, x: Tensor, heads: list[Head] | None) -> Float[Tensor, "step key"]:
+        return (x.flatten(0, 1) if heads is None else x[head_mask(heads, x.shape)]).sum(0)
+
+    def _per_token(self, x: Tensor, heads: list[Head] | None, step: int | None) -> list[float]:
         x = self._summed(x, heads)
         return (x.mean(0) if step is None else x[step]).tolist()
 
@@ -70,15 +68,14 @@ class Attribution(Shown):
     def _forcing(self) -> str:
         return f"; teacher-forced, as the model said {excerpt(self.generation, 40)}" * self.forced
 
-    def _caption(self, heads: Heads, step: int | None) -> str:
-        named = (
-            "all heads" if heads is None else ", ".join(map(str, as_heads(heads, self.phi.shape)))
-        )
+    def _caption(self, heads: list[Head] | None, step: int | None) -> str:
+        named = "all heads" if heads is None else ", ".join(map(str, heads))
         target = "".join(self.answer_tokens) if step is None else self.answer_tokens[step]
         return f"φ toward {excerpt(target.strip(), 40)}, summed over {named}{self._forcing}"
 
     def to_frame(self, *, heads: Heads = None, step: int | None = None) -> pd.DataFrame:
         """A row a token: `position, token, needle, phi, attention`."""
+        heads = self._checked(heads, step)
         return pd.DataFrame(
             {
                 "position": range(len(self.tokens)),
@@ -91,6 +88,7 @@ class Attribution(Shown):
 
     def plot(self, *, heads: Heads = None, step: int | None = None) -> Figure:
         """φ along the prompt."""
+        heads = self._checked(heads, step)
         values = self._per_token(self.phi, heads, step)
         return figures.token_bars(
             self.tokens, values, self.needle.tolist(), self._caption(heads, step)
@@ -102,16 +100,13 @@ class Attribution(Shown):
         It offers `heads`, then the others by their LOCOS score in this trial: all of them in a
         short prompt, and as many as a few megabytes hold in a long one.
         """
-        self._check(step)
-        n_heads = self.phi.shape[1]
-        asked = [] if heads is None else as_heads(heads, self.phi.shape)
+        heads = self._checked(heads, step)
+        asked, n_heads = heads or [], self.phi.shape[1]
         order = self._scores.flatten().argsort(descending=True, stable=True).tolist()
         room = max(4, len(asked), _VIEW_VALUES // self.phi[0, 0].numel())
         offered = list(dict.fromkeys([*asked, *(Head(*divmod(i, n_heads)) for i in order)]))[:room]
         measures = {
-            name: torch.stack(
-                [self._summed(x, None if heads is None else asked), *(x[h] for h in offered)]
-            ).numpy()
+            name: torch.stack([self._summed(x, heads), *(x[h] for h in offered)]).numpy()
             for name, x in (("φ", self.phi), ("attention", self.pattern))
         }
         together = "all" if heads is None else " + ".join(map(str, asked))
