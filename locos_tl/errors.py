@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,11 @@ def whole_number(name: str, value: Any, minimum: int = 0) -> int:
 def excerpt(text: str, width: int = 60) -> str:
     """Users' text, quoted and cut to fit a one-line message."""
     return repr(text if len(text) <= width else text[: width - 1] + "…")
+
+
+def first_few(names: Sequence[str]) -> str:
+    """A list, cut to fit a one-line message."""
+    return ", ".join(names[:20]) + ", …" * (len(names) > 20)
 
 
 def first_line(error: BaseException) -> str:

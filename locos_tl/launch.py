@@ -13,7 +13,7 @@ from locos_tl.model.loading import load
 from locos_tl.model.stream import Plan
 from locos_tl.page import Section, write_page
 from locos_tl.run_folder import RunFolder
-from locos_tl.work import Work, ranks
+from locos_tl.work import Work, rank, ranks
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,12 +29,8 @@ class Launch:
     progress: bool
     printer: Callable[[object], None]
 
-    @property
-    def rank(self) -> int:
-        return ranks().process_index if ranks() else 0
-
     def folder(self, settings: Mapping[str, Any], outputs: Iterable[str]) -> RunFolder:
-        return RunFolder(self.out, settings, outputs, self.rank)
+        return RunFolder(self.out, settings, outputs, rank())
 
     def load(self, name: str, revision: str | None, dtype: str) -> Any:
         group = ranks()
@@ -50,7 +46,7 @@ class Launch:
 
     def keep(self, name: str, result: Any) -> None:
         """Write a table as CSV, or whatever has a `save`."""
-        if self.rank:
+        if rank():
             return
         if isinstance(result, pd.DataFrame):
             write_csv(self.out / name, result)
@@ -58,12 +54,12 @@ class Launch:
             result.save(self.out / name)
 
     def show(self, result: object) -> None:
-        if not self.rank:
+        if not rank():
             self.printer(result)
 
     def report(
         self, title: str, lead: str, sections: list[Section], settings: Mapping[str, Any]
     ) -> None:
-        if not self.rank:
+        if not rank():
             write_page(self.out / "report.html", title, lead, sections, settings)
             self.show(f"Report: {self.out / 'report.html'}")

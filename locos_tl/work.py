@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from locos_tl.errors import ModelError, warn
+from locos_tl.errors import ModelError, first_few, warn
 from locos_tl.journal import Journal
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import sharing_order
@@ -36,6 +36,11 @@ def ranks() -> Any:
     )
     # Ranks meet once a stage, and one of them can be hours ahead.
     return PartialState(cpu=cpu, timeout=timedelta(days=2))
+
+
+def rank() -> int:
+    """This process's index under a launcher, or else 0."""
+    return ranks().process_index if ranks() else 0
 
 
 @dataclass(frozen=True)
@@ -136,8 +141,7 @@ def report_out_of_memory(labels: Sequence[str], total: int) -> list[str]:
         return []
     note = (
         f"Out of memory on {len(labels)} of {total} trials, even alone and in small chunks: "
-        f"{', '.join(labels[:20])}{', …' * (len(labels) > 20)}. "
-        "Shorten them, or use bfloat16 or a device_map."
+        f"{first_few(labels)}. Shorten them, or use bfloat16 or a device_map."
     )
     if len(labels) == total:
         raise ModelError(note)

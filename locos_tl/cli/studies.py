@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from locos_tl.cli import options
 from locos_tl.cli.common import app, command, launched, running, say, show
+from locos_tl.errors import first_few
 
 _PANEL = "Other studies"
 sudoku = typer.Typer(
@@ -57,11 +58,11 @@ def train(
     """Train a model on solver traces."""
     with running(quiet) as progress:
         from locos_tl import sudoku
-        from locos_tl.work import ranks
+        from locos_tl.work import rank
 
         sizes = {"size": size, "steps": steps, "batch_size": batch_size}
         sudoku.train(out, preset=preset, seed=seed, device=device, progress=progress, **sizes)
-        if not (ranks() and ranks().process_index):
+        if not rank():
             show(f"Model: {out}")
 
 
@@ -89,7 +90,7 @@ def solve(
         ]
         say(
             f"Solved {len(grids) - len(wrong)} of {len(grids)}."
-            + f" Wrong: {', '.join(wrong[:20])}{', …' * (len(wrong) > 20)}." * bool(wrong)
+            + f" Wrong: {first_few(wrong)}." * bool(wrong)
         )
 
 

@@ -68,7 +68,7 @@ def _registered() -> str:
             and not torch.is_grad_enabled()
         ):
             return _after_prefix(q, k, v, options.get("scaling")), None
-        # Given a mask, as after a shared prefix, the CPU kernel computes masked cells too. So
+        # Given a mask, as for a window or padding, the CPU kernel computes masked cells too. So
         # each block of queries is shown only the keys up to its end, grouped and not copied.
         blocks, end = [], k.shape[2] - q.shape[2]
         for rows, allowed in zip(q.split(_BLOCK, 2), mask.split(_BLOCK, 2), strict=True):

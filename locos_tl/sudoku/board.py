@@ -78,6 +78,11 @@ class Board:
         return made.cumsum(1, dtype=torch.uint8) > 0
 
     @property
+    def shared_units(self) -> Float[Tensor, "cell cell"]:
+        """How many units each pair of cells has in common."""
+        return self.units.float().T @ self.units.float()
+
+    @property
     def cell_names(self) -> list[str]:
         return [f"r{row}c{column}" for row in range(self.size) for column in range(self.size)]
 

@@ -113,20 +113,13 @@ def analyse_heads(model: Any, *, n: int = 1000, seed: int = 0) -> HeadRoles:
         torch.arange(board.n_placements) // board.size,
         torch.arange(board.n_placements) % board.size,
     )
-    peers = (board.units.float().T @ board.units.float() > 0)[cell][:, cell] & (
-        cell[:, None] != cell
-    )
+    peers = (board.shared_units > 0)[cell][:, cell] & (cell[:, None] != cell)
     same, directions = digit[:, None] == digit, placement_directions(net, board)
     illegal = ~board.position(others.placed(others.solving)).candidates
 
     def illegal_by_cell(hooks: Any) -> Float[Tensor, " cell"]:
-        chances = others.read(model, [], others.solving, hooks)["logits"].softmax(-1)
-        return (
-            (chances[:, : board.n_placements] * illegal)
-            .mean(0)
-            .unflatten(0, (-1, board.size))
-            .sum(-1)
-        )
+        by_placement = (others.chances(model, hooks) * illegal).mean(0)
+        return by_placement.unflatten(0, (-1, board.size)).sum(-1)
 
     before, rows = illegal_by_cell(()), []
     for layer, head in product(range(net.n_layers), range(net.n_heads)):

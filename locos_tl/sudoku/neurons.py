@@ -87,13 +87,7 @@ def find_neurons(model: Any, *, margin: float = 3.0, n: int = 1000, seed: int = 
     margins, means = selectivity(seen[name], counts, 1), seen[name].mean(0)
     writes = W_out.float().cpu() @ placement_directions(net, board).T
     _, singles = naked_singles(board, others.placed(others.solving))
-
-    def chances(hooks: Any) -> Float[Tensor, "state placement"]:
-        return others.read(model, [], others.solving, hooks)["logits"].softmax(-1)[
-            :, : board.n_placements
-        ]
-
-    before, rows = chances(()), []
+    before, rows = others.chances(model), []
     for cell in (margins > margin).any(-1).nonzero()[:, 0].tolist():
         neurons = (margins[cell] > margin).nonzero()[:, 0].tolist()
         inside, single = (
@@ -103,7 +97,7 @@ def find_neurons(model: Any, *, margin: float = 3.0, n: int = 1000, seed: int = 
         logits = ((seen[name][single] - means) / seen[FINAL_SCALE][single]).mean(0)[
             neurons
         ] @ writes[neurons]
-        drop = before - chances(ablate_neurons(name, neurons, means))
+        drop = before - others.chances(model, ablate_neurons(name, neurons, means))
         effects = logits[inside], logits[~inside], drop[singles & inside], drop[singles & ~inside]
         rows.append(
             (

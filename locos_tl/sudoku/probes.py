@@ -156,7 +156,7 @@ class BoardProbes(Shown):
         board, weight = self._board, self.probes["candidates", self._checked("unit", layer)].weight
         directions = normalize(weight, dim=0).unflatten(1, (-1, board.size))
         cosines = torch.einsum("mad,mbd->ab", directions, directions) / board.size
-        shared = board.units.float().T @ board.units.float()
+        shared = board.shared_units
         rows = [(count, float(cosines[shared == count].mean())) for count in range(3)]
         return pd.DataFrame(rows, columns=["shared_units", "cosine"])
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.circuits import record
@@ -63,6 +63,11 @@ class Sample:
             seen = record(model, traces[:, :end], names, fwd_hooks=hooks)
             parts.append({name: x[wanted[:, :end]] for name, x in seen.items()})
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def chances(self, model: Any, hooks: Sequence[Hook] = ()) -> Float[Tensor, "state placement"]:
+        """Each placement's probability, wherever one is due."""
+        logits = self.read(model, [], self.solving, hooks)["logits"]
+        return logits.softmax(-1)[:, : self.board.n_placements]
 
 
 def sample(model: Any, n: int, purpose: str, seed: int) -> Sample:

@@ -50,22 +50,23 @@ class Detection(Shown):
         self._labels = torch.tensor(examples["hallucinated"].tolist())
         self._lengths = torch.tensor(examples["length"].tolist()).double()
         self._folds = folds(examples["question"].tolist(), self._labels, meta["seed"])
-        self._weights = resamples(examples["question"], meta["seed"])
-        self._frame = pd.DataFrame([self._judge(name, x.double()) for name, x in features.items()])
-        del self._weights
+        weights = resamples(examples["question"], meta["seed"])
+        self._frame = pd.DataFrame(
+            [self._judge(name, x.double(), weights) for name, x in features.items()]
+        )
 
     def _auroc(self, controlled: bool, x: Tensor, signs: Tensor, weights: Tensor) -> Tensor:
         if controlled:
             return controlled_auroc(x, self._labels, self._lengths, weights, signs)
         return raw_auroc((x - x.median()) * signs, self._labels, weights)
 
-    def _judge(self, name: str, x: Features) -> dict[str, Any]:
+    def _judge(self, name: str, x: Features, weights: Tensor) -> dict[str, Any]:
         row: dict[str, Any] = {"method": name}
         fitted = (self._fit(x), torch.ones(len(x))) if name in FITTED else None
         for prefix, controlled in (("", False), ("lc_", True)):
             scores, signs = fitted or self._choose(x, controlled)
             self.examples[name] = self.examples.get(name, scores.numpy())
-            values = self._auroc(controlled, scores, signs, self._weights)
+            values = self._auroc(controlled, scores, signs, weights)
             low, high = interval(values[1:]).tolist()
             polarity = {(1,): "higher", (-1,): "lower", (0,): "none"}.get(
                 tuple(signs.unique().tolist()), "mixed"

@@ -102,8 +102,8 @@ def encode(codec: Codec, prompt: Any, response: Any, where: str) -> tuple[list[i
     return before + after, len(after)
 
 
-def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> Diagnosis:
-    """One pass. Each layer's patterns are measured as they appear, and then let go."""
+def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str, Tensor]:
+    """`Measures`' fields, from one pass. Each layer's patterns are measured and then let go."""
     layers: list[dict[str, Tensor]] = []
 
     def look(pattern: Tensor, hook: Callable[..., Any]) -> None:
@@ -114,11 +114,11 @@ def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> Diagnosi
     with net.hooks([*((attention_hook(i, "pattern"), look) for i in range(net.n_layers)), *more]):
         whole = Plan(chunk_size=len(tokens), fuse=False)
         Stream.empty(net, whole).feed([tokens], [0], unembed=False)
-    stacked = {name: torch.stack([layer[name] for layer in layers]) for name in layers[0]}
-    return Diagnosis(**stacked, meta=net.describe() | {"tokens": len(tokens)})
+    return {name: torch.stack([layer[name] for layer in layers]) for name in layers[0]}
 
 
 def diagnose(model: Any, prompt: str, response: str) -> Diagnosis:
     """Teacher-force the response, and measure every head's pattern over the whole text."""
     net = connect(model)
-    return observe(net, encode(Codec(net), prompt, response, "The text")[0])
+    tokens, _ = encode(Codec(net), prompt, response, "The text")
+    return Diagnosis(**observe(net, tokens), meta=net.describe() | {"tokens": len(tokens)})

@@ -18,11 +18,11 @@ from locos_tl.model.text import Codec
 from locos_tl.page import Section
 from locos_tl.transport import baselines
 from locos_tl.transport.detection import Detection
-from locos_tl.transport.diagnosis import encode, observe
+from locos_tl.transport.diagnosis import diagnose, encode, observe
 from locos_tl.transport.examples import Example, read_examples, require_both_classes
 from locos_tl.work import Cell, Work, report_out_of_memory
 
-_MEASURES = ("sigma2", "conductance", "prefix_conductance", "asymmetry", "kappa", "sink_mass")
+_MEASURES = ("sigma2", "conductance", "prefix_conductance", "asymmetry", "log kappa", "sink_mass")
 _LEAD = (
     "Each response is teacher-forced, and every head's attention is measured as a transport "
     "between queries and keys. Hallucinated responses are often longer, and these measures move "
@@ -50,12 +50,8 @@ def features(net: Network, tokens: Tokens, response: int) -> dict[str, Tensor]:
     found = observe(
         net, tokens, [*hooks, *((f"blocks.{i}.hook_resid_post", hidden) for i in layers)]
     )
-    grids = {
-        "log kappa" if x == "kappa" else x: found.kappa.log()
-        if x == "kappa"
-        else getattr(found, x).double()
-        for x in _MEASURES
-    }
+    found["log kappa"] = found["kappa"].log()
+    grids = {name: found[name].double() for name in _MEASURES}
     ours = {}
     for name, grid in grids.items():
         ours[f"{name}, mean"], ours[f"{name}, sd"] = grid.mean()[None], grid.std(correction=0)[None]
@@ -144,17 +140,17 @@ def run_job(
     }
     folder = launch.folder(settings, ["transport.csv", "examples.csv"])
     net = connect(launch.load(model, revision, dtype))
-    texts = _encoded(net, examples)
-    with folder.claimed({"weights": net.describe()["fingerprint"]}):
+    texts, about = _encoded(net, examples), net.describe()
+    with folder.claimed({"weights": about["fingerprint"]}):
         result = _detect(net, examples, texts, seed, launch.work(folder))
         launch.keep("transport.csv", result.to_frame())
         launch.keep("examples.csv", result.examples)
         launch.show(result)
-        index = min(range(len(texts)), key=lambda i: len(texts[i][0]))
-        one = observe(net, texts[index][0])
+        shortest = examples[min(range(len(texts)), key=lambda i: len(texts[i][0]))]
+        one = diagnose(net.model, shortest.prompt, shortest.response)
         ranked = one.scores("prefix_conductance")._ranking()
         heads = [ranked[-1], ranked[len(ranked) // 2], ranked[0]]
-        text = f"The shortest text: {examples[index].prompt} {examples[index].response}"
+        text = f"The shortest text: {shortest.prompt} {shortest.response}"
         sections = [
             Section("Detection", [result, result.plot()]),
             Section(
@@ -169,6 +165,4 @@ def run_job(
                 ],
             ),
         ]
-        launch.report(
-            f"Attention as transport in {model}", _LEAD, sections, settings | net.describe()
-        )
+        launch.report(f"Attention as transport in {model}", _LEAD, sections, settings | about)
