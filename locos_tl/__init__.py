@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from locos_tl._version import __version__ as __version__
+from locos_tl.io.versions import __version__ as __version__
 
 if TYPE_CHECKING:
     from locos_tl.heads import Head

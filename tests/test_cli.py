@@ -11,9 +11,9 @@ from cases import assert_close, ending, write_nolima
 from filelock import FileLock
 
 import locos_tl as lt
-from locos_tl import launch
 from locos_tl.model.network import Network
 from locos_tl.retrieval.job import stages
+from locos_tl.runs import launch
 
 METHODS = ["attention", "dla", "headkv", "locos", "locos_logit", "wu"]
 SAMPLE_RUN = Path(__file__).parent / "samples" / "run_v1"

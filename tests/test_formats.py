@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import locos_tl as lt
-from locos_tl.reading import tables
+from locos_tl.io import tables
 
 ROWS = [
     {

@@ -9,11 +9,12 @@ import locos_tl as lt
 
 PACKAGE = Path(lt.__file__).parent
 LEVELS = [  # a module may import from its own folder and from the levels before its own
-    {"_version", "errors"},
-    {"maths", "files", "display", "heads", "journal"},
-    {"model", "plots", "reading", "page", "run_folder", "tensor_files"},
-    {"scores", "work", "circuits"},
-    {"launch"},
+    {"errors"},
+    {"maths", "heads"},
+    {"io", "plots"},
+    {"model"},
+    {"scores", "circuits"},
+    {"runs"},
     {"retrieval", "transport", "sudoku"},
     {"cli"},
     {"__init__", "__main__"},

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 DIES = """
 import os, signal, sys
 from locos_tl.cli.main import main
-from locos_tl.journal import Journal
+from locos_tl.runs.journal import Journal
 append, saved = Journal.append, []
 def dying(self, stage, results):
     append(self, stage, results)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import locos_tl as lt
-from locos_tl import files
+from locos_tl.io import files
 
 ROW = {"prompt": "Ana’s café is red. It is", "needle": "Ana’s café is red.", "answer": "red"}
 TEXT = st.text(st.characters(codec="utf-8"), min_size=1).filter(str.strip)

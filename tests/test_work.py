@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import locos_tl as lt
-from locos_tl.journal import Journal
 from locos_tl.model.decode import Limits
 from locos_tl.model.network import Network
 from locos_tl.model.stream import Plan, Stream
 from locos_tl.retrieval.causal.ablation_study import Design, study
 from locos_tl.retrieval.score.scoring import score
-from locos_tl.work import Work
+from locos_tl.runs.journal import Journal
+from locos_tl.runs.runner import Work
 
 ALONE = Work(Plan(batch_size=1, chunk_size=1024, fuse=False, share=False))
 PLANS = st.builds(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
-    from locos_tl.launch import Launch
+    from locos_tl.runs.launch import Launch
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -58,8 +58,8 @@ def running(quiet: bool) -> Iterator[bool]:
 def launched(out: Path, options: dict[str, Any]) -> Iterator["Launch"]:
     """Takes the options that say how to run out of `options`, and leaves those that say what."""
     with running(options.pop("quiet")) as progress:
-        from locos_tl.launch import Launch
         from locos_tl.model.stream import Plan
+        from locos_tl.runs.launch import Launch
 
         plan = Plan(options.pop("batch_size", None), options.pop("chunk_size", None))
         devices = options.pop("device"), options.pop("device_map", None)

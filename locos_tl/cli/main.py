@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from locos_tl._version import __version__
 from locos_tl.cli import retrieval, studies  # noqa: F401 (they register their subcommands)
 from locos_tl.cli.common import app, say
+from locos_tl.io.versions import __version__
 
 
 @app.callback(invoke_without_command=True)
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(error, "format_message"):  # a usage error, from whichever click typer has
             say(f"Error: {error.format_message()} See --help.")
             return 2
-        from locos_tl.work import out_of_memory
+        from locos_tl.runs.runner import out_of_memory
 
         if not out_of_memory(error):
             raise

@@ -38,7 +38,7 @@ def transport(
 ) -> None:
     """Test whether attention's transport measures detect hallucinations, with length controlled."""
     with launched(out, shared) as launch:
-        from locos_tl.launch import DEFAULT_MODEL
+        from locos_tl.runs.launch import DEFAULT_MODEL
         from locos_tl.transport.evaluation import run_job
 
         run_job(launch, file, shared.pop("model") or DEFAULT_MODEL, n=n, seed=seed, **shared)
@@ -58,7 +58,7 @@ def train(
     """Train a model on solver traces."""
     with running(quiet) as progress:
         from locos_tl import sudoku
-        from locos_tl.work import rank
+        from locos_tl.runs.runner import rank
 
         sizes = {"size": size, "steps": steps, "batch_size": batch_size}
         sudoku.train(out, preset=preset, seed=seed, device=device, progress=progress, **sizes)

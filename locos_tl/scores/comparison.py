@@ -6,8 +6,8 @@ from itertools import combinations
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, one_of, warn
+from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import spearman
 from locos_tl.plots import figures
 from locos_tl.scores.head_scores import HeadScores

@@ -7,9 +7,16 @@ from typing import Any
 import torch
 
 from locos_tl.errors import InputError, first_line, one_of, whole_number
-from locos_tl.files import PathLike, parse_json, read_text, require_version, write_csv, write_text
+from locos_tl.io.files import (
+    PathLike,
+    parse_json,
+    read_text,
+    require_version,
+    write_csv,
+    write_text,
+)
+from locos_tl.io.tables import looks_like_json
 from locos_tl.maths.statistics import bootstrap_interval
-from locos_tl.reading.tables import looks_like_json
 from locos_tl.scores import reading, writing
 from locos_tl.scores.head_scores import HeadScores
 

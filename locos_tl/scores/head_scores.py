@@ -11,10 +11,10 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, first_line, one_of, warn, whole_number
-from locos_tl.files import PathLike
 from locos_tl.heads import Head, HeadLike, KVGroup, as_head
+from locos_tl.io.display import Shown, Summary
+from locos_tl.io.files import PathLike
 from locos_tl.maths.contribution import pool
 from locos_tl.maths.statistics import bootstrap_interval, ranking, split_half_overlap
 from locos_tl.plots import figures

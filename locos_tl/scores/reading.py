@@ -10,9 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from locos_tl.errors import InputError, warn
-from locos_tl.files import parse_json, read_text
 from locos_tl.heads import Head, as_head
-from locos_tl.reading.tables import text_rows
+from locos_tl.io.files import parse_json, read_text
+from locos_tl.io.tables import text_rows
 
 DUO_FILE = "full_attention_heads.tsv"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)

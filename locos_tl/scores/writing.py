@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.errors import InputError
-from locos_tl.files import write_text
+from locos_tl.io.files import write_text
 from locos_tl.scores.reading import DUO_FILE, duo_config
 
 Grid = Float[Tensor, "layer head"]

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from locos_tl.run_folder import require_same
+from locos_tl.io.tensors import read_tensors, write_tensors
+from locos_tl.runs.folder import require_same
 from locos_tl.sudoku.presets import Recipe
-from locos_tl.tensor_files import read_tensors, write_tensors
 
 _FORMAT, _VERSION = "locos_tl.sudoku_checkpoint", 1
 Log = list[dict[str, float]]  # a row a round: step, loss, dropped

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from locos_tl.circuits import ablate_neurons, record
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import one_of
 from locos_tl.heads import Head
+from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
 from locos_tl.model.network import Network, attention_hook
 from locos_tl.plots.boards import boards

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.model.check import connect
 from locos_tl.plots import figures

@@ -10,8 +10,8 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.circuits import ablate_neurons, selectivity
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError
+from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import Board

@@ -9,8 +9,8 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.circuits import patch_directions, record
-from locos_tl.display import Shown, Summary, with_interval
 from locos_tl.errors import InputError
+from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from locos_tl.circuits.probes import Probe, fit_probe
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, one_of, whole_number
+from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.model.check import connect
 from locos_tl.model.loading import load

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from locos_tl.errors import InputError, excerpt, whole_number
-from locos_tl.files import PathLike, read_text
+from locos_tl.io.files import PathLike, read_text
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
 from locos_tl.sudoku.generator import dig, stream
 from locos_tl.sudoku.solver import search, write_traces

@@ -11,9 +11,9 @@ from jaxtyping import Int
 from scipy.stats import binomtest
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError
-from locos_tl.files import PathLike, parse_json, read_text, require_version
+from locos_tl.io.display import Shown, Summary
+from locos_tl.io.files import PathLike, parse_json, read_text, require_version
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.model.check import connect
 from locos_tl.model.loading import load

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from locos_tl.errors import whole_number
-from locos_tl.launch import Launch
 from locos_tl.model.check import connect
-from locos_tl.page import Section
 from locos_tl.plots import figures
+from locos_tl.runs.launch import Launch
+from locos_tl.runs.report import Section
 from locos_tl.sudoku.heads import analyse_heads
 from locos_tl.sudoku.lens import logit_lens
 from locos_tl.sudoku.neurons import find_neurons

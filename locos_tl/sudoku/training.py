@@ -12,15 +12,15 @@ from torch.nn.functional import cross_entropy, pad
 from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, ModelError
-from locos_tl.files import PathLike, write_csv
+from locos_tl.io.files import PathLike, write_csv
 from locos_tl.model.loading import best_device, load
 from locos_tl.model.scratch import save_model
+from locos_tl.runs.runner import ranks
 from locos_tl.sudoku.board import Board, board_of
 from locos_tl.sudoku.checkpoint import restore, save_checkpoint
 from locos_tl.sudoku.generator import stream, training_traces
 from locos_tl.sudoku.muon import Muon
 from locos_tl.sudoku.presets import Recipe, recipe_for
-from locos_tl.work import ranks
 
 ROUND = 50  # steps from one batch of new puzzles, and one checkpoint, to the next
 

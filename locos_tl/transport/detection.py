@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary, with_interval
+from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import interval
 from locos_tl.plots import figures
 from locos_tl.transport.auroc import controlled_auroc, length_bins, raw_auroc, resamples

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from locos_tl.errors import whole_number
-from locos_tl.launch import Launch
 from locos_tl.model.check import connect
 from locos_tl.model.network import Network, attention_hook
 from locos_tl.model.stream import Plan, Tokens, require_finite
 from locos_tl.model.text import Codec
-from locos_tl.page import Section
+from locos_tl.runs.launch import Launch
+from locos_tl.runs.report import Section
+from locos_tl.runs.runner import Cell, Work, report_out_of_memory
 from locos_tl.transport import baselines
 from locos_tl.transport.detection import Detection
 from locos_tl.transport.diagnosis import diagnose, encode, observe
 from locos_tl.transport.examples import Example, read_examples, require_both_classes
-from locos_tl.work import Cell, Work, report_out_of_memory
 
 _MEASURES = ("sigma2", "conductance", "prefix_conductance", "asymmetry", "log kappa", "sink_mass")
 _LEAD = (

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from locos_tl.errors import InputError, whole_number
-from locos_tl.reading.fields import GROUNDED, Fields, as_text, asked, required, text_of
-from locos_tl.reading.sources import open_rows
+from locos_tl.io.fields import GROUNDED, Fields, as_text, asked, required, text_of
+from locos_tl.io.sources import open_rows
 
 FOLDS = 5
 _LABEL_FIELDS = ("hallucinated", "hallucination", "label")

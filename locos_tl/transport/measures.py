@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, first_line
+from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.cuts import prefix_landscape, sweep
 from locos_tl.maths.spectra import SMALL, inverse_root, second_pair, transport_operator
 

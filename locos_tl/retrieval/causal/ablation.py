@@ -18,7 +18,7 @@ from locos_tl.model.network import Hook, Network
 from locos_tl.model.stream import Plan
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.trials import Trial
-from locos_tl.work import Cell, Work
+from locos_tl.runs.runner import Cell, Work
 
 MODES = ("mean", "zero")
 Calibration = Sequence[Trial | str]

@@ -20,8 +20,8 @@ from locos_tl.retrieval.causal.curve import AblationCurve
 from locos_tl.retrieval.causal.sweep import sweep_table
 from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.trials import Trial, Trials, digest, some_trials, ties
+from locos_tl.runs.runner import Work
 from locos_tl.scores.head_scores import HeadScores
-from locos_tl.work import Work
 
 DEFAULT_K = (0, 5, 10, 20)
 Rankings = HeadScores | Mapping[str, HeadScores | Sequence[HeadLike]]

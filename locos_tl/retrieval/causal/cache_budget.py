@@ -11,9 +11,9 @@ import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
-from locos_tl.display import Shown, Summary, with_interval
 from locos_tl.errors import InputError, whole_number
 from locos_tl.heads import Head
+from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.model.check import connect, require_window
 from locos_tl.model.decode import Limits
@@ -26,8 +26,8 @@ from locos_tl.retrieval.causal.ablation_study import leak, named, require_same_m
 from locos_tl.retrieval.causal.sweep import sweep_table
 from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.trials import Trial, digest, some_trials
+from locos_tl.runs.runner import Work
 from locos_tl.scores.head_scores import HeadScores
-from locos_tl.work import Work
 
 KEEP = (0.0, 0.1, 0.25, 0.5, 0.75, 1.0)
 SINK, RECENT = 4, 32

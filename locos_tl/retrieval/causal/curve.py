@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
-from locos_tl.display import Shown, Summary, with_interval
 from locos_tl.errors import one_of
+from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.plots import figures
 

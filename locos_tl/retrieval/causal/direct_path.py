@@ -9,8 +9,8 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary
 from locos_tl.heads import Head
+from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import interval, resampled_means, spearman
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
@@ -21,8 +21,8 @@ from locos_tl.retrieval.causal import effects
 from locos_tl.retrieval.data.trials import Trial
 from locos_tl.retrieval.score import detectors
 from locos_tl.retrieval.score.scoring import Scores, score
+from locos_tl.runs.runner import Work
 from locos_tl.scores.comparison import compare
-from locos_tl.work import Work
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
 

@@ -11,8 +11,8 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import one_of, warn, whole_number
+from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import interval, resampled_means
 from locos_tl.model.check import connect
 from locos_tl.model.network import Network
@@ -24,8 +24,8 @@ from locos_tl.plots import figures
 from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
 from locos_tl.retrieval.data.trials import Trial, Trials, some_trials
 from locos_tl.retrieval.score.scoring import provenance, trial_record
+from locos_tl.runs.runner import Cell, Work, report_out_of_memory
 from locos_tl.scores.head_scores import HeadScores
-from locos_tl.work import Cell, Work, report_out_of_memory
 
 POSITIONS = ("answer", "all")
 Records = list[dict[str, Any]]

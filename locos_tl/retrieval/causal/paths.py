@@ -9,9 +9,9 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import whole_number
 from locos_tl.heads import Head, HeadLike, as_head
+from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.contribution import pool
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.model.check import connect
@@ -26,7 +26,7 @@ from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.trials import Trial, require_needles, some_trials
 from locos_tl.retrieval.score.answering import Answerer
 from locos_tl.retrieval.score.detectors import Capture
-from locos_tl.work import Cell, Work, report_out_of_memory
+from locos_tl.runs.runner import Cell, Work, report_out_of_memory
 
 Receiver = tuple[str, int, int | None]  # "z" or "mlp", the layer, the head
 

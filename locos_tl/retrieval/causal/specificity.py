@@ -10,8 +10,8 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary, with_interval
 from locos_tl.errors import InputError, one_of
+from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import interval, resampled_means
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
@@ -26,7 +26,7 @@ from locos_tl.retrieval.data import side_tasks
 from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.tasks import make_trials
 from locos_tl.retrieval.data.trials import Trial, Trials, some_trials
-from locos_tl.work import Work
+from locos_tl.runs.runner import Work
 
 RETRIEVAL = "retrieval"
 _SHORT_REPLY = 6  # tokens: a model that rambles on may name the answer by chance

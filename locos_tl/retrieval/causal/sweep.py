@@ -15,7 +15,7 @@ from locos_tl.model.stream import Plan, Stream
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.matching import rouge_l
 from locos_tl.retrieval.data.prompts import Prompt
-from locos_tl.work import Cell, Work, report_out_of_memory
+from locos_tl.runs.runner import Cell, Work, report_out_of_memory
 
 Conditions = Mapping[str, Sequence[Sequence[Head]]]  # a name → the heads ablated in each trial
 

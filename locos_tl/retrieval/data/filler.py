@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from locos_tl.errors import InputError
-from locos_tl.files import PathLike, read_text
+from locos_tl.io.files import PathLike, read_text
 
 _PARTS = {
     "someone": (

@@ -6,7 +6,7 @@ from itertools import islice, product
 from typing import Any
 
 from locos_tl.errors import InputError, one_of, whole_number
-from locos_tl.files import PathLike
+from locos_tl.io.files import PathLike
 from locos_tl.model.network import Network
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data import filler

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from locos_tl.errors import InputError, one_of, warn, whole_number
-from locos_tl.files import PathLike
+from locos_tl.io import hub
+from locos_tl.io.files import PathLike
+from locos_tl.io.sources import open_rows
+from locos_tl.io.tables import Row
 from locos_tl.model.network import Network
 from locos_tl.model.text import Codec
-from locos_tl.reading import hub
-from locos_tl.reading.sources import open_rows
-from locos_tl.reading.tables import Row
 from locos_tl.retrieval.data import filler
 from locos_tl.retrieval.data.haystack import Haystack, Needle, check_grid
 from locos_tl.retrieval.data.trial_formats import FORMATS, Format

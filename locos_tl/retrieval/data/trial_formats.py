@@ -7,7 +7,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from locos_tl.errors import InputError
-from locos_tl.reading.fields import (
+from locos_tl.io.fields import (
     GROUNDED,
     Fields,
     Grounded,
@@ -17,7 +17,7 @@ from locos_tl.reading.fields import (
     required,
     text_of,
 )
-from locos_tl.reading.tables import Written, listed
+from locos_tl.io.tables import Written, listed
 from locos_tl.retrieval.data.haystack import Needle
 from locos_tl.retrieval.data.matching import find_answer
 from locos_tl.retrieval.data.trials import FORMAT_VERSION, Trial

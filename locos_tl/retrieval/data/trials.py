@@ -11,9 +11,9 @@ from typing import Any, overload
 
 import pandas as pd
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, excerpt
-from locos_tl.files import PathLike, write_text
+from locos_tl.io.display import Shown, Summary
+from locos_tl.io.files import PathLike, write_text
 from locos_tl.model.network import Network
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.matching import Span, find_needle

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from locos_tl.errors import InputError
-from locos_tl.files import read_text
+from locos_tl.io.files import read_text
 from locos_tl.model.check import connect
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data import tasks

@@ -7,7 +7,6 @@ from typing import Any
 
 from locos_tl.errors import one_of
 from locos_tl.heads import as_head
-from locos_tl.launch import DEFAULT_MODEL, Launch
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.network import Network
@@ -20,7 +19,8 @@ from locos_tl.retrieval.job.stages import STAGES, Run, describe_scores
 from locos_tl.retrieval.score import detectors
 from locos_tl.retrieval.score.lens import TunedLens
 from locos_tl.retrieval.score.scoring import Scores
-from locos_tl.run_folder import RunFolder
+from locos_tl.runs.folder import RunFolder
+from locos_tl.runs.launch import DEFAULT_MODEL, Launch
 from locos_tl.scores.convert import load_several
 
 _PAPER_K = (0, 1, 5, 10, 20, 50, 100)

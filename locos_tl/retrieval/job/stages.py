@@ -9,11 +9,9 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from locos_tl.launch import Launch
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.intervene import Replacement
-from locos_tl.page import Section
 from locos_tl.retrieval.causal import cache_budget, direct_path, patching, paths
 from locos_tl.retrieval.causal.ablation import calibrate
 from locos_tl.retrieval.causal.ablation_study import Design, study
@@ -23,9 +21,11 @@ from locos_tl.retrieval.job.inputs import TRANSFER
 from locos_tl.retrieval.job.settings import Settings
 from locos_tl.retrieval.score.attribution import attribute
 from locos_tl.retrieval.score.scoring import Scores, score
+from locos_tl.runs.launch import Launch
+from locos_tl.runs.report import Section
+from locos_tl.runs.runner import Work, out_of_memory
 from locos_tl.scores.comparison import compare
 from locos_tl.scores.head_scores import HeadScores
-from locos_tl.work import Work, out_of_memory
 
 _PAPER_CALIBRATION = 50  # prompts
 

@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, excerpt, whole_number
 from locos_tl.heads import Head, HeadLike, as_heads, head_mask
+from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.stream import Plan

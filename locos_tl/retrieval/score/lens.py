@@ -15,7 +15,8 @@ from torch.nn.functional import kl_div
 from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, first_line, whole_number
-from locos_tl.files import PathLike, read_text
+from locos_tl.io.files import PathLike, read_text
+from locos_tl.io.tensors import read_tensors, write_tensors
 from locos_tl.maths.contribution import spatial_contrast
 from locos_tl.maths.statistics import seeded
 from locos_tl.model.check import connect
@@ -23,7 +24,6 @@ from locos_tl.model.network import Network
 from locos_tl.model.stream import Plan, Stream
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.score.detectors import Capture, PerStep
-from locos_tl.tensor_files import read_tensors, write_tensors
 
 _FORMAT, _VERSION = "locos_tl.tuned_lens", 1
 _WINDOW, _BATCH = 128, 64  # tokens read at a time, and tokens in a training step

@@ -10,9 +10,9 @@ import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
-from locos_tl._version import library_versions
-from locos_tl.display import Shown, Summary
 from locos_tl.errors import InputError, excerpt, one_of, warn, whole_number
+from locos_tl.io.display import Shown, Summary
+from locos_tl.io.versions import library_versions
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.network import Network
@@ -23,8 +23,8 @@ from locos_tl.retrieval.data.prompts import Prompt, tokenise
 from locos_tl.retrieval.data.trials import Trial, require_needles, some_trials, ties
 from locos_tl.retrieval.score import detectors
 from locos_tl.retrieval.score.answering import Answerer
+from locos_tl.runs.runner import Cell, Work, report_out_of_memory
 from locos_tl.scores.head_scores import HeadScores
-from locos_tl.work import Cell, Work, report_out_of_memory
 
 _FEW = 10
 _warned_of_processing: WeakSet[Any] = WeakSet()

@@ -11,8 +11,8 @@ from markupsafe import Markup, escape
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
-from locos_tl._version import library_versions
-from locos_tl.files import PathLike, write_text
+from locos_tl.io.files import PathLike, write_text
+from locos_tl.io.versions import library_versions
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def write_page(
     ]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["html"] = _html
-    template = files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
+    template = files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8")
     page = environment.from_string(template).render(
         title=title,
         lead=lead,

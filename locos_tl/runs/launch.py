@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from locos_tl.errors import InputError
-from locos_tl.files import write_csv
+from locos_tl.io.files import write_csv
 from locos_tl.model.loading import load
 from locos_tl.model.stream import Plan
-from locos_tl.page import Section, write_page
-from locos_tl.run_folder import RunFolder
-from locos_tl.work import Work, rank, ranks
+from locos_tl.runs.folder import RunFolder
+from locos_tl.runs.report import Section, write_page
+from locos_tl.runs.runner import Work, rank, ranks
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

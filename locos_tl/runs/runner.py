@@ -12,10 +12,10 @@ import torch
 from tqdm.auto import tqdm
 
 from locos_tl.errors import ModelError, first_few, warn
-from locos_tl.journal import Journal
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import sharing_order
 from locos_tl.model.stream import Plan, Tokens
+from locos_tl.runs.journal import Journal
 
 Cell = tuple[int, str]  # a trial's index, and which of its results
 Compute = Callable[[list[Cell], Plan], Iterator[dict[Cell, Any]]]

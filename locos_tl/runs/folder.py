@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from locos_tl.errors import InputError
-from locos_tl.files import parse_json, read_text, require_version, write_text
-from locos_tl.journal import Journal
+from locos_tl.io.files import parse_json, read_text, require_version, write_text
+from locos_tl.runs.journal import Journal
 
 _FORMAT, _VERSION = "locos_tl.run", 1
 

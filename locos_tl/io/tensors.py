@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from locos_tl.errors import InputError, first_line
-from locos_tl.files import PathLike, parse_json, require_version, write_bytes
+from locos_tl.io.files import PathLike, parse_json, require_version, write_bytes
 
 
 def write_tensors(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from locos_tl.errors import InputError
-from locos_tl.files import parse_json
+from locos_tl.io.files import parse_json
 
 MAX_LINE = 2**27  # characters; a prompt of ten million tokens is a third of it
 _DELIMITERS = ",;\t|"

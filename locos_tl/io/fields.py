@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from locos_tl.errors import InputError
-from locos_tl.reading.tables import Written, listed
+from locos_tl.io.tables import Written, listed
 
 Fields = Mapping[str, Any]
 

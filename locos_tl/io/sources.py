@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from locos_tl.errors import InputError
-from locos_tl.files import read_text
-from locos_tl.reading import hub
-from locos_tl.reading.tables import Row, object_rows, text_rows
+from locos_tl.io import hub
+from locos_tl.io.files import read_text
+from locos_tl.io.tables import Row, object_rows, text_rows
 
 
 class Opened(NamedTuple):

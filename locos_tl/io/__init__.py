@@ -1,0 +1,1 @@
+"""Files, tables and terminals: how data comes in and how results go out."""

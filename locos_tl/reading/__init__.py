@@ -1,1 +1,0 @@
-"""Rows from users' files, tables and data sets, whatever they are rows of."""
