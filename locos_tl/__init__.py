@@ -7,20 +7,22 @@ from locos_tl.io.versions import __version__ as __version__
 
 if TYPE_CHECKING:
     from locos_tl.heads import Head
-    from locos_tl.model.capture import phi_from_cache
+    from locos_tl.model.from_cache import phi_from_cache
     from locos_tl.model.loading import load
     from locos_tl.retrieval.causal.ablation import ablate
-    from locos_tl.retrieval.causal.ablation_study import ablation_curve
+    from locos_tl.retrieval.causal.ablation_curve import ablation_curve
     from locos_tl.retrieval.causal.cache_budget import cache_curve
     from locos_tl.retrieval.causal.direct_path import direct_path_check
-    from locos_tl.retrieval.causal.patching import patch_heads, patch_residual
+    from locos_tl.retrieval.causal.head_patching import patch_heads
     from locos_tl.retrieval.causal.paths import patch_paths
+    from locos_tl.retrieval.causal.residual_patching import patch_residual
     from locos_tl.retrieval.causal.specificity import specificity
     from locos_tl.retrieval.data.tasks import make_trials
+    from locos_tl.retrieval.data.trial import Trial
     from locos_tl.retrieval.data.trial_files import read_trials
-    from locos_tl.retrieval.data.trials import Trial, Trials
+    from locos_tl.retrieval.data.trials import Trials
     from locos_tl.retrieval.score.attribution import attribute
-    from locos_tl.retrieval.score.detectors import Capture
+    from locos_tl.retrieval.score.capture import Capture
     from locos_tl.retrieval.score.lens import TunedLens
     from locos_tl.retrieval.score.scoring import score_heads
     from locos_tl.scores.comparison import compare
@@ -52,24 +54,24 @@ __all__ = [
 
 # Importing torch takes seconds, which `locos-tl --help` should not wait for.
 _HOMES = {
-    "Capture": "retrieval.score.detectors",
+    "Capture": "retrieval.score.capture",
     "Head": "heads",
     "HeadScores": "scores.head_scores",
-    "Trial": "retrieval.data.trials",
+    "Trial": "retrieval.data.trial",
     "Trials": "retrieval.data.trials",
     "TunedLens": "retrieval.score.lens",
     "ablate": "retrieval.causal.ablation",
-    "ablation_curve": "retrieval.causal.ablation_study",
+    "ablation_curve": "retrieval.causal.ablation_curve",
     "attribute": "retrieval.score.attribution",
     "cache_curve": "retrieval.causal.cache_budget",
     "compare": "scores.comparison",
     "direct_path_check": "retrieval.causal.direct_path",
     "load": "model.loading",
     "make_trials": "retrieval.data.tasks",
-    "patch_heads": "retrieval.causal.patching",
+    "patch_heads": "retrieval.causal.head_patching",
     "patch_paths": "retrieval.causal.paths",
-    "patch_residual": "retrieval.causal.patching",
-    "phi_from_cache": "model.capture",
+    "patch_residual": "retrieval.causal.residual_patching",
+    "phi_from_cache": "model.from_cache",
     "read_trials": "retrieval.data.trial_files",
     "score_heads": "retrieval.score.scoring",
     "specificity": "retrieval.causal.specificity",

@@ -1,12 +1,14 @@
 """The errors we raise on purpose. Each message names the cause and the way out."""
 
+import inspect
 import os
-import sys
 import warnings
 from collections.abc import Collection, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
+
+_NAMES_SHOWN = 20
 
 
 class InputError(ValueError):
@@ -20,9 +22,11 @@ class ModelError(ValueError):
 def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
     package = str(Path(__file__).parent) + os.sep
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, stacklevel=level)
 
 
@@ -32,21 +36,36 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> None:
         raise InputError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.")
 
 
-def whole_number(name: str, value: Any, minimum: int = 0) -> int:
-    """The value as an int, if it is a whole number of at least `minimum`."""
+def whole_number(name: str, value: Any, minimum: int = 0, maximum: int | None = None) -> int:
+    """The value as an int, if it is a whole number within the limits."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if maximum is not None and int(value) > maximum:
+        raise InputError(f"{name} must be at most {maximum:,}, not {int(value):,}.")
     return int(value)
+
+
+def checked_seed(seed: Any) -> int:
+    """The seed as an int, if PyTorch's generators take it."""
+    return whole_number("seed", seed, maximum=2**63 - 1)
 
 
 def excerpt(text: str, width: int = 60) -> str:
     """Users' text, quoted and cut to fit a one-line message."""
-    return repr(text if len(text) <= width else text[: width - 1] + "…")
+    if len(text) > width:
+        text = text[: width - 1] + "…"
+    return repr(text)
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 row`, `2,000 rows`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_few(names: Sequence[str]) -> str:
     """A list, cut to fit a one-line message."""
-    return ", ".join(names[:20]) + ", …" * (len(names) > 20)
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return f"{shown}, …" if len(names) > _NAMES_SHOWN else shown
 
 
 def first_line(error: BaseException) -> str:

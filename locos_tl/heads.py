@@ -59,7 +59,9 @@ def as_head(head: Any, shape: Sequence[int]) -> Head:
 
 def as_heads(heads: HeadLike | Iterable[HeadLike], shape: Sequence[int]) -> list[Head]:
     """One head or several, in order and without repeats."""
-    items = [heads] if isinstance(heads, str) or not isinstance(heads, Iterable) else list(heads)
+    if isinstance(heads, str) or not isinstance(heads, Iterable):
+        return [as_head(heads, shape)]
+    items = list(heads)
     if items and all(isinstance(item, Integral) for item in items):
         return [as_head(items, shape)]
     return list(dict.fromkeys(as_head(item, shape) for item in items))

@@ -5,9 +5,12 @@ import json
 import torch
 
 from locos_tl import Trial
+from locos_tl.model.internals import is_hooked
 
-MILL, ROAD = "The mill stood by the river. ", "The road was quiet. "
-ROME, CODE = "Noor was born and raised in Rome.", "The secret code of the vault is marmalade."
+MILL = "The mill stood by the river. "
+ROAD = "The road was quiet. "
+ROME = "Noor was born and raised in Rome."
+CODE = "The secret code of the vault is marmalade."
 
 # The first needle is far outside a sliding window, and the second reaches into it.
 FIT = [
@@ -38,7 +41,7 @@ def assert_close(got, want, tolerance=1e-4):
 
 
 def hooks_on(model):
-    return {name: list(p._forward_hooks) for name, p in model.hook_dict.items() if p._forward_hooks}
+    return {name: list(p.fwd_hooks) for name, p in model.hook_dict.items() if is_hooked(p)}
 
 
 NOLIMA = [

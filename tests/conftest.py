@@ -69,6 +69,13 @@ def scripted(checkpoint):
 
 
 @pytest.fixture(scope="session")
+def wordy(tmp_path_factory):
+    """A second scripted model, whose replies take odd forms."""
+    folder = tiny.save_scripted(tmp_path_factory.mktemp("wordy"), tiny.LATER_SCRIPTS)
+    return lt.load(folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
 def smol():
     return lt.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
 

@@ -187,7 +187,7 @@ class Plain:
             3,
         ):
             reply.append(token)
-        return self.tokenizer.decode(reply).partition("\n")[0].strip()
+        return self.tokenizer.decode(reply).strip().partition("\n")[0].strip()
 
     def logprob(self, trial):
         ids, (reply, _) = self.tokenizer.encode(trial.prompt), self.forced(trial)

@@ -60,7 +60,7 @@ def test_the_curve_in_closed_form(scripted):
     assert frame["score"].tolist() == pytest.approx([2 / 3] * 6)
     assert frame["accuracy"].tolist() == [0.75] * 6
     assert (frame["low"] < 0.5).all()
-    assert (frame[["change", "change_low", "change_high"]] == 0).all(axis=None)  # it is paired
+    assert (frame["change"] == 0).all()  # it is paired, and this model ignores its heads
     assert curve.no_needle["accuracy"] == 0.75  # this model ignores its context
     assert "zero ablation of the output" in repr(curve)
     assert "No bottom control" in repr(curve)

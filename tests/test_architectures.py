@@ -97,8 +97,10 @@ def test_longrope_is_refused_past_the_length_where_it_changes(tmp_path):
 @families
 def test_the_shortcuts_verify_where_they_should(models, family):
     net = connect(models(family))
-    assert net.wiring.can_skip_layers
-    assert net.wiring.can_fuse or net.inner is None or family in ("gpt2", "gpt_neox")
+    assert net.wiring.shortcuts.skip_layers
+    assert (
+        net.wiring.shortcuts.fuse_attention or net.inner is None or family in ("gpt2", "gpt_neox")
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])

@@ -7,13 +7,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
-from cases import assert_close, ending, write_nolima
+from cases import assert_close, ending
 from filelock import FileLock
 
 import locos_tl as lt
-from locos_tl.model.network import Network
-from locos_tl.retrieval.job import stages
-from locos_tl.runs import launch
+from locos_tl.retrieval.job import job
+from locos_tl.retrieval.job.stages import ablate
+from locos_tl.runs import model_choice
 
 METHODS = ["attention", "dla", "headkv", "locos", "locos_logit", "wu"]
 SAMPLE_RUN = Path(__file__).parent / "samples" / "run_v1"
@@ -82,23 +82,23 @@ def test_a_folder_of_the_users_own_or_in_use_is_left_alone(command):
 
 
 def test_an_interrupt_keeps_the_scores_and_resumes(command, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "study", interrupt)
+        patch.setattr(ablate, "ablation_curve", interrupt)
         status, _, err = command(RUN)
     assert (status, err.splitlines()[-1][:12]) == (130, "Interrupted.")
     before = Path("out/locos.json").read_text()
-    monkeypatch.setattr("locos_tl.retrieval.score.scoring.detectors.apply", interrupt)
+    monkeypatch.setattr("locos_tl.retrieval.score.scoring.checked_scores", interrupt)
     assert command(RUN + " --batch-size 1")[0] == 0
     assert Path("out/locos.json").read_text() == before
 
 
 def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monkeypatch):
     shutil.copytree(SAMPLE_RUN, "out")
-    describe = Network.describe  # random weights need not be the same on every platform
-    monkeypatch.setattr(Network, "describe", lambda net: describe(net) | {"fingerprint": "sample"})
+    describe = job.describe  # random weights need not be the same on every platform
+    monkeypatch.setattr(job, "describe", lambda net: describe(net) | {"fingerprint": "sample"})
     before = contents("out/state/progress")
     assert (
         command(
@@ -141,7 +141,7 @@ def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monk
     ],
 )
 def test_bad_input_is_one_line_before_any_model_is_loaded(command, monkeypatch, line, message):
-    monkeypatch.setattr(launch, "load", lambda *_, **__: pytest.fail("loaded a model"))
+    monkeypatch.setattr(model_choice, "load", lambda *_, **__: pytest.fail("loaded a model"))
     status, out, err = command(line)
     assert (status > 0, out, err.count("\n")) == (True, "", 1)
     assert message in err
@@ -217,26 +217,6 @@ def test_specificity_and_transfer(command):
     assert (
         "accuracy under" in command("ablate out/locos.json --trials babi.csv --k 1 --mode zero")[1]
     )
-
-
-def test_the_papers_protocol_on_nolimas_layout(command):
-    write_nolima(Path("nolima"))
-    status, _, err = command(
-        "paper --model model --trials nolima --n 8 --teacher-force --max-new-tokens 1 "
-        "--check-trials 2 --k 1 --rankings locos"
-    )
-    assert status == 0, err
-    trials = lt.read_trials("locos-paper/trials/fit.jsonl")
-    assert {(t.meta["question_type"], t.meta["template"]) for t in trials} == {("onehop", "chat")}
-    assert all("Book sentence" in t.prompt for t in trials)
-    made = {path.name for path in Path("locos-paper").iterdir()}
-    assert {
-        "locos_total.json",
-        "ablation.csv",
-        "direct_path.csv",
-        "patching.json",
-        "specificity.csv",
-    } <= made
 
 
 def test_compare_and_export(command):

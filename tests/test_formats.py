@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import locos_tl as lt
-from locos_tl.io import tables
+from locos_tl.io import rows
 
 ROWS = [
     {
@@ -85,16 +85,12 @@ def test_several_needles_spans_and_aliases_in_a_table(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (
-            table([{"p": "Он живёт в Риме. Где?", "n": "в Риме", "a": "Рим"}]).encode("cp1251"),
-            "encoding cannot be told",
-        ),
         (b"prompt,needle,answer\nIt is red, so,red,red\n", "line 2 has 4 cells under 3 headers"),
         (b'prompt,needle,answer\n"It is red,red,red\n', "line 2: .*double quote"),
         (b"prompt,needle,answer,Answer\na b,a,x,y\n", "two fields are named 'answer'"),
         (b"prompt,needle,answer\na b,,x\n", "line 2: The needle is empty"),
         (b"a b,a,x\n", "none of its first 20 lines is a header"),
-        (b"PK\3\4", "save it as CSV"),
+        (b"PK\3\4", "no .xlsx workbook"),
         (
             json.dumps(ROWS[0] | {"question": "?", "real_needle": "x"}).encode(),
             "ours and of wu: choose with format=",
@@ -116,7 +112,7 @@ def test_ways_out_of_an_ambiguity(tmp_path, monkeypatch):
     ] == lt.Trial(**row)
     with pytest.raises(ValueError, match="dtype=str"):
         lt.read_trials(pd.DataFrame([row | {"answer": 7.0}]))
-    monkeypatch.setattr(tables, "MAX_LINE", 25)
+    monkeypatch.setattr(rows, "MAX_LINE", 25)
     with pytest.raises(ValueError, match="the limit is 25"):
         lt.read_trials(tmp_path / "t", encoding="cp1251")
 

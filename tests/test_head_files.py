@@ -65,7 +65,7 @@ def test_the_authors_file(loaded):
 def test_headkv_reads_one_line_in_key_order(tmp_path):
     values = torch.arange(-2.0, 130).reshape(12, 11)
     assert lt.HeadScores(values).export(tmp_path / "h", "headkv") == [
-        "Clipped 2 negative score(s) of 132 to 0."
+        "Clipped 2 negative scores of 132 to 0."
     ]
     with (tmp_path / "h").open() as file:
         in_order = [np.mean(x) for x in json.loads(file.readline()).values()]

@@ -1,6 +1,7 @@
-"""Imports point down, and the public names are the ones that we have promised."""
+"""Imports point down, nothing is too large to read, and the manual lists the public names."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import locos_tl as lt
 
 PACKAGE = Path(lt.__file__).parent
-LEVELS = [  # a module may import from its own folder and from the levels before its own
+LEVELS = [  # a module may import from its own part, and from the levels before its own
     {"errors"},
     {"maths", "heads"},
     {"io", "plots"},
@@ -19,48 +20,78 @@ LEVELS = [  # a module may import from its own folder and from the levels before
     {"cli"},
     {"__init__", "__main__"},
 ]
-LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+RETRIEVAL_LEVELS = [{"data"}, {"score"}, {"causal", "uses"}, {"job"}]
 
 
-def imports():
-    for path in PACKAGE.rglob("*.py"):
-        owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((owner, (prefix + alias.name).split(".")) for alias in node.names)
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
 
 
-def test_imports_point_down():
-    ours = {(owner, name[1]) for owner, name in imports() if name[0] == "locos_tl"}
-    assert [(a, b) for a, b in ours if a != b and LEVEL[a] <= LEVEL[b]] == []
+TREES = {module_name(p): ast.parse(p.read_text(encoding="utf-8")) for p in PACKAGE.rglob("*.py")}
 
 
-def test_only_the_model_layer_knows_the_model_libraries():
-    assert {owner for owner, name in imports() if name[0].startswith("transformer")} == {"model"}
+def imports_of(tree):
+    """Each as the name of a module, also those inside functions."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                whole = f"{node.module}.{alias.name}"
+                is_module = whole in TREES or f"{whole}.__init__" in TREES
+                names.append(whole if is_module else node.module)
+    return [f"{name}.__init__" if f"{name}.__init__" in TREES else name for name in names]
+
+
+IMPORTS = {name: imports_of(tree) for name, tree in TREES.items()}
 
 
 @pytest.mark.parametrize(
-    ("module", "promised"),
-    [
-        (
-            lt,
-            "Capture Head HeadScores Trial Trials TunedLens ablate ablation_curve attribute "
-            "cache_curve compare direct_path_check load make_trials patch_heads patch_paths "
-            "patch_residual phi_from_cache read_trials score_heads specificity",
-        ),
-        (lt.maths, "phi spatial_contrast"),
-        (lt.circuits, "ablate_neurons fit_probe patch_directions record selectivity"),
-        (lt.transport, "diagnose evaluate lc_auroc lc_auroc_interval measure"),
-        (
-            lt.sudoku,
-            "analyse_heads evaluate find_neurons load_model logit_lens make_puzzles patch_units "
-            "probe_board read_puzzles solve trace train",
-        ),
-    ],
+    ("package", "levels"), [("locos_tl.", LEVELS), ("locos_tl.retrieval.", RETRIEVAL_LEVELS)]
 )
-def test_public_names(module, promised):
-    assert module.__all__ == promised.split()
+def test_imports_point_down(package, levels):
+    level = {part: number for number, parts in enumerate(levels) for part in parts}
+    upward = []
+    for module, imported in IMPORTS.items():
+        for other in imported:
+            if module.startswith(package) and other.startswith(package):
+                own, theirs = (x.removeprefix(package).partition(".")[0] for x in (module, other))
+                if own != theirs and level[own] <= level[theirs]:
+                    upward.append((module, other))
+    assert upward == []
+
+
+def test_there_is_no_import_cycle():
+    order = list(TopologicalSorter(IMPORTS).static_order())  # which raises on a cycle
+    assert set(TREES) <= set(order)
+
+
+def test_only_the_model_layer_knows_the_model_libraries():
+    knowing = [name for name, imported in IMPORTS.items() if "transformer" in " ".join(imported)]
+    assert {name.split(".")[1] for name in knowing} == {"model"}
+
+
+def test_there_are_at_most_four_loose_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 4
+
+
+def test_no_dataclass_or_function_takes_too_much():
+    too_large = []
+    for module, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef) and "dataclass" in ast.unparse(node.decorator_list):
+                if sum(isinstance(line, ast.AnnAssign) for line in node.body) > 16:
+                    too_large.append(f"{module}.{node.name}")
+            elif isinstance(node, ast.FunctionDef) and not module.startswith("locos_tl.cli"):
+                positional = [x for x in node.args.args if x.arg not in ("self", "cls")]
+                if len(positional) > 6:
+                    too_large.append(f"{module}.{node.name}")
+    assert too_large == []
+
+
+@pytest.mark.parametrize("module", [lt, lt.maths, lt.circuits, lt.transport, lt.sudoku])
+def test_the_reference_lists_every_public_name(module):
     assert [getattr(module, name).__name__ for name in module.__all__] == module.__all__
     reference = (PACKAGE.parent / "docs" / "reference.md").read_text(encoding="utf-8")
     assert [name for name in module.__all__ if f"`{name}" not in reference] == []

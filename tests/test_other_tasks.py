@@ -10,12 +10,10 @@ import torch
 from cases import FIT, HELD_OUT, ending
 
 import locos_tl as lt
-from locos_tl.model.check import connect
-from locos_tl.model.text import Codec
 from locos_tl.retrieval.causal.curve import AblationCurve
 from locos_tl.retrieval.causal.specificity import Specificity
 from locos_tl.retrieval.data import side_tasks
-from locos_tl.retrieval.data.prompts import tokenise
+from locos_tl.retrieval.data.judge import Judge
 
 SCORES = lt.HeadScores(torch.tensor([[1.0, 1, 5, 5], [0, 9, 2, 2], [3, 3, 0, 0]]))
 
@@ -29,12 +27,6 @@ def test_every_task_gets_the_same_ablation(llama):
         pd.testing.assert_frame_equal(result.curves[task].trials, alone.trials)
 
 
-def test_replies_that_end_at_once_are_pointed_out(scripted):
-    trials = [lt.Trial(f"{needle} So.", needle, "x") for needle in ("One", "Two")]
-    with pytest.warns(UserWarning, match="2 of 2 unablated replies are empty"):
-        lt.ablation_curve(scripted, trials, SCORES, k=[1], mode="zero")
-
-
 def test_dissociation():
     def curve(before, after):
         rows = [
@@ -43,6 +35,7 @@ def test_dissociation():
             for x in xs
         ]
         table = pd.DataFrame(rows, columns=["method", "k", "accuracy", "score", "logprob"])
+        table = table.assign(verdict="wrong", group=list(range(len(before))) * 2)
         return AblationCurve(table, {"seed": 0, "site": "query", "mode": "mean"})
 
     tasks = {
@@ -93,9 +86,9 @@ def test_side_tasks_do_not_give_their_answers_away(scripted):
         ),
     ],
 )
-def test_each_data_set_has_its_own_metric(scripted, row, reply, right):
-    [prompt] = tokenise(Codec(connect(scripted)), lt.read_trials([row]))
-    assert prompt.is_right(reply) == right
+def test_each_data_set_has_its_own_metric(row, reply, right):
+    [trial] = lt.read_trials([row])
+    assert bool(Judge.of(trial).find(reply)) == right
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])

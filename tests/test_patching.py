@@ -10,9 +10,9 @@ from cases import FIT, MILL, ROAD, assert_close, hooks_on
 import locos_tl as lt
 from locos_tl.model.check import connect
 from locos_tl.model.replay import Edit
-from locos_tl.model.stream import Plan
+from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.causal.patching import replays
+from locos_tl.retrieval.causal.pairs import replays
 from locos_tl.retrieval.data.corruption import pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Corrupting the needle")
@@ -69,7 +69,7 @@ def test_exact_patching_is_a_loop_of_hooks(models, checkpoint, family, positions
 def test_every_head_at_every_position_restores_the_clean_logits(models, family):
     net = connect(models(family))
     [pair] = pairs(Codec(net), FIT[1:2], "filler", 0)
-    clean, corrupted = replays(net, Plan(chunk_size=7), pair, pair.changed[0])
+    clean, corrupted = replays(net, Batching(chunk_size=7), pair, pair.changed[0])
     everything = [Edit(site, z) for site, z in clean.record(["z"]).items()]
     assert (clean.metric - corrupted.metric).abs().min() > 1e-3
     assert_close(corrupted.metric + corrupted.effects([everything])[0], clean.metric)

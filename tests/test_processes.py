@@ -87,7 +87,7 @@ def test_killed_twice_and_resumed(arguments, assert_like_a_plain_run, tmp_path):
     assert saved_results(tmp_path) == 3
     assert python("-c", DIES, "ablation", *arguments, tmp_path).returncode == -signal.SIGKILL
     assert saved_results(tmp_path, "ablation.*") > 0
-    assert not (tmp_path / "report.html").exists()
+    assert "Still to come: Do they matter" in (tmp_path / "report.html").read_text()
     assert main([*arguments, str(tmp_path)]) == 0
     assert_like_a_plain_run(tmp_path)
 

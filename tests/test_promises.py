@@ -13,6 +13,7 @@ import surface
 from cases import FIT, assert_close, write_nolima
 
 import locos_tl as lt
+from locos_tl.retrieval.job.configs import Asking
 
 RELEASE = Path(__file__).parent / "samples" / "release_1"
 RUN = (
@@ -62,7 +63,10 @@ def test_results_keep_their_attributes_methods_and_columns(today):
 
 def test_commands_keep_their_flags_and_defaults(today):
     for name, flags in promised("commands").items():
-        assert flags.items() <= today["commands"][name].items(), name
+        now = today["commands"][name].copy()
+        if now.get("--max-new-tokens") == "None":  # 50 still, but `paper` must know if it is given
+            now["--max-new-tokens"] = str(Asking().limits().max_new_tokens)
+        assert flags.items() <= now.items(), name
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_verdicts(scripted):
     trials = [ending("C", "no"), ending("F", "no"), ending("D", "Greek"), ending("E"), ending("A")]
     with pytest.warns(UserWarning, match="Only 1 of 5 trials"):
         table = lt.score_heads(scripted, trials, max_new_tokens=3).trials
-    assert table["verdict"].tolist() == ["wrong"] * 4 + ["correct"]
+    assert table["verdict"].tolist() == ["wrong", "cut off", "wrong", "cut off", "correct"]
     assert table["generation"].tolist()[:4] == [
         "know.",
         "nothing.",
@@ -60,7 +60,7 @@ def test_verdicts(scripted):
 
 
 def test_thinking_has_a_budget(scripted):
-    with pytest.raises(ValueError, match="1 were still thinking"):
+    with pytest.raises(ValueError, match=r"1 was still thinking.*thinking_budget"):
         lt.score_heads(scripted, [ending("D")], thinking_budget=3)
 
 
@@ -237,7 +237,7 @@ def test_attribution(scripted, plain):
 
     wrong = lt.attribute(scripted, ending("C", needle="<b>東京 café</b>"))
     assert wrong.forced
-    assert "teacher-forced, as the model said 'know.'" in repr(wrong)
+    assert "teacher-forced; the model said 'know.'" in repr(wrong)
     assert "<b>東京 café</b>" in "".join(wrong.tokens)
     assert "&lt;" in wrong._repr_html_()
     with pytest.raises(ValueError, match="step=5 is out of range"):

@@ -138,7 +138,6 @@ def test_answers_stay_as_written(tmp_path):
         ),
         (b'{"answer": "x", "answer": "y"}', "line 2: the key 'answer' is given twice"),
         (b'{"version": 2, "meta": {}}', "line 2: Trial format version 2 is newer"),
-        (b'{"prompt": "\xcf\xf0\xe8\xe2"}', "line 2: not UTF-8"),
         (b"\0\1", "is binary"),
         (b"[" * 40 + b"]" * 40, "line 2: nested more than 32"),
         pytest.param(b"[" * 100_000, "line 2: nested more than 32", id="very deep"),

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,17 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import locos_tl as lt
-from locos_tl.model.decode import Limits
 from locos_tl.model.network import Network
-from locos_tl.model.stream import Plan, Stream
-from locos_tl.retrieval.causal.ablation_study import Design, study
-from locos_tl.retrieval.score.scoring import score
+from locos_tl.model.stream import Batching, Stream
+from locos_tl.runs import runner
 from locos_tl.runs.journal import Journal
-from locos_tl.runs.runner import Work
 
-ALONE = Work(Plan(batch_size=1, chunk_size=1024, fuse=False, share=False))
-PLANS = st.builds(
-    Plan,
+ALONE = Batching(batch_size=1, chunk_size=1024, fuse=False, share=False)
+BATCHINGS = st.builds(
+    Batching,
     st.none() | st.integers(1, 4),
     st.none() | st.integers(5, 40),
     st.booleans(),
@@ -31,6 +29,12 @@ HEADS = st.lists(
 )
 SITES = st.sampled_from(["query", "output"])
 families = pytest.mark.parametrize("family", ["gemma3_text", "mistral", "gpt2"])
+
+
+def cut_up(batching, experiment, *arguments, **options):
+    """An experiment's result with the shortcuts on or off, which no option of its own decides."""
+    with patch.object(runner, "Batching", lambda *_: batching):
+        return experiment(*arguments, **options)
 
 
 def at_depth(before, after, answer="Italian"):
@@ -61,15 +65,15 @@ def steps(monkeypatch):
 
 
 @families
-def test_no_plan_or_order_changes_a_score(models, family):
+def test_no_batching_or_order_changes_a_score(models, family):
     model = models(family)
 
     @settings(max_examples=12)
-    @given(TRIALS, PLANS, st.none() | HEADS, SITES)
-    def check(trials, plan, heads, site):
+    @given(TRIALS, BATCHINGS, st.none() | HEADS, SITES)
+    def check(trials, batching, heads, site):
         with lt.ablate(model, heads, site=site, calibrate_on=FIT[:1]) if heads else nullcontext():
-            want = score(model, trials, None, True, Limits(), 0, ALONE)
-            got = score(model, trials[::-1], None, True, Limits(), 0, Work(plan))
+            want = cut_up(ALONE, lt.score_heads, model, trials, teacher_force=True)
+            got = cut_up(batching, lt.score_heads, model, trials[::-1], teacher_force=True)
         for method in want:
             assert_close(got[method].per_trial.flip(0), want[method].per_trial)
             assert_close(got[method].values, want[method].values)
@@ -78,20 +82,22 @@ def test_no_plan_or_order_changes_a_score(models, family):
 
 
 @families
-def test_no_plan_or_order_changes_a_sweep(models, family):
+def test_no_batching_or_order_changes_a_sweep(models, family):
     model = models(family)
 
     @settings(max_examples=5)
-    @given(TRIALS, PLANS, HEADS, SITES)
-    def check(trials, plan, heads, site):
+    @given(TRIALS, BATCHINGS, HEADS, SITES)
+    def check(trials, batching, heads, site):
         trials = [lt.Trial(t.prompt, t.needle, t.answer, id=str(i)) for i, t in enumerate(trials)]
-        design = Design([1, 3], site, controls=["layer_matched"])
-        want, got = (
-            study(model, order, {"x": heads}, [MILL], design, Limits(3), work).trials.sort_values(
-                ["method", "k", "id"]
-            )
-            for order, work in ((trials, ALONE), (trials[::-1], Work(plan)))
-        )
+        options = {"k": [1, 3], "site": site, "calibrate_on": [MILL], "max_new_tokens": 3}
+        options["controls"] = ["layer_matched", "random"]
+
+        def table(batching, trials):
+            curve = cut_up(batching, lt.ablation_curve, model, trials, {"x": heads}, **options)
+            return curve.trials.sort_values(["method", "k", "id"])
+
+        want = table(ALONE, trials)
+        got = table(batching, trials[::-1])
         assert (
             got[["generation", "heads"]].values.tolist()
             == want[["generation", "heads"]].values.tolist()
@@ -104,7 +110,7 @@ def test_no_plan_or_order_changes_a_sweep(models, family):
 @families
 def test_long_suffixes_after_a_shared_prefix(models, family):
     trials = [at_depth(2, 40), at_depth(10, 20)]
-    want = score(models(family), trials, "locos", True, Limits(), 0, ALONE)["locos"]
+    want = cut_up(ALONE, lt.score_heads, models(family), trials, teacher_force=True)["locos"]
     got = lt.score_heads(models(family), trials, teacher_force=True)["locos"]
     assert_close(got.per_trial, want.per_trial)
 
@@ -113,11 +119,12 @@ def test_replies_of_different_lengths_decode_together(scripted, steps):
     trials = [ending(script, needle=ROME + " Yes." * i) for i, script in enumerate("ABCDE")]
     methods = ["locos", "contrastive"]
     with pytest.warns(UserWarning, match="Only 3 of 5"):
-        want = score(scripted, trials, methods, False, Limits(6), 0, ALONE)
+        want = cut_up(ALONE, lt.score_heads, scripted, trials, methods=methods, max_new_tokens=6)
         steps.clear()
         got = lt.score_heads(scripted, trials, methods=methods, max_new_tokens=6)
     assert got.trials.equals(want.trials)
-    assert all(assert_close(got[m].per_trial, want[m].per_trial) is None for m in methods)
+    for method in methods:
+        assert_close(got[method].per_trial, want[method].per_trial)
     assert [rows for rows, new in steps if new == 1] == [5, 4, 3, 3, 2, 1, 1]
 
 

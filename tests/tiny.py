@@ -112,12 +112,23 @@ SCRIPTS = [
     ["G:", "東京", "です", "."],
     ["H:", " French", "</s>"],
 ]
+# Replies that a model of its own gives, so that the one above keeps its weights.
+LATER_SCRIPTS = [
+    ["I:", "\n\n", " The", " gate", ".", "\n"],
+    ["J:", "</s>"],
+    ["K:", " sit", " by", " Dolores", " Park", "!", "</s>"],
+    ["L:", " so", " <answer>", " garden", "</answer>", "</s>"],
+    ["M:", " office", "?\n", " so"],
+    ["N:", " again", " again"],
+    ["Pizza is from", " Italy", "."],
+    ["Sushi is from the", " Japan", "."],
+]
 
 
-def save_scripted(folder):
+def save_scripted(folder, scripts=SCRIPTS):
     """A random Llama whose embedding drowns out its layers, and whose unembedding is a table."""
     words = tokenizer()
-    words.add_tokens([w for script in SCRIPTS for w in script if len(w) > 1 and w != "東京"])
+    words.add_tokens([w for script in scripts for w in script if len(w) > 1 and w != "東京"])
     model = transformers.AutoModelForCausalLM.from_config(
         config("llama", vocab_size=len(words), hidden_size=64, head_dim=8)
     )
@@ -127,7 +138,7 @@ def save_scripted(folder):
         embedding *= 400
         model.model.norm.weight.fill_(1)
         unembedding *= 0.01
-        for script in SCRIPTS:
+        for script in scripts:
             ids = [i for word in script for i in words.encode(word, add_special_tokens=False)]
             for token, following in itertools.pairwise(ids):
                 unembedding[following] += embedding[token] / embedding[token].norm()

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from locos_tl.errors import InputError
-from locos_tl.model.network import Hook, Network
-from locos_tl.model.stream import require_finite
+from locos_tl.model.network import Network
+from locos_tl.model.protocol import Hook, Model
 
 
 def record(
-    model: Any,
+    model: Model,
     tokens: Int[Tensor, "batch pos"],
     names: Iterable[str],
     *,
@@ -25,23 +25,29 @@ def record(
 
     Pad on the right. What is recorded is what `fwd_hooks` leave.
     """
-    net, names = Network(model), [names] if isinstance(names, str) else list(names)
-    if unknown := [x for x in (*names, *(name for name, _ in fwd_hooks)) if x not in net.points]:
+    net = Network(model)
+    names = [names] if isinstance(names, str) else list(names)
+    if unknown := [x for x in (*names, *(name for name, _ in fwd_hooks)) if x not in net.hooks]:
         raise InputError(f"The model has no hook {unknown[0]!r}: see model.hook_dict.")
     if tokens.ndim != 2 or not 0 < tokens.shape[1] <= net.n_ctx:
         raise InputError(
             f"tokens must be batch × pos, with at most {net.n_ctx} positions, not "
             f"{tuple(tokens.shape)}."
         )
+    if tokens.numel() and not (tokens.min() >= 0 and tokens.max() < net.d_vocab):
+        raise InputError(f"tokens must be ids below {net.d_vocab}, for which there are embeddings.")
     seen: dict[str, Tensor] = {}
 
     def saver(name: str) -> Callable[..., None]:
         return lambda x, hook: seen.update({name: x.to("cpu", torch.float32, copy=True)})
 
     tokens = tokens.to(net.device)
-    with net.hooks([*fwd_hooks, *((name, saver(name)) for name in names)]), net.inference():
+    with (
+        net.hooks.attached([*fwd_hooks, *((name, saver(name)) for name in names)]),
+        net.inference(),
+    ):
         seen["logits"] = model(tokens, attention_mask=torch.ones_like(tokens)).float().cpu()
-    require_finite(net, seen["logits"], "logits")
+    net.require_finite(seen["logits"], "logits")
     return seen
 
 

@@ -27,6 +27,7 @@ class Probe:
         return self.logits(x) > 0 if self.bias.ndim == 1 else self.logits(x).argmax(-1)
 
 
+@torch.inference_mode(False)  # the user may have turned it on
 def fit_probe(
     x: Float[Tensor, "item d"],
     labels: Bool[Tensor, "item target"] | Int[Tensor, "item target"],
@@ -56,8 +57,11 @@ def fit_probe(
         raise InputError(
             "Labels must be booleans or classes counted from 0, and activations finite."
         )
-    x, labels, mask = x.detach().float(), labels.to(x.device) * mask.to(x.device), mask.to(x.device)
-    centred, binary = x - x.mean(0), labels.dtype == torch.bool
+    x = x.detach().float()
+    mask = mask.to(x.device, copy=True)  # one from inference mode could not be saved for backward
+    labels = labels.to(x.device) * mask
+    centred = x - x.mean(0)
+    binary = labels.dtype == torch.bool
     scale = centred.square().mean().sqrt().clamp(min=1e-12)
     # The same objective in nearly white coordinates, where L-BFGS needs far fewer steps.
     variances, axes = torch.linalg.eigh(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
-    from locos_tl.runs.launch import Launch
+    from locos_tl.runs.output import Output
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -40,6 +40,12 @@ def show(result: object) -> None:
     print(result, end="\n\n", flush=True)
 
 
+def output_to(folder: Path) -> "Output":
+    from locos_tl.runs.output import Output
+
+    return Output(folder.expanduser(), show)
+
+
 @contextmanager
 def running(quiet: bool) -> Iterator[bool]:
     """Silences the libraries, turns an interrupt into one line, and gives whether to show bars."""
@@ -52,15 +58,3 @@ def running(quiet: bool) -> Iterator[bool]:
     except KeyboardInterrupt:
         say("Interrupted. Finished work is saved: repeat the command to resume.")
         raise typer.Exit(130) from None
-
-
-@contextmanager
-def launched(out: Path, options: dict[str, Any]) -> Iterator["Launch"]:
-    """Takes the options that say how to run out of `options`, and leaves those that say what."""
-    with running(options.pop("quiet")) as progress:
-        from locos_tl.model.stream import Plan
-        from locos_tl.runs.launch import Launch
-
-        plan = Plan(options.pop("batch_size", None), options.pop("chunk_size", None))
-        devices = options.pop("device"), options.pop("device_map", None)
-        yield Launch(out.expanduser(), *devices, plan, progress, show)

@@ -9,6 +9,7 @@ import typer
 
 from locos_tl.cli import retrieval, studies  # noqa: F401 (they register their subcommands)
 from locos_tl.cli.common import app, say
+from locos_tl.errors import InputError, ModelError
 from locos_tl.io.versions import __version__
 
 
@@ -33,13 +34,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return app(arguments, prog_name="locos-tl", standalone_mode=False) or 0
     except OSError as error:
         say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
-    except ValueError as error:
+    except (InputError, ModelError) as error:  # any other error is a bug, and keeps its traceback
         say(f"Error: {error}")
     except Exception as error:
         if hasattr(error, "format_message"):  # a usage error, from whichever click typer has
             say(f"Error: {error.format_message()} See --help.")
             return 2
-        from locos_tl.runs.runner import out_of_memory
+        from locos_tl.model.memory import out_of_memory
 
         if not out_of_memory(error):
             raise

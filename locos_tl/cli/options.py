@@ -28,10 +28,14 @@ def _comma_separated(kind: type) -> Callable[[str | None], list[Any] | None]:
     return parse
 
 
-_model, _trials, _files, _scoring, _ablation, _checks, _cache, _running = map(
-    _in_panel,
-    ("Model", "Trials", "Your own trials", "Scoring", "Ablation", "Checks", "KV cache", "Running"),
-)
+_model = _in_panel("Model")
+_trials = _in_panel("Trials")
+_files = _in_panel("Your own trials")
+_scoring = _in_panel("Scoring")
+_ablation = _in_panel("Ablation")
+_checks = _in_panel("Checks")
+_cache = _in_panel("KV cache")
+_running = _in_panel("Running")
 
 
 def model(
@@ -53,11 +57,9 @@ def model(
 
 
 def files(
-    encoding: Annotated[
-        str | None, _files("Of a file that is not Unicode or Windows-1252.")
-    ] = None,
+    encoding: Annotated[str | None, _files("Of a text file, if it is told wrongly.")] = None,
     subset: Annotated[str | None, _files("Of a data set.")] = None,
-    split: Annotated[str | None, _files("Of a data set.")] = None,
+    split: Annotated[str | None, _files("Of a data set, or a workbook's sheet.")] = None,
 ) -> None: ...
 
 
@@ -66,11 +68,15 @@ def trials(
     format: Annotated[
         str | None,
         _files(
-            "ours, nolima, wu, musique, babilong, popqa, halueval or medhallu.",
+            "ours, squad, nq_open, nq_swap, memotrap, musique, hotpotqa, longbench, babilong, "
+            "popqa, halueval, medhallu, nolima or wu.",
             show_default="recognised",
         ),
     ] = None,
     question_type: Annotated[str | None, _files("Only these of NoLiMa's, such as onehop.")] = None,
+    facts: Annotated[
+        str | None, _files("Make trials of your own subject-object facts: a file or a folder.")
+    ] = None,
     task: Annotated[
         str | None, _trials("inference, association or literal.", show_default="inference")
     ] = None,
@@ -91,7 +97,9 @@ def trials(
         str | None,
         _trials("Needle depths, 0 to 1.", listing=float, show_default="0.1,0.3,0.5,0.7,0.9"),
     ] = None,
-    haystack: Annotated[Path | None, _trials("A text file to use as filler.")] = None,
+    haystack: Annotated[
+        str | None, _trials("The filler: a text file, a folder of them, or 'related'.")
+    ] = None,
     distractors: Annotated[
         int | None, _trials("Statements about other people.", show_default="2")
     ] = None,
@@ -104,7 +112,7 @@ def trials(
         str, _trials("With --trials and --chat: how each reply starts.", show_default=False)
     ] = "",
     seed: Annotated[int, _trials("For trials, controls and intervals.")] = 0,
-    max_new_tokens: Annotated[int, _model("The longest reply.")] = 50,
+    max_new_tokens: Annotated[int | None, _model("The longest reply.", show_default="50")] = None,
     batch_size: Annotated[int | None, _running("Trials at a time.")] = None,
     chunk_size: Annotated[int | None, _running("Tokens at a time.")] = None,
     thinking_budget: Annotated[int, _model("The longest thinking block.")] = 1024,
@@ -160,7 +168,8 @@ def paths(
 
 def transfer(
     transfer: Annotated[
-        list[str] | None, _checks("Also ablate on this file of trials. May be repeated.")
+        list[str] | None,
+        _checks("Also ablate on these trials, or on FOLDER::SPLIT. May be repeated."),
     ] = None,
     transfer_trials: Annotated[int, _checks("A sample of at most this many from each.")] = 200,
 ) -> None: ...

@@ -6,18 +6,24 @@ from typing import Annotated, Any
 import typer
 
 from locos_tl.cli import options
-from locos_tl.cli.common import command, launched, show
+from locos_tl.cli.common import command, output_to, running, show
 from locos_tl.cli.options import COMMON, Also, CalibrateOn, Out, Rankings, ScoreFiles
 
-_FIND, _TEST, _FILES = "Find heads", "Test them", "Head files"
+_FIND = "Find heads"
+_TEST = "Test them"
+_FILES = "Head files"
 
 
-def _job(out: Path, **settings: Any) -> None:
-    with launched(out, settings) as launch:
-        from locos_tl.retrieval.job.job import Job
-        from locos_tl.retrieval.job.settings import Settings
+def _job(out: Path, command: str, **options: Any) -> None:
+    with running(options["quiet"]) as progress:
+        from locos_tl.retrieval.job.job import run_job
+        from locos_tl.runs.runner import Pace, Runner
 
-        Job(Settings(**settings)).run(launch)
+        pace = Pace(
+            batch_size=options["batch_size"], chunk_size=options["chunk_size"], progress=progress
+        )
+        Runner(**pace)  # refuses bad sizes before a model is loaded
+        run_job(command, options, output_to(out), pace)
 
 
 @command(*options.EVERYTHING, panel=_FIND)
@@ -25,13 +31,13 @@ def run(
     out: Out = Path("locos-results"), rankings: Rankings = None, also: Also = None, **shared: Any
 ) -> None:
     """Score heads on half of the trials, ablate them on the other half, and write a report."""
-    _job(out, command="run", rankings=rankings, also=also, **shared)
+    _job(out, "run", rankings=rankings, also=also, **shared)
 
 
 @command(*COMMON, options.scoring, panel=_FIND)
 def score(out: Out = Path("locos-scores"), **shared: Any) -> None:
     """Score heads on all of your trials, or on the first half of the built-in ones."""
-    _job(out, command="score", **shared)
+    _job(out, "score", **shared)
 
 
 @command(*options.EVERYTHING, panel=_FIND)
@@ -40,11 +46,12 @@ def paper(
 ) -> None:
     """Run the paper's whole protocol on NoLiMa's files, from --trials or from the Hub.
 
-    The defaults become the paper's: 1,600 one-hop trials over 20 lengths up to 50,000 tokens and
-    10 depths, the chat template, every method, k up to 100, and every check.
+    The defaults become those of the authors' code: 200 one-hop trials of up to 50,000 tokens are
+    scored by every method, and up to 100 heads are ablated on the same needles. Then come the
+    checks.
     """
     shared["trials"] = shared["trials"] or "hf:amodaresi/NoLiMa"
-    _job(out, command="paper", rankings=rankings, also=also, **shared)
+    _job(out, "paper", rankings=rankings, also=also, **shared)
 
 
 @command(*COMMON, options.ablation, panel=_TEST)
@@ -55,19 +62,19 @@ def ablate(
     **shared: Any,
 ) -> None:
     """Ablate the top heads of saved scores on held-out trials."""
-    _job(out, command="ablate", scores=scores, calibrate_on=calibrate_on, **shared)
+    _job(out, "ablate", scores=scores, calibrate_on=calibrate_on, **shared)
 
 
 @command(*COMMON, options.checks, options.paths, panel=_TEST)
 def direct_path(out: Out = Path("locos-direct-path"), **shared: Any) -> None:
     """Set each head's direct effect against its total effect, and trace one head's paths."""
-    _job(out, command="direct-path", **shared)
+    _job(out, "direct-path", **shared)
 
 
 @command(*COMMON, options.checks, options.patching, panel=_TEST)
 def patch(out: Out = Path("locos-patching"), **shared: Any) -> None:
     """Corrupt the needle, and patch every head and every layer's input."""
-    _job(out, command="patch", **shared)
+    _job(out, "patch", **shared)
 
 
 @command(*COMMON, options.ablation, panel=_TEST)
@@ -78,7 +85,7 @@ def specificity(
     **shared: Any,
 ) -> None:
     """Ablate the same heads on literal retrieval, recall and arithmetic."""
-    _job(out, command="specificity", scores=scores, calibrate_on=calibrate_on, **shared)
+    _job(out, "specificity", scores=scores, calibrate_on=calibrate_on, **shared)
 
 
 @command(*COMMON, options.ablation, options.transfer, panel=_TEST)
@@ -89,13 +96,13 @@ def transfer(
     **shared: Any,
 ) -> None:
     """Ablate the same heads on MuSiQue, BABILong or PopQA files."""
-    _job(out, command="transfer", scores=scores, calibrate_on=calibrate_on, **shared)
+    _job(out, "transfer", scores=scores, calibrate_on=calibrate_on, **shared)
 
 
 @command(*COMMON, options.cache, panel=_TEST)
 def cache(scores: ScoreFiles, out: Out = Path("locos-cache"), **shared: Any) -> None:
     """Measure accuracy when only the top KV groups keep the whole context."""
-    _job(out, command="cache", scores=scores, **shared)
+    _job(out, "cache", scores=scores, **shared)
 
 
 @command(panel=_FILES)
@@ -105,7 +112,7 @@ def compare(
 ) -> None:
     """Print how far two or more rankings agree, in any of the formats."""
     from locos_tl.scores import comparison
-    from locos_tl.scores.convert import load_several
+    from locos_tl.scores.head_scores import load_several
 
     show(comparison.compare(load_several(scores), k=k))
 
@@ -128,4 +135,4 @@ def export(
         raise InputError(f"That would overwrite {scores}: choose another name for the export.")
     sizes = {"kv_heads": kv_heads, "n_heads": n_heads, "sink": sink, "recent": recent}
     changes = HeadScores.load(scores).export(out, format, **sizes)
-    print(f"Wrote {out}.", *changes or ["Nothing had to change."], sep="\n")
+    print(f"Wrote {out}.", *(changes or ["Nothing had to change."]), sep="\n")

@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from locos_tl.cli import options
-from locos_tl.cli.common import app, command, launched, running, say, show
-from locos_tl.errors import first_few
+from locos_tl.cli.common import app, command, output_to, running, say, show
+from locos_tl.errors import checked_seed, first_few
 
 _PANEL = "Other studies"
 sudoku = typer.Typer(
@@ -37,11 +37,17 @@ def transport(
     **shared: Any,
 ) -> None:
     """Test whether attention's transport measures detect hallucinations, with length controlled."""
-    with launched(out, shared) as launch:
-        from locos_tl.runs.launch import DEFAULT_MODEL
-        from locos_tl.transport.evaluation import run_job
+    with running(shared["quiet"]) as progress:
+        from locos_tl.io.sources import ReadOptions
+        from locos_tl.runs.model_choice import ModelChoice
+        from locos_tl.transport.examples import read_examples
+        from locos_tl.transport.job import run_job
 
-        run_job(launch, file, shared.pop("model") or DEFAULT_MODEL, n=n, seed=seed, **shared)
+        reading = ReadOptions(shared["encoding"], shared["subset"], shared["split"])
+        examples = read_examples(file, reading, n, checked_seed(seed))
+        names = ("model", "revision", "dtype", "device", "device_map")
+        choice = ModelChoice(**{name: shared[name] for name in names})
+        run_job(examples, choice, seed, output_to(out), progress)
 
 
 @sudoku.command()
@@ -58,7 +64,7 @@ def train(
     """Train a model on solver traces."""
     with running(quiet) as progress:
         from locos_tl import sudoku
-        from locos_tl.runs.runner import rank
+        from locos_tl.runs.ranks import rank
 
         sizes = {"size": size, "steps": steps, "batch_size": batch_size}
         sudoku.train(out, preset=preset, seed=seed, device=device, progress=progress, **sizes)
@@ -88,10 +94,8 @@ def solve(
             for i, pair in enumerate(zip(wanted, grids, strict=True), 1)
             if not is_solution(*pair)
         ]
-        say(
-            f"Solved {len(grids) - len(wrong)} of {len(grids)}."
-            + f" Wrong: {first_few(wrong)}." * bool(wrong)
-        )
+        count = f"Solved {len(grids) - len(wrong)} of {len(grids)}."
+        say(f"{count} Wrong: {first_few(wrong)}." if wrong else count)
 
 
 @sudoku.command()
@@ -107,7 +111,7 @@ def study(
     quiet: Quiet = False,
 ) -> None:
     """Probe, patch and ablate a model, and write a report."""
-    with launched(out, {"device": device, "quiet": quiet}) as launch:
+    with running(quiet):
         from locos_tl.sudoku.study import run_job
 
-        run_job(launch, model, n, margin, seed)
+        run_job(output_to(out), model, device=device, n=n, margin=margin, seed=seed)

@@ -16,8 +16,10 @@ class Summary:
     notes: Sequence[str] = ()
 
     def text(self) -> str:
-        table = [self.table.to_string(index=False, float_format=_number)] * bool(len(self.table))
-        return "\n".join([self.title, *table, *self.notes])
+        lines = [self.title]
+        if len(self.table):
+            lines.append(self.table.to_string(index=False, float_format=_number))
+        return "\n".join([*lines, *self.notes])
 
     def html(self) -> str:
         table = self.table.to_html(index=False, border=0, float_format=_number, na_rep="")
@@ -38,13 +40,22 @@ class Shown:
     def __repr__(self) -> str:
         return self._summary().text()
 
-    def _repr_html_(self) -> str:
+    def __html__(self) -> str:
+        """For a report, by Jinja's convention."""
         return self._summary().html()
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        return self.__html__()
 
 
 def with_interval(value: float, low: float, high: float) -> str:
     """`0.52 [0.40, 0.64]`, or as much of it as is defined."""
-    return "" if pd.isna(value) else f"{value:.2f}" + f" [{low:.2f}, {high:.2f}]" * pd.notna(low)
+    if pd.isna(value):
+        return ""
+    if pd.isna(low):
+        return f"{value:.2f}"
+    return f"{value:.2f} [{low:.2f}, {high:.2f}]"
 
 
 def _number(value: float) -> str:

@@ -1,25 +1,33 @@
-"""Data sets on the Hugging Face Hub, or in a local folder with the same layout."""
+"""Data sets on the Hugging Face Hub, or in a local folder."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from locos_tl.errors import InputError, first_line
+from locos_tl.errors import InputError, first_few, first_line, warn
+from locos_tl.io.containers import SUFFIXES
 
 PREFIX = "hf:"
-_NOLIMA = ["needlesets/*.json", "haystack/rand_shuffle/*.txt"]
+_NEEDLE_SETS = ("needlesets/*.json", "data/needlesets/*.json", "needle_set*.json")
+_BOOKS = "haystack/rand_shuffle/*.txt"
+_SHARD = re.compile(r"-\d+-of-\d+$")
+
+Split = list[Path] | Iterable[Any]  # files that we read ourselves, or rows
 
 
-def open_dataset(source: str | Path, subset: str | None, split: str | None) -> Path | Iterable[Any]:
-    """The rows of `hf:owner/name` or of a folder; for NoLiMa's layout, the needle set's path."""
+def open_dataset(source: str | Path, subset: str | None, split: str | None) -> Split:
+    """One split of `hf:owner/name` or of a folder."""
     name = str(source).removeprefix(PREFIX)
     try:
         folder = source if isinstance(source, Path) else _download_nolima(name)
-        if folder is not None and (folder / "needlesets").is_dir():
-            return _needle_set(folder, subset, split)
+        if folder is not None and (needle_sets := _needle_sets(folder)):
+            return [_choose_needle_set(folder, needle_sets, subset, split)]
+        if isinstance(source, Path):
+            return _in_folder(source, subset, split)
         from datasets import load_dataset
 
-        splits = load_dataset(name, subset)
+        return _choose_split(name, load_dataset(name, subset), split)
     except InputError:
         raise
     except Exception as error:  # the Hub, datasets and pyarrow share no base class
@@ -27,12 +35,59 @@ def open_dataset(source: str | Path, subset: str | None, split: str | None) -> P
             f"Cannot load the data set {name}: {first_line(error)} Check its name and subset, "
             "and your connection."
         ) from error
-    chosen = split or (next(iter(splits)) if len(splits) == 1 else None)
-    if chosen not in splits:
-        raise InputError(
-            f"The data set {name} has the splits {', '.join(splits)}: choose one with split=."
+
+
+def _in_folder(folder: Path, subset: str | None, split: str | None) -> Split:
+    import datasets
+
+    if subset and _is_saved(folder / subset):
+        folder = folder / subset
+    if _is_saved(folder):
+        saved = datasets.load_from_disk(str(folder))
+        if isinstance(saved, datasets.DatasetDict):
+            return _choose_split(str(folder), saved, split)
+        return _choose_split(str(folder), {str(saved.split or "train"): saved}, split)
+    builder = datasets.load_dataset_builder(str(folder), subset)
+    splits = {
+        str(name): [Path(file) for file in files]
+        for name, files in builder.config.data_files.items()
+    }
+    if any(file.suffix not in SUFFIXES for files in splits.values() for file in files):
+        return _choose_split(str(folder), datasets.load_dataset(str(folder), subset), split)
+    if list(splits) == ["train"] and split != "train":
+        return _among_files(folder, splits["train"], split)
+    return _choose_split(str(folder), splits, split)
+
+
+def _is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
+
+
+def _among_files(folder: Path, files: list[Path], split: str | None) -> list[Path]:
+    """Where the names of files tell no split, `datasets` calls them all "train"."""
+    by_name: dict[str, list[Path]] = {}
+    for file in files:
+        by_name.setdefault(_SHARD.sub("", file.name.partition(".")[0]), []).append(file)
+    if split:
+        return _choose_split(str(folder), by_name, split)
+    if len(by_name) > 1:
+        warn(
+            f"{folder} names no splits, so {first_few(list(by_name))} are read as one set. "
+            "split= (--split) chooses one of them."
         )
-    return splits[chosen]
+    return files
+
+
+def _choose_split(name: str, splits: Mapping[str, Any], split: str | None) -> Any:
+    if split is None and len(splits) == 1:
+        [split] = splits
+    if split is None or split not in splits:
+        raise InputError(
+            f"The data set {name} has the splits {', '.join(splits)}: choose one with split= "
+            f"(--split), or after its name, as in {name}::{next(iter(splits))}."
+        )
+    return splits[split]
 
 
 def _download_nolima(name: str) -> Path | None:
@@ -40,23 +95,34 @@ def _download_nolima(name: str) -> Path | None:
     import huggingface_hub as hub
 
     try:
-        folder = hub.snapshot_download(name, repo_type="dataset", allow_patterns=_NOLIMA)
+        folder = hub.snapshot_download(
+            name, repo_type="dataset", allow_patterns=[_NEEDLE_SETS[0], _BOOKS]
+        )
     except hub.errors.LocalEntryNotFoundError:  # offline; `datasets` has a cache of its own
         return None
     return Path(folder)
 
 
-def _needle_set(folder: Path, subset: str | None, split: str | None) -> Path:
-    sets = {path.stem: path for path in sorted((folder / "needlesets").glob("*.json"))}
-    if split or (subset or "needle_set") not in sets:
+def _needle_sets(folder: Path) -> dict[str, Path]:
+    """As on the Hub, in a clone of NoLiMa, or as the LOCOS authors' downloader leaves them."""
+    return {path.stem: path for pattern in _NEEDLE_SETS for path in sorted(folder.glob(pattern))}
+
+
+def _choose_needle_set(
+    folder: Path, needle_sets: Mapping[str, Path], subset: str | None, split: str | None
+) -> Path:
+    chosen = subset or "needle_set"
+    if split or chosen not in needle_sets:
         raise InputError(
-            f"{folder} has no splits, and the needle sets {', '.join(sets)}: choose one with "
-            f"subset=."
+            f"{folder} has no splits, and the needle sets {', '.join(needle_sets)}: choose one "
+            "with subset= (--subset)."
         )
-    return sets[subset or "needle_set"]
+    return needle_sets[chosen]
 
 
-def haystacks_beside(needle_set: Path) -> list[Path]:
-    """NoLiMa's own books, if the needle set lies in its usual folder."""
-    books = needle_set.absolute().parent.parent.glob(_NOLIMA[1])
-    return sorted(books) if needle_set.absolute().parent.name == "needlesets" else []
+def books_beside(needle_set: Path) -> list[Path]:
+    """NoLiMa's own haystacks, if they lie where one of its layouts has them."""
+    folder = needle_set.absolute().parent
+    if folder.name == "needlesets":
+        folder = folder.parent
+    return sorted(folder.glob(_BOOKS)) or sorted(folder.glob("haystack/rand_book_*.txt"))

@@ -9,7 +9,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from locos_tl.errors import InputError, first_line
-from locos_tl.io.files import PathLike, parse_json, require_version, write_bytes
+from locos_tl.io.files import PathLike, write_bytes
+from locos_tl.io.json_text import parse_json, require_version
 
 
 def write_tensors(

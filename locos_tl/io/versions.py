@@ -1,3 +1,5 @@
+"""Our version, and those of the libraries that a result depends on."""
+
 from importlib.metadata import version
 
 __version__ = "0.1.0"

@@ -1,4 +1,10 @@
-"""Uncertainty over trials, and rankings that do not depend on storage order."""
+"""Uncertainty over trials, and rankings that do not depend on storage order.
+
+Trials that share a needle or a passage are not independent. They form a *group*, numbered from 0,
+and a group is drawn whole. Where no groups are given, every trial is its own.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float, Int
@@ -6,6 +12,9 @@ from torch import Tensor
 
 RESAMPLES = 2000
 SPLITS = 50
+_Z = 1.959964  # the normal quantile of a 95% interval
+
+Groups = Int[Tensor, " trial"]
 
 
 def seeded(seed: int) -> torch.Generator:
@@ -19,17 +28,42 @@ def resample_counts(n: int, seed: int) -> Float[Tensor, "resample item"]:
     return torch.zeros(RESAMPLES, n).scatter_add_(1, draws, torch.ones(RESAMPLES, n)).double()
 
 
+def numbered_groups(names: Sequence[str]) -> Groups | None:
+    """By sorted name, so that no interval depends on the order of the trials.
+
+    A single group leaves nothing to resample but its trials, each on its own.
+    """
+    numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+    if len(numbers) < 2:
+        return None
+    return torch.tensor([numbers[name] for name in names])
+
+
+def count_groups(n_trials: int, groups: Groups | None) -> int:
+    return n_trials if groups is None else int(groups.max()) + 1
+
+
 def resampled_means(
-    per_trial: Float[Tensor, "trial *shape"], seed: int, weights: Tensor | None = None
+    per_trial: Float[Tensor, "trial *shape"],
+    seed: int,
+    weights: Float[Tensor, " trial"] | None = None,
+    groups: Groups | None = None,
 ) -> Float[Tensor, "resample *shape"]:
-    """The weighted mean of each resample; NaN for fewer than two trials.
+    """The weighted mean of each resample; NaN for fewer than two groups.
 
     Under one seed every column sees the same resamples of the trials, so comparisons are paired.
     """
-    n, *shape = per_trial.shape
-    shares = resample_counts(n, seed) * (1 if weights is None else weights.double())
-    means = shares @ per_trial.reshape(n, -1).double() / shares.sum(1, keepdim=True)
-    return means.reshape(RESAMPLES, *shape) * (1 if n > 1 else torch.nan)
+    n_trials, *shape = per_trial.shape
+    n_groups = count_groups(n_trials, groups)
+    if n_groups < 2:
+        return torch.full((RESAMPLES, *shape), torch.nan, dtype=torch.float64)
+    shares = resample_counts(n_groups, seed)
+    if groups is not None:
+        shares = shares[:, groups]
+    if weights is not None:
+        shares = shares * weights.double()
+    means = shares @ per_trial.reshape(n_trials, -1).double() / shares.sum(1, keepdim=True)
+    return means.reshape(RESAMPLES, *shape)
 
 
 def interval(samples: Float[Tensor, "resample *shape"]) -> Float[Tensor, "2 *shape"]:
@@ -42,10 +76,50 @@ def interval(samples: Float[Tensor, "resample *shape"]) -> Float[Tensor, "2 *sha
 
 
 def bootstrap_interval(
-    per_trial: Float[Tensor, "trial *shape"], weights: Tensor | None, seed: int
+    per_trial: Float[Tensor, "trial *shape"],
+    weights: Float[Tensor, " trial"] | None,
+    seed: int,
+    groups: Groups | None = None,
 ) -> Float[Tensor, "2 *shape"]:
     """The 95% interval of the weighted mean over trials."""
-    return interval(resampled_means(per_trial, seed, weights))
+    return interval(resampled_means(per_trial, seed, weights, groups))
+
+
+def unseen_share(n_groups: int) -> float:
+    """How common an outcome can be and still not turn up in n groups: Wilson's bound for 0 of n."""
+    return _Z**2 / (n_groups + _Z**2)
+
+
+def allow_for_unseen(
+    bounds: Float[Tensor, "2 *shape"],
+    mean: Float[Tensor, "*shape"],
+    n_groups: int,
+    limits: tuple[float, float] = (0, 1),
+) -> Float[Tensor, "2 *shape"]:
+    """Widen the interval of a mean that lies within `limits`.
+
+    A bootstrap draws only outcomes that were seen, so ten failures of ten would give [0, 0]. The
+    interval must reach as far as an unseen share of the worst or the best outcome would move it.
+    """
+    share = unseen_share(n_groups)
+    low = torch.minimum(bounds[0], mean + share * (limits[0] - mean))
+    high = torch.maximum(bounds[1], mean + share * (limits[1] - mean))
+    return torch.stack([low, high])
+
+
+def share_interval(
+    per_trial: Float[Tensor, "trial *shape"],
+    seed: int,
+    *,
+    weights: Float[Tensor, " trial"] | None = None,
+    groups: Groups | None = None,
+    limits: tuple[float, float] = (0, 1),
+) -> Float[Tensor, "2 *shape"]:
+    """The 95% interval of a mean of bounded values, such as an accuracy."""
+    counts = torch.ones(len(per_trial)) if weights is None else weights
+    mean = torch.tensordot(counts.double(), per_trial.double(), dims=1) / counts.sum()
+    bounds = bootstrap_interval(per_trial, weights, seed, groups)
+    return allow_for_unseen(bounds, mean, count_groups(len(per_trial), groups), limits)
 
 
 def spearman(a: Tensor, b: Tensor) -> float:
@@ -63,21 +137,36 @@ def ranking(values: Float[Tensor, " item"], seed: int) -> Int[Tensor, " item"]:
     return shuffle[values[shuffle].argsort(descending=True, stable=True)]
 
 
-def split_half_overlap(
-    per_trial: Float[Tensor, "trial item"], weights: Float[Tensor, " trial"], k: int, seed: int
-) -> float:
-    """The share of the top k that two random halves of the trials agree on, over many splits.
+def top_k_chances(values: Float[Tensor, " item"], k: int) -> Float[Tensor, " item"]:
+    """Each item's chance of being in the top k, if a fair draw breaks ties."""
+    last = values.topk(k).values[-1]
+    above = values > last
+    tied = values == last
+    return above.double() + tied.double() * (k - int(above.sum())) / int(tied.sum())
 
-    Each half breaks ties by its own draw, so tied values agree only by chance.
-    """
-    if len(per_trial) < 2:
+
+def top_k_overlap(a: Float[Tensor, " item"], b: Float[Tensor, " item"], k: int) -> float:
+    """The share of the top k that two rankings have in common, over all ways to break ties."""
+    return float(top_k_chances(a, k) @ top_k_chances(b, k)) / k
+
+
+def split_half_overlap(
+    per_trial: Float[Tensor, "trial item"],
+    weights: Float[Tensor, " trial"],
+    k: int,
+    seed: int,
+    groups: Groups | None = None,
+) -> float:
+    """The share of the top k that two random halves of the groups agree on, over many splits."""
+    n_groups = count_groups(len(per_trial), groups)
+    if n_groups < 2:
         return float("nan")
-    generator, shared = seeded(seed), 0
-    for split in range(SPLITS):
-        halves = torch.randperm(len(per_trial), generator=generator).chunk(2)
-        first, second = (
-            ranking(weights[half] @ per_trial[half], seed + 2 * split + side)[:k]
-            for side, half in enumerate(halves)
-        )
-        shared += int(torch.isin(first, second).sum())
-    return shared / (SPLITS * k)
+    groups = torch.arange(n_groups) if groups is None else groups
+    weighted = weights[:, None].double() * per_trial
+    generator = seeded(seed)
+    total = 0.0
+    for _ in range(SPLITS):
+        first_half = torch.randperm(n_groups, generator=generator).chunk(2)[0]
+        chosen = torch.isin(groups, first_half)
+        total += top_k_overlap(weighted[chosen].sum(0), weighted[~chosen].sum(0), k)
+    return total / SPLITS

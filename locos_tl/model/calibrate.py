@@ -1,30 +1,47 @@
 """The mean activation that stands in for an ablated head."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.model.hooks import attention_hook
 from locos_tl.model.intervene import SITES
-from locos_tl.model.network import Network, attention_hook
-from locos_tl.model.stream import Plan, Stream, Tokens, require_finite
+from locos_tl.model.network import Network
+from locos_tl.model.prefill import similar_lengths
+from locos_tl.model.protocol import Hook
+from locos_tl.model.stream import Batching, Stream, Tokens
 
 
-def token_mean(
-    net: Network, plan: Plan, tokens: Tokens, site: str
-) -> Float[Tensor, "layer head d_head"]:
-    """Every head's query or output, averaged over one prompt's tokens in float32."""
-    total = torch.zeros(net.n_layers, net.n_heads, net.d_head, device=net.device)
+def token_means(
+    net: Network, batching: Batching, sequences: dict[int, Tokens], site: str
+) -> Iterator[tuple[int, Float[Tensor, "layer head d_head"]]]:
+    """For each sequence, every head's query or output, averaged over its tokens in float32."""
+    lengths = {index: len(tokens) for index, tokens in sequences.items()}
+    for group in similar_lengths(lengths, net.batch_tokens):
+        means = _means(net, batching, [sequences[index] for index in group], site)
+        yield from zip(group, means, strict=True)
 
-    def adder(layer: int) -> Callable[..., None]:
-        def add(x: Float[Tensor, "1 pos head d_head"], hook: Any) -> None:
-            total[layer] += x[0].sum(0, dtype=torch.float32).to(total.device)
 
-        return add
+def _means(
+    net: Network, batching: Batching, sequences: Sequence[Tokens], site: str
+) -> Float[Tensor, "batch layer head d_head"]:
+    lengths = torch.tensor([len(tokens) for tokens in sequences])[:, None]
+    means = torch.zeros(len(sequences), *net.shape, net.d_head, device=net.device)
 
-    with net.hooks((attention_hook(i, SITES[site]), adder(i)) for i in range(net.n_layers)):
-        Stream.empty(net, plan).feed([tokens])
-    require_finite(net, total, f"{site} activations")
-    return total.cpu() / len(tokens)
+    def adder(layer: int, chunk: range) -> Hook:
+        shares = (torch.tensor(chunk) < lengths) / lengths  # padding has none
+
+        def add(x: Float[Tensor, "batch pos head d_head"], hook: Any) -> None:
+            part = einsum(x.float(), shares.to(x.device), "b pos head d, b pos -> b head d")
+            means[:, layer] += part.to(means.device)
+
+        return attention_hook(layer, SITES[site]), add
+
+    stream = Stream.empty(net, batching, ablated=[()] * len(sequences))
+    stream.feed(sequences, edit=lambda chunk: [adder(i, chunk) for i in range(net.n_layers)])
+    net.require_finite(means, f"{site} activations")
+    return means.cpu()

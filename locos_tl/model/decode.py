@@ -1,65 +1,104 @@
-"""Greedy decoding of one-line replies, in batches."""
+"""Greedy decoding of replies, in batches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-from locos_tl.errors import whole_number
+from locos_tl.errors import one_of, whole_number
 from locos_tl.model.stream import Stream, Tokens
-from locos_tl.model.text import Codec
+from locos_tl.model.text import THINK_CLOSE, THINK_OPEN, Codec, opens_thinking
 
-_OPEN, _CLOSE = "<think>", "</think>"
+# A reply always ends at a stop token. It may also end with its first line of text, or, as in the
+# LOCOS authors' code, at a token that is a newline and nothing else.
+ReplyEnd = Literal["line", "newline token", "stop token"]
+
+_ROOM = 32  # tokens that a batch decodes before its cache is copied to a larger one
 
 
 @dataclass(frozen=True)
 class Limits:
-    """How many tokens a reply may take, and how many the thinking block before it."""
+    """How many tokens a reply may take, how many the thinking block before it, and its end."""
 
     max_new_tokens: int = 50
     thinking_budget: int = 1024
+    end_at: ReplyEnd = "line"
 
     def __post_init__(self) -> None:
         whole_number("max_new_tokens", self.max_new_tokens, 1)
         whole_number("thinking_budget", self.thinking_budget)
+        one_of("end_at", self.end_at, get_args(ReplyEnd))
 
 
 class Reply:
-    """Generated tokens, up to a newline, a stop token, a limit or the end of the context."""
+    """Generated tokens, up to the reply's end, a limit or the end of the model's context."""
 
     def __init__(self, codec: Codec, limits: Limits, prompt: str, prompt_length: int) -> None:
-        self.codec, self.limits = codec, limits
+        self.codec = codec
+        self.limits = limits
+        self.prompt_length = prompt_length
         self.tokens: list[int] = []  # with the thinking block, without the stop token
         self.start = 0  # the first token after the thinking block
+        self.thinking = opens_thinking(prompt)
         self.done = False
         self.stopped = False  # by a stop token
-        self.thinking = prompt.rstrip().endswith(_OPEN)
-        self.prompt_length = prompt_length
-        self._recent = ""
+        self.cut_off = False  # by a limit
+        self._recent = ""  # the text since the start of the thinking block, or since its end
 
     @property
     def text(self) -> str:
-        return self.codec.decode(self.tokens[self.start :]).partition("\n")[0]
+        """Without the thinking block, and with any blank lines that the model began with."""
+        text = self.codec.decode_reply(self.tokens[self.start :])
+        if self.limits.end_at != "line":
+            return text
+        blank = len(text) - len(text.lstrip())
+        return text[:blank] + text[blank:].partition("\n")[0]
+
+    @property
+    def read(self) -> int:
+        """How many tokens the model must have read before the reply's last."""
+        return self.prompt_length + len(self.tokens) - 1
 
     def add(self, token: int) -> None:
         if token in self.codec.stop_tokens:
-            self.done = self.stopped = True
+            self.stopped = True
+            self.done = True
             return
         self.tokens.append(token)
-        self._recent += self.codec.decode([token])
-        if not self.start and self._recent.lstrip().startswith(_OPEN):
+        piece = self.codec.decode([token])
+        self._recent += piece
+        if not self.start and self._recent.lstrip().startswith(THINK_OPEN):
             self.thinking = True
         if self.thinking:
-            self.start = len(self.tokens)
-            if _CLOSE in self._recent:
-                self.thinking, self._recent = False, ""
-            else:
-                self.done = len(self.tokens) >= self.limits.thinking_budget
-        elif self.start and not self._recent.strip():  # blank lines after the block
-            self.start, self._recent = len(self.tokens), ""
-            self.done = self.start > self.limits.thinking_budget + self.limits.max_new_tokens
+            self._think()
+        elif self.start and not self._recent.strip():
+            self._skip_blank()
+        elif self._ends_with(piece):
+            self.done = True
+            return
         else:
-            length = len(self.tokens) - self.start
-            self.done = "\n" in self._recent or length >= self.limits.max_new_tokens
-        self.done |= self.prompt_length + len(self.tokens) >= self.codec.net.n_ctx
+            self.cut_off = len(self.tokens) - self.start >= self.limits.max_new_tokens
+        if self.prompt_length + len(self.tokens) >= self.codec.net.n_ctx:
+            self.cut_off = True
+        self.done = self.cut_off
+
+    def _think(self) -> None:
+        self.start = len(self.tokens)
+        if THINK_CLOSE in self._recent:
+            self.thinking = False
+            self._recent = ""
+        else:
+            self.cut_off = len(self.tokens) >= self.limits.thinking_budget
+
+    def _skip_blank(self) -> None:
+        """White space after the thinking block belongs to the block."""
+        self.start = len(self.tokens)
+        self._recent = ""
+        self.cut_off = self.start > self.limits.thinking_budget + self.limits.max_new_tokens
+
+    def _ends_with(self, piece: str) -> bool:
+        if self.limits.end_at == "line":
+            return "\n" in self._recent.lstrip()
+        return self.limits.end_at == "newline token" and piece == "\n"
 
     def verify(self, draft: Tokens, predicted: Tokens) -> None:
         """Take a forced pass's predictions for as long as greedy decoding would have made them.
@@ -73,17 +112,30 @@ class Reply:
 
 
 def finish(batch: Stream, replies: Sequence[Reply]) -> None:
-    """Decode until every reply is done, dropping rows as they end. `batch` is left as it was.
+    """Decode each row of the batch until its reply is done. `batch` is left as it was."""
+    advance([batch.row(row) for row in range(len(replies))], replies, 0)
 
-    Each row must have read its prompt and all but the last token of its reply; it may have read
-    other tokens after those.
+
+def advance(streams: list[Stream], replies: Sequence[Reply], leave: int) -> dict[int, Stream]:
+    """Decode until at most `leave` replies are unfinished, and return their streams by index.
+
+    Each stream must have read its prompt and all but the last token of its reply; it may have read
+    other tokens after those. The list is emptied, so that their memory can go.
     """
-    while active := [(row, reply) for row, reply in enumerate(replies) if not reply.done]:
-        batch = Stream.stack(
-            [batch.row(row, r.prompt_length + len(r.tokens) - 1) for row, r in active]
-        )
-        replies = [reply for _, reply in active]
-        while not any(reply.done for reply in replies):
-            logits = batch.feed([reply.tokens[-1:] for reply in replies], [0])
-            for reply, token in zip(replies, logits[:, 0].argmax(-1).tolist(), strict=True):
-                reply.add(token)
+    left = {index: stream for index, stream in enumerate(streams) if not replies[index].done}
+    streams.clear()
+    while len(left) > leave:
+        indices = list(left)
+        rows = [left.pop(index).row(0, replies[index].read) for index in indices]
+        batch = Stream.stack(rows, room=_ROOM)
+        rows.clear()
+        for _ in range(_ROOM):
+            logits = batch.feed([replies[index].tokens[-1:] for index in indices], [0])
+            for index, token in zip(indices, logits[:, 0].argmax(-1).tolist(), strict=True):
+                replies[index].add(token)
+            finished = [row for row, index in enumerate(indices) if replies[index].done]
+            indices = [indices[row] for row in batch.drop_rows(finished)]
+            if len(indices) <= leave:
+                break
+        left = {index: batch.row(row) for row, index in enumerate(indices)}
+    return left

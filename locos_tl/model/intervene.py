@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from locos_tl.model.network import Hook, attention_hook
+from locos_tl.model.hooks import attention_hook
+from locos_tl.model.protocol import Hook
 
 SITES = {"query": "q", "output": "z"}
 HeadSet = Collection[tuple[int, int]]

@@ -5,14 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from locos_tl.errors import InputError, ModelError, first_line
+from locos_tl.model import internals
 from locos_tl.model.check import connect
+from locos_tl.model.memory import out_of_memory
+from locos_tl.model.protocol import Model
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
+@torch.inference_mode(False)  # weights that are made in that mode can have no gradient
 def load(
     name_or_path: str | os.PathLike[str],
     *,
@@ -20,7 +24,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     device_map: str | dict[str, Any] | None = None,
-) -> Any:
+) -> Model:
     """Load a Hub model or a local folder as a `TransformerBridge`: raw weights, eval mode.
 
     Args:
@@ -42,31 +46,36 @@ def load(
         if not Path(name, "config.json").is_file():
             raise FileNotFoundError(f"No model at {name}: it is not a folder with a config.json.")
 
-    from transformer_lens.model_bridge import TransformerBridge
-
     try:
         checkpoint, tokenizer = _read(name, revision, precision, device_map)
-    except (ModelError, MemoryError, torch.OutOfMemoryError):
+    except ModelError:
         raise
     except Exception as error:  # the Hub, safetensors and transformers share no base class
-        raise ModelError(_explain(name, error)) from error
-    # Ask now: the bridge goes on to make every tokenizer add a BOS.
+        if out_of_memory(error):
+            raise
+        raise ModelError(_explain(name, revision, error)) from error
+    if target is not None:
+        checkpoint = checkpoint.to(target)
+    model = _bridged(name, checkpoint, tokenizer, device=target, dtype=precision)
+    connect(model)
+    return model
+
+
+def _bridged(name: str, checkpoint: Any, tokenizer: Any, **placement: Any) -> Model:
+    from transformer_lens.model_bridge import TransformerBridge
+
     prepends_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     try:
-        model = TransformerBridge.boot_transformers(
-            name,
-            hf_model=checkpoint if target is None else checkpoint.to(target),
-            tokenizer=tokenizer,
-            device=target,
-            dtype=precision,
-        )
-    except (ValueError, NotImplementedError, AttributeError, KeyError) as error:
+        with internals.tokenizer_kept(tokenizer):
+            model = TransformerBridge.boot_transformers(
+                name, hf_model=checkpoint, tokenizer=tokenizer, **placement
+            )
+    except (ValueError, NotImplementedError, AttributeError, KeyError, OSError) as error:
         raise ModelError(
             f"TransformerLens cannot load {type(checkpoint).__name__} ({name}): {first_line(error)}"
         ) from error
     model.cfg.default_prepend_bos = prepends_bos
     model.eval()
-    connect(model)
     return model
 
 
@@ -133,16 +142,15 @@ def _read(name: str, revision: str | None, dtype: torch.dtype, device_map: Any) 
         )
     if not Path(name).is_dir():  # the cache files a download under its commit
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
-        checkpoint.config._commit_hash = (
-            Path(cached).parent.name if isinstance(cached, str) else None
-        )
+        commit = Path(cached).parent.name if isinstance(cached, str) else None
+        internals.record_commit(checkpoint.config, commit)
     tokenizer = AutoTokenizer.from_pretrained(name, **source)
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what a folder without one yields
         raise ModelError(f"{name} has no tokenizer files: save the tokenizer beside the model.")
     return checkpoint.eval(), tokenizer
 
 
-def _explain(name: str, error: BaseException) -> str:
+def _explain(name: str, revision: str | None, error: BaseException) -> str:
     """One line that tells an unknown model from a gated or an unreachable one."""
     kinds: set[str] = set()
     cause: BaseException | None = error
@@ -151,8 +159,12 @@ def _explain(name: str, error: BaseException) -> str:
         cause = cause.__cause__ or cause.__context__
     if "GatedRepoError" in kinds:
         return f"{name} is gated: accept its licence on huggingface.co, then run `hf auth login`."
-    if "RevisionNotFoundError" in kinds:
-        return f"{name} has no such revision: give a branch, tag or commit that exists."
+    not_served = kinds & {"RepositoryNotFoundError", "EntryNotFoundError", "HTTPError"}
+    if "RevisionNotFoundError" in kinds or (revision and not_served and _has_main_branch(name)):
+        return (
+            f"{name} has no revision {revision!r} on the Hub or in the local cache: give a "
+            "branch, tag or commit that exists."
+        )
     if kinds & {"RepositoryNotFoundError", "HFValidationError"}:
         return (
             f"Unknown model {name}: it is not a local folder or a public model on the Hub. "
@@ -164,3 +176,11 @@ def _explain(name: str, error: BaseException) -> str:
             "Check the name and your connection, or give a local folder."
         )
     return f"Cannot load {name}: {first_line(error)}"
+
+
+def _has_main_branch(name: str) -> bool:
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception:  # whatever the cause, the revision is then not the first thing to mend
+        return False
+    return True

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from locos_tl.model.intervene import HeadSet, Intervention
 from locos_tl.model.network import Network
-from locos_tl.model.stream import Plan, Stream, Tokens
+from locos_tl.model.stream import Batching, Stream, Tokens
 
 _MAX_PADDING = 0.1  # of the longest prompt in a batch
 
@@ -26,7 +26,7 @@ def shared_length(net: Network, a: Tokens, b: Tokens) -> int:
 
 def prefill(
     net: Network,
-    plan: Plan,
+    batching: Batching,
     sequences: Sequence[Tokens],
     *,
     after: tuple[Tokens, Stream] | None = None,
@@ -44,17 +44,16 @@ def prefill(
     heads = ablated or [()] * len(sequences)
     layer, donors = below or (0, ())
     streams: dict[int, Stream] = {-1: after[1]} if after else {}
-    shared = [
-        shared_length(net, before, sequence)
-        if plan.share and heads[max(i - 1, 0)] == heads[i]
-        else 0
-        for i, (before, sequence) in enumerate(
-            zip([after[0] if after else (), *sequences], sequences, strict=False)
-        )
-    ]
+    shared = [0] * len(sequences)  # how many tokens each takes from the one before it
+    previous = after[0] if after else ()
+    for i, sequence in enumerate(sequences):
+        if batching.share and heads[i] == heads[max(i - 1, 0)]:
+            shared[i] = shared_length(net, previous, sequence)
+        previous = sequence
 
     def read(stream: Stream, indices: list[int]) -> None:
-        done, start = stream.width, None
+        done = stream.width
+        start = None
         if layer and any(len(sequences[i]) > done for i in indices):
             inputs = [donors[i].residuals[layer][0, done:] for i in indices]
             start = (layer, pad_sequence(inputs, batch_first=True))
@@ -70,19 +69,21 @@ def prefill(
                 streams[i].residuals |= {k: x for k, x in donors[i].residuals.items() if k <= layer}
 
     fresh = {i: len(sequences[i]) for i, length in enumerate(shared) if not length}
-    for group in _similar_lengths(fresh, net.batch_tokens):
-        read(Stream.empty(net, plan, intervention, [heads[i] for i in group]), group)
+    for group in similar_lengths(fresh, net.batch_tokens):
+        read(Stream.empty(net, batching, intervention, [heads[i] for i in group]), group)
     for i, length in enumerate(shared):
         if length:
             read(streams[i - 1].row(0, length), [i])
     return [streams[i] for i in range(len(sequences))]
 
 
-def _similar_lengths(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:
+def similar_lengths(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:
+    """Batches of the keys that need little padding, and hold at most `budget` tokens or one key."""
     group: list[int] = []
     for i in sorted(lengths, key=lambda i: -lengths[i]):
         longest = lengths[group[0]] if group else 0
-        if lengths[i] < (1 - _MAX_PADDING) * longest or longest * (len(group) + 1) > budget:
+        too_short = lengths[i] < (1 - _MAX_PADDING) * longest
+        if too_short or longest * (len(group) + 1) > budget:
             yield group
             group = []
         group.append(i)

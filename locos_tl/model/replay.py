@@ -16,8 +16,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from locos_tl.errors import ModelError, warn
-from locos_tl.model.network import Hook, Network
-from locos_tl.model.stream import Stream, Tokens, require_finite
+from locos_tl.model.network import Network
+from locos_tl.model.protocol import Hook
+from locos_tl.model.stream import Stream, Tokens
 
 _HOOKS = {"input": "hook_resid_pre", "z": "attn.hook_z", "mlp": "hook_mlp_out"}
 _MAX_ROWS = 64
@@ -39,7 +40,8 @@ class Edit:
         span = slice(chunk.start, chunk.stop)
         value = self.value[span].to(x)
         if self.head is not None:
-            x, value = x[:, self.head], value[:, self.head]
+            x = x[:, self.head]
+            value = value[:, self.head]
         at = slice(None) if self.positions is None else self.positions[span].to(x.device)
         x[at] = value[at]
 
@@ -55,8 +57,11 @@ class Replay:
         columns: Sequence[int],
         directions: Float[Tensor, "step d_model"],
     ) -> None:
-        self.prefix, self.net = prefix, prefix.net
-        self.tokens, self.columns, self.directions = tokens, list(columns), directions
+        self.prefix = prefix
+        self.net = prefix.net
+        self.tokens = tokens
+        self.columns = list(columns)
+        self.directions = directions
 
     def from_column(self, column: int) -> "Replay":
         """The same run, with the tokens before `column` read once and for all."""
@@ -66,14 +71,14 @@ class Replay:
         return Replay(prefix, self.tokens[column:], columns, self.directions)
 
     def _name(self, site: Site) -> str:
-        if (name := f"blocks.{site[1]}.{_HOOKS[site[0]]}") not in self.net.points:
+        if (name := f"blocks.{site[1]}.{_HOOKS[site[0]]}") not in self.net.hooks:
             raise ModelError(f"{self.net.architecture} has no {name}, which this needs.")
         return name
 
     def _read(self, stream: Stream, hooks: Any, **options: Any) -> Float[Tensor, "batch step"]:
         fed = [self.tokens] * len(stream.real)
         normed = stream.feed(fed, self.columns, edit=hooks, unembed=False, **options)
-        return (normed * self.directions.to(normed)).sum(-1)
+        return (normed * self.directions.to(normed, copy=True)).sum(-1)  # usable in a backward pass
 
     def _editing(self, variants: Sequence[Sequence[Edit]], chunk: range) -> list[Hook]:
         by_site = defaultdict(list)
@@ -117,15 +122,19 @@ class Replay:
 
     def effects(self, variants: Sequence[Sequence[Edit]]) -> Float[Tensor, "variant step"]:
         """How each variant's edits change the metric, with all that follows them recomputed."""
-        net, length = self.net, len(self.tokens)
+        net = self.net
+        length = len(self.tokens)
         fit = min(net.cache_tokens // (self.prefix.width + length), net.batch_tokens // length)
-        size = max(1, min(_MAX_ROWS, fit)) if self.prefix.plan.share else 1
+        batching = self.prefix.batching
+        size = batching.batch_size or max(1, min(_MAX_ROWS, fit))
+        if not batching.share:
+            size = 1
         changes = []
         for first in range(0, len(variants), size):
             batch = variants[first : first + size]
             layer = min(edit.site[1] for edits in batch for edit in edits)
             start = None
-            if layer and net.wiring.can_skip_layers:
+            if layer and net.wiring.shortcuts.skip_layers:
                 start = (layer, self._unedited[1][layer].expand(len(batch), -1, -1))
             stream = self.prefix.repeat(len(batch))
             after = self._read(stream, lambda chunk, b=batch: self._editing(b, chunk), start=start)
@@ -141,17 +150,17 @@ class Replay:
 
         The norms on the way are recomputed, as they are for a head that nothing follows.
         """
-        net, layers = self.net, []
+        net = self.net
+        layers = []
         final = self._unedited[1][net.n_layers][:, self.columns].to(z)
 
         def metric(residual: Tensor) -> Tensor:
             return (net.normed(net.wiring.final_norm, residual) * self.directions.to(z)).sum(-1)
 
-        with net.without_hooks(), net.inference():
+        with net.hooks.set_aside(), net.inference():
             for layer, norm in enumerate(net.wiring.attention_norms):
-                W_O, bias = net.W_O(layer).to(z), net.module(f"blocks.{layer}.attn.b_O")
-                out = einsum(z[layer], W_O, "step head d, head d model -> step model")[None]
-                out = out if bias is None else out + bias.to(z)
+                W_O = net.W_O(layer).to(z)
+                out = net.attention_output(layer, z[layer])[None]
                 extra = einsum(change[layer], W_O, "step head d, head d model -> head step model")
                 moved = net.normed(norm, out + extra) - net.normed(norm, out)
                 layers.append(metric(final + moved) - metric(final))
@@ -171,10 +180,9 @@ class Replay:
                 parts = (zero.requires_grad_()[chunk.start : chunk.stop] for zero in zeros)
                 return [(self._name(("z", i)), adder(part)) for i, part in enumerate(parts)]
 
-            own = Replay(self.prefix, self.tokens, self.columns, self.directions.clone())
-            metric = own._read(self.prefix.repeat(1), hooks, gradients=True).sum()
+            metric = self._read(self.prefix.repeat(1), hooks, gradients=True).sum()
             result = torch.stack(torch.autograd.grad(metric, zeros, materialize_grads=True))
-        require_finite(net, result, "gradients")
+        net.require_finite(result, "gradients")
         return result
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from locos_tl.io.files import writing_to
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -58,7 +60,7 @@ def save_model(model: Any, words: Sequence[str], pad: str, folder: Path) -> None
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad, eos_token=words[-1])
     folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder) as draft:
+    with writing_to(folder), TemporaryDirectory(dir=folder) as draft:
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):

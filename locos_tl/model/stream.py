@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from locos_tl.errors import ModelError, whole_number
+from locos_tl.errors import whole_number
+from locos_tl.model import internals
 from locos_tl.model.intervene import HeadSet, Intervention, Window
-from locos_tl.model.network import Hook, Network, Past
-from locos_tl.model.shortcuts import fusable, fused_attention, starting_at
+from locos_tl.model.network import Network
+from locos_tl.model.protocol import Hook, KeysOrValues, Past
 
 Tokens = Sequence[int]
 Observer = Callable[[range], list[Hook]]  # the columns of a chunk → hooks for that chunk
@@ -26,13 +27,14 @@ _MASK_CELLS = 2**25
 
 
 @dataclass(frozen=True)
-class Plan:
+class Batching:
     """How work is cut up. It changes time and memory, and no result beyond rounding."""
 
-    batch_size: int | None = None
-    chunk_size: int | None = None
-    fuse: bool = True
-    share: bool = True
+    batch_size: int | None = None  # trials at a time
+    chunk_size: int | None = None  # tokens at a time
+    fuse: bool = True  # use fused attention where no pattern is needed
+    share: bool = True  # compute once what several rows have in common
+    last_resort: bool = False  # memory has run out, and nothing smaller is left to try
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "chunk_size"):
@@ -42,21 +44,22 @@ class Plan:
 
 @dataclass
 class Stream:
-    """Keys and values so far. Tensors are never edited, so streams can share them."""
+    """Keys and values so far. What is written is never edited, so streams can share it."""
 
     net: Network
-    plan: Plan
+    batching: Batching
     past: Past
     real: Bool[Tensor, "batch pos"]  # False at padding
     intervention: Intervention | None
     ablated: list[HeadSet]  # for each row
     residuals: dict[int, Tensor] = field(default_factory=dict)  # inputs of some layers
+    room: int = 0  # positions that are allocated after `past`, and that this stream alone may fill
 
     @classmethod
     def empty(
         cls,
         net: Network,
-        plan: Plan,
+        batching: Batching,
         intervention: Intervention | None = None,
         ablated: Sequence[HeadSet] = ((),),
     ) -> Stream:
@@ -64,19 +67,24 @@ class Stream:
         shape = (len(ablated), net.n_kv_heads, 0, net.d_head)
         nothing = [net.W_O(layer).new_zeros(shape) for layer in range(net.n_layers)]
         real = torch.zeros(len(ablated), 0, dtype=torch.bool)
-        return cls(net, plan, [(x, x) for x in nothing], real, intervention, list(ablated))
+        return cls(net, batching, [(x, x) for x in nothing], real, intervention, list(ablated))
 
     @staticmethod
-    def stack(rows: Sequence[Stream]) -> Stream:
-        """Single rows as one batch, padded on the left."""
+    def stack(rows: Sequence[Stream], room: int = 0) -> Stream:
+        """Single rows as one batch, padded on the left, with `room` for more tokens."""
         width = max(row.width for row in rows)
+        if not rows[0].net.backend.writes_in_place:
+            room = 0
 
-        def join(parts: Sequence[Tensor]) -> Tensor:
-            if len(parts) == 1:
+        def join(parts: Sequence[KeysOrValues]) -> KeysOrValues:
+            if len(parts) == 1 and not room:
                 return parts[0]
-            batch = parts[0].new_zeros(len(parts), parts[0].shape[1], width, parts[0].shape[3])
+            _, n_kv_heads, _, d_head = parts[0].shape
+            batch = parts[0].new_empty(len(parts), n_kv_heads, width + room, d_head)[:, :, :width]
             for target, part in zip(batch, parts, strict=True):
-                target[:, width - part.shape[2] :] = part[0]
+                padding = width - part.shape[2]
+                target[:, :padding] = 0
+                target[:, padding:] = part[0]
             return batch
 
         layers = zip(*(row.past for row in rows), strict=True)
@@ -86,7 +94,26 @@ class Stream:
             real=torch.stack([torch.arange(width) >= width - row.width for row in rows]),
             ablated=[row.ablated[0] for row in rows],
             residuals={},
+            room=room,
         )
+
+    def drop_rows(self, dropped: Collection[int]) -> list[int]:
+        """Move the last rows into the gaps, and return where each row of the result was.
+
+        This does edit the tensors, so it is for a batch from `stack` that has given out no row.
+        """
+        count = len(self.real) - len(dropped)
+        movers = [row for row in range(count, len(self.real)) if row not in dropped]
+        order = list(range(count))
+        for gap, mover in zip(sorted(dropped), movers, strict=False):
+            order[gap] = mover
+            for keys, values in self.past:
+                keys[gap] = keys[mover]
+                values[gap] = values[mover]
+        self.past = [(keys[:count], values[:count]) for keys, values in self.past]
+        self.real = self.real[order]
+        self.ablated = [self.ablated[row] for row in order]
+        return order
 
     def repeat(self, count: int) -> Stream:
         """A single row, `count` times. Nothing is copied, and this stream stays as it is."""
@@ -96,6 +123,7 @@ class Stream:
             real=self.real.expand(count, -1),
             ablated=self.ablated * count,
             residuals={},
+            room=0,
         )
 
     @property
@@ -105,17 +133,22 @@ class Stream:
     def span(self, index: int, length: int | None = None) -> slice:
         """Where a row's first `length` tokens lie among the padded positions."""
         start = int((self.real[index].cumsum(0) == 0).sum())
-        return slice(start, start + (int(self.real[index].sum()) if length is None else length))
+        if length is None:
+            length = int(self.real[index].sum())
+        return slice(start, start + length)
 
-    def row(self, index: int, length: int | None = None) -> Stream:
+    def row(self, index: int, length: int | None = None, *, keep_residuals: bool = True) -> Stream:
         """One row, as it stood after `length` tokens. Nothing is copied."""
-        one, span = slice(index, index + 1), self.span(index, length)
+        one = slice(index, index + 1)
+        span = self.span(index, length)
+        residuals = self.residuals if keep_residuals else {}
         return replace(
             self,
             past=[(k[one, :, span], v[one, :, span]) for k, v in self.past],
             real=self.real[one, span],
             ablated=self.ablated[one],
-            residuals={layer: x[one, span] for layer, x in self.residuals.items()},
+            residuals={layer: x[one, span] for layer, x in residuals.items()},
+            room=0,
         )
 
     def feed(
@@ -137,50 +170,66 @@ class Stream:
         `start` gives a layer and its input, so that the layers below do not run; their place in
         `past` is then meaningless. `unembed` and `gradients` are those of `Network.step`.
         """
-        total = max(map(len, sequences))
-        tokens = torch.tensor([[*s, *[0] * (total - len(s))] for s in sequences], dtype=torch.long)
-        real = torch.arange(total) < torch.tensor([len(s) for s in sequences])[:, None]
-        fuse = self.plan.fuse and fusable(self.net)
-        if isinstance(self.intervention, Window) and any(self.ablated):
-            fuse = False
-        logits, done = [], 0
-        while done < total:
-            end = min(total, done + self._chunk_size(fuse and not observe))
-            wanted = [column - done for column in columns if done <= column < end]
-            watching = observe(range(done, end)) if observe else []
+        tokens, real = _padded(sequences)
+        fuse = self._can_fuse()
+        logits = []
+        done = 0
+        while done < tokens.shape[1]:
+            end = min(tokens.shape[1], done + self._chunk_size(fuse and not observe))
+            chunk = range(done, end)
+            wanted = [column - done for column in columns if column in chunk]
             self.real = torch.cat([self.real, real[:, done:end]], dim=1)
+            watching = observe(chunk) if observe else []
             changes = self.intervention.hooks(self.ablated, self.real) if self.intervention else []
-            changes += edit(range(done, end)) if edit else []
+            if edit:
+                changes += edit(chunk)
             with ExitStack() as stack:
-                stack.enter_context(self.net.hooks(changes + watching))
+                stack.enter_context(self.net.hooks.attached(changes + watching))
                 if fuse and not watching:
-                    stack.enter_context(fused_attention(self.net))
+                    stack.enter_context(self._fused())
                 if start:
-                    stack.enter_context(starting_at(self.net, start[0], start[1][:, done:end]))
+                    residual = start[1][:, done:end]
+                    stack.enter_context(internals.starting_at(self.net.model, start[0], residual))
                 for layer in keep_residuals:
                     block = self.net.model.blocks[layer - 1]
                     stack.enter_context(block.register_forward_hook(self._keeper(layer)))
+                in_place = self.room >= len(chunk) and not (gradients or start)
+                self.room = self.room - len(chunk) if in_place else 0
                 output = self.net.step(
                     tokens[:, done:end],
                     self.real,
                     self.past,
-                    wanted or [0] * bool(watching),  # an observer sees the final norm too
+                    [0] if watching and not wanted else wanted,  # to run on to the final norm
                     unembed=unembed and bool(wanted),
                     gradients=gradients,
+                    in_place=in_place,
                 )
-            logits += [output] if wanted and output is not None else []
+            if wanted and output is not None:
+                logits.append(output)
             if start:  # the libraries read the length so far from the first layer's keys
                 self.past[: start[0]] = [self.past[-1]] * start[0]
             done = end
         result = torch.cat(logits, dim=1) if logits else torch.zeros(len(sequences), 0, 0)
-        require_finite(self.net, result, "logits")
+        self.net.require_finite(result, "logits")
         return result
+
+    def _can_fuse(self) -> bool:
+        """Fused attention has no scores or pattern for a hook to see."""
+        if not (self.batching.fuse and self.net.wiring.shortcuts.fuse_attention):
+            return False
+        if isinstance(self.intervention, Window) and any(self.ablated):
+            return False
+        return not internals.fusion_would_skip_a_hook(self.net.hooks.points.values())
+
+    def _fused(self) -> AbstractContextManager[None]:
+        split = self.net.wiring.shortcuts.split_attention
+        return internals.fused_attention(self.net.model, self.net.backend.config, split)
 
     def _chunk_size(self, fused: bool) -> int:
         """The most new tokens q for which q × (width + q) cells stay within the budget."""
         cells = (_MASK_CELLS if fused else _PATTERN_CELLS // self.net.n_heads) // len(self.real)
         fits = (math.isqrt(self.width**2 + 4 * cells) - self.width) // 2
-        return self.plan.chunk_size or max(fits, 64)
+        return self.batching.chunk_size or max(fits, 64)
 
     def _keeper(self, layer: int) -> Callable[..., None]:
         def keep(module: Any, inputs: Any, output: Tensor) -> None:
@@ -190,10 +239,12 @@ class Stream:
         return keep
 
 
-def require_finite(net: Network, x: Tensor, what: str) -> None:
-    """Refuse to go on from NaN or overflow."""
-    if not x.sum().isfinite():
-        raise ModelError(
-            f"{net.name} ({net.architecture}, {net.dtype}) gave NaN or overflow in its {what}: "
-            "check its weights and your hooks, or load it in float32."
-        )
+def _padded(
+    sequences: Sequence[Tokens],
+) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
+    """The tokens, padded on the right, and which of them are real."""
+    lengths = [len(sequence) for sequence in sequences]
+    width = max(lengths)
+    rows = [[*sequence, *[0] * (width - len(sequence))] for sequence in sequences]
+    real = torch.arange(width) < torch.tensor(lengths)[:, None]
+    return torch.tensor(rows, dtype=torch.long), real

@@ -5,18 +5,27 @@ from functools import cached_property
 from os.path import commonprefix
 
 from locos_tl.errors import InputError, ModelError
+from locos_tl.model import internals
 from locos_tl.model.network import Network
 from locos_tl.model.stream import Tokens
 
 Span = tuple[int, int]
 
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 _END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+
+
+def opens_thinking(prompt: str) -> bool:
+    """Whether what follows the prompt is inside a thinking block."""
+    return prompt.rstrip().endswith(THINK_OPEN)
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Tokens, and the characters that each covers."""
+    """A text, its tokens, and the characters that each covers."""
 
+    text: str
     tokens: list[int]
     offsets: list[Span]
 
@@ -28,12 +37,21 @@ class Encoded:
             if any(start < high and end > low for low, high in spans)
         ]
 
+    def pieces(self) -> list[str]:
+        """The text, cut into a piece for each token. A character goes to the last of its bytes."""
+        cuts = [0]
+        for (_, end), (next_start, _) in zip(self.offsets, self.offsets[1:], strict=False):
+            cuts.append(max(cuts[-1], min(end, next_start)))
+        cuts.append(len(self.text))
+        return [self.text[cuts[i] : cuts[i + 1]] for i in range(len(self.tokens))]
+
 
 class Codec:
     """The model's tokenizer, used in one way throughout."""
 
     def __init__(self, net: Network) -> None:
-        self.net, self.tokenizer = net, net.model.tokenizer
+        self.net = net
+        self.tokenizer = net.model.tokenizer
         if not getattr(self.tokenizer, "is_fast", False):
             raise ModelError(
                 f"{net.name} needs a fast Hugging Face tokenizer, to find the needle's tokens: "
@@ -46,14 +64,21 @@ class Codec:
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        return Encoded(encoded["input_ids"], encoded["offset_mapping"])
+        tokens = encoded["input_ids"]
+        if tokens and max(tokens) >= self.net.d_vocab:
+            raise InputError(
+                f"The token {self.decode([max(tokens)])!r} has the id {max(tokens)}, and "
+                f"{self.net.name} has embeddings for {self.net.d_vocab}: leave it out of the text, "
+                "or resize the model's embeddings."
+            )
+        return Encoded(text, tokens, encoded["offset_mapping"])
 
     def encode(self, text: str) -> Encoded:
         """A prompt, by the model's BOS convention. Text that brings its BOS gets no second."""
         encoded = self.plain(text)
         if self.bos is None or encoded.tokens[:1] == [self.bos]:
             return encoded
-        return Encoded([self.bos, *encoded.tokens], [(0, 0), *encoded.offsets])
+        return Encoded(text, [self.bos, *encoded.tokens], [(0, 0), *encoded.offsets])
 
     def continuation(self, prompt: str, text: str) -> list[int]:
         """The tokens of `text` as it would be generated after the prompt's own tokens.
@@ -61,7 +86,8 @@ class Codec:
         Encoded alone, it could gain the space that some tokenizers put first.
         """
         for context in (prompt[-200:], "\n"):
-            before, joined = self.plain(context).tokens, self.plain(context + text).tokens
+            before = self.plain(context).tokens
+            joined = self.plain(context + text).tokens
             if joined[: len(before)] == before and len(joined) > len(before):
                 return joined[len(before) :]
         return self.plain(text).tokens
@@ -77,50 +103,53 @@ class Codec:
     def decode(self, tokens: Tokens) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def locate(self, tokens: Tokens) -> Encoded:
-        """Where generated tokens lie in their decoded text. Bytes of a character all cover it."""
-        text, start, offsets = self.decode(tokens), 0, []
-        for count in range(1, len(tokens) + 1):
-            so_far = self.decode(tokens[:count])
-            whole = max(start, len(commonprefix([so_far, text])))
-            offsets.append((start, whole + (not text.startswith(so_far))))
-            start = whole
-        return Encoded(list(tokens), offsets)
+    def decode_reply(self, tokens: Tokens) -> str:
+        """Tokens that follow other text. Decoded alone, they could lose their first space."""
+        before = self.decode(self._some_text)
+        joined = self.decode([*self._some_text, *tokens])
+        return joined[len(before) :] if joined.startswith(before) else self.decode(tokens)
 
-    def pieces(self, tokens: Tokens) -> list[str]:
-        """Each token's text, in context. A character goes to the last of its bytes."""
-        pieces, shown = [], 0
-        for index in range(len(tokens)):
-            context = max(0, shown - 1)
-            before, text = (self.decode(tokens[context:end]) for end in (shown, index + 1))
-            if text.endswith("\ufffd") and index - shown < 3:
-                pieces.append("")
-                continue
-            pieces.append(
-                text[len(before) :]
-                if text.startswith(before)
-                else self.decode(tokens[shown : index + 1])
-            )
-            shown = index + 1
-        return pieces
+    @cached_property
+    def _some_text(self) -> list[int]:
+        return self.plain("a").tokens
+
+    def locate(self, tokens: Tokens) -> Encoded:
+        """Where generated tokens lie in their text. The bytes of a character all cover it."""
+        text = self.decode_reply(tokens)
+        offsets = []
+        start = 0
+        for count in range(1, len(tokens) + 1):
+            so_far = self.decode_reply(tokens[:count])
+            complete = max(start, len(commonprefix([so_far, text])))
+            mid_character = not text.startswith(so_far)
+            offsets.append((start, complete + 1 if mid_character else complete))
+            start = complete
+        return Encoded(text, list(tokens), offsets)
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        configured = getattr(getattr(self.net.inner, "generation_config", None), "eos_token_id", [])
         added = self.tokenizer.get_added_vocab()
-        stops = [self.tokenizer.eos_token_id, *(added.get(token) for token in _END_OF_TURN)]
-        stops += configured if isinstance(configured, list) else [configured]
+        stops = [self.tokenizer.eos_token_id, *self.net.backend.stop_tokens()]
+        stops += [added.get(token) for token in _END_OF_TURN]
         return frozenset(token for token in stops if token is not None)
+
+    @cached_property
+    def can_think(self) -> bool:
+        """Whether the model knows thinking blocks."""
+        in_template = THINK_OPEN in str(self.tokenizer.chat_template)
+        return in_template or THINK_OPEN in self.tokenizer.get_added_vocab()
 
     def chat(self, message: str, thinking: bool) -> str:
         """A user's message in the chat template, up to where the assistant starts."""
         if not self.tokenizer.chat_template:
             raise InputError(f"{self.net.name} has no chat template: use plain prompts with it.")
+        options = {} if internals.has_own_bos(self.tokenizer) else {"bos_token": ""}
         text = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": message}],
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=thinking,
+            **options,
         )
         # `model.generate(text)` adds the BOS too, and would not notice that it is there already.
         return text if self.bos is None else text.removeprefix(self.tokenizer.bos_token)

@@ -1,6 +1,6 @@
 // Wakes every view on the page that is not awake yet.
 for (const view of document.querySelectorAll(".locos-view[data-values]")) {
-  const { colours, measures } = JSON.parse(view.dataset.values);
+  const { colours, measures, signed } = JSON.parse(view.dataset.values);
   delete view.dataset.values;
   const part = (selector) => view.querySelector(selector);
   const [measure, head, step] = view.querySelectorAll("select");
@@ -13,6 +13,7 @@ for (const view of document.querySelectorAll(".locos-view[data-values]")) {
   const bytes = measures.map((m) => atob(m.data));
   const format = (x) => String(Number(x.toPrecision(3)));
   let rows = [];
+  let pointedAt = -1;
 
   const half = (data, index) => {
     const bits = data.charCodeAt(2 * index) | (data.charCodeAt(2 * index + 1) << 8);
@@ -32,16 +33,26 @@ for (const view of document.querySelectorAll(".locos-view[data-values]")) {
     return values;
   };
 
+  const readOut = () => {
+    if (pointedAt < 0) return;
+    const numbers = rows.map((row, m) => `${measure.options[m].text} ${format(row[pointedAt])}`);
+    const token = JSON.stringify(spans[pointedAt].textContent);
+    text.title = `${pointedAt} ${token}: ${numbers.join(", ")}`;
+    part(".readout").textContent = `token ${text.title}`;
+  };
+
   const draw = () => {
     rows = measures.map((_, m) => read(m));
+    readOut();
     const values = rows[measure.selectedIndex];
     const limit = values.slice(1).reduce((most, x) => Math.max(most, Math.abs(x)), 0) || 1;
     const share = (x) => Math.min(1, Math.abs(x) / limit);
     const colour = (x, alpha = 0.8 * share(x)) => `rgba(${colours[+(x > 0)]},${alpha.toFixed(2)})`;
     spans.forEach((span, i) => (span.style.background = colour(values[i])));
     [...part(".legend").children].forEach((key, i) => {
-      key.textContent = format((i / 2 - 1) * limit);
-      key.style.background = colour((i / 2 - 1) * limit);
+      const value = (signed[measure.selectedIndex] ? i / 2 - 1 : i / 4) * limit;
+      key.textContent = format(value);
+      key.style.background = colour(value);
     });
     const sum = (inside) => format(values.reduce((t, x, i) => t + x * (needle[i] === inside), 0));
     part(".totals").textContent = `sums to ${sum(true)}, and the rest to ${sum(false)}`;
@@ -67,12 +78,12 @@ for (const view of document.querySelectorAll(".locos-view[data-values]")) {
   };
   canvas.onclick = (e) => reveal(Math.min(n - 1, Math.floor((n * e.offsetX) / canvas.clientWidth)));
   text.onmouseover = ({ target }) => {
-    const i = spans.indexOf(target);
-    if (i < 0) return;
-    const numbers = rows.map((row, m) => `${measure.options[m].text} ${format(row[i])}`);
-    target.title = `${i} ${JSON.stringify(target.textContent)}: ${numbers.join(", ")}`;
-    part(".readout").textContent = `token ${target.title}`;
+    if (target === text) return;
+    pointedAt = spans.indexOf(target);
+    readOut();
   };
+  // After Back, a browser puts the menus as they were, and sends no change event.
+  window.addEventListener("pageshow", () => setTimeout(draw));
   part(".controls").onchange = draw;
   part(".controls").style.display = "flex";
   canvas.style.display = "block";

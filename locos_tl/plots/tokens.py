@@ -4,11 +4,12 @@ import json
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from jinja2 import Environment, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from plotly.colors import hex_to_rgb
 
 from locos_tl.plots.figures import BLUE, RED
@@ -23,21 +24,27 @@ def _packed(values: Values) -> dict[str, object]:
     return {"scales": scales.ravel().tolist(), "data": data}
 
 
-def explorer(
-    tokens: Sequence[str],
-    needle: Sequence[bool],
-    measures: Mapping[str, Values],
-    choices: Sequence[str],
-    steps: Sequence[str],
-    step: int | None,
-    caption: str,
-) -> str:
-    """Opens on the first measure and the first choice, at `step` or else averaged over steps.
+class Menus(NamedTuple):
+    """What the reader can choose from."""
+
+    measures: Mapping[str, Values]  # each has a row for every one of `heads`
+    heads: Sequence[str]
+    steps: Sequence[str]
+    step: int | None  # the one that is chosen at first
+
+
+def as_html_text(text: str) -> Markup:
+    """Escaped, and with a carriage return that a browser does not turn into a newline."""
+    return escape(text).replace("\r", Markup("&#13;"))
+
+
+def explorer(tokens: Sequence[str], needle: Sequence[bool], menus: Menus, caption: str) -> str:
+    """Opens on the first measure and head, at the chosen step or else averaged over steps.
 
     The colour scale leaves out the first token, which is a sink in most models.
     """
-    first = next(iter(measures.values()))[0]
-    values = first.mean(0) if step is None else first[step]
+    first = next(iter(menus.measures.values()))[0]
+    values = first.mean(0) if menus.step is None else first[menus.step]
     limit = float(np.abs(values[1:]).max(initial=0)) or 1.0
 
     def colour(value: float) -> str:
@@ -51,18 +58,16 @@ def explorer(
     )
     data = {
         "colours": [hex_to_rgb(BLUE), hex_to_rgb(RED)],
-        "measures": [_packed(x) for x in measures.values()],
+        "measures": [_packed(x) for x in menus.measures.values()],
+        "signed": [bool((x < 0).any()) for x in menus.measures.values()],
     }
     return template.render(
         caption=caption,
         data=json.dumps(data),
-        measures=measures,
-        choices=choices,
-        steps=steps,
-        step=step,
+        menus=menus,
         legend=[(f"{limit * x:.3g}", colour(limit * x)) for x in (-1, -0.5, 0, 0.5, 1)],
         tokens=[
-            (text, colour(x), inside)
+            (as_html_text(text), colour(x), inside)
             for text, x, inside in zip(tokens, values.tolist(), needle, strict=True)
         ],
         script=Markup(folder.joinpath("tokens.js").read_text(encoding="utf-8")),

@@ -1,73 +1,115 @@
-"""The `--out` folder. It belongs to one set of settings, and refuses any other."""
+"""The `--out` folder. It belongs to one model and one set of settings, and refuses any other."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from locos_tl.errors import InputError
-from locos_tl.io.files import parse_json, read_text, require_version, write_text
-from locos_tl.runs.journal import Journal
+from locos_tl.io.files import read_text, write_text
+from locos_tl.io.json_text import parse_json, require_version
+from locos_tl.model.identity import ModelInfo, changed_parts
+from locos_tl.runs.journal import Journal, Upgrade
+from locos_tl.runs.ranks import rank
 
-_FORMAT, _VERSION = "locos_tl.run", 1
+_FORMAT = "locos_tl.run"
+_VERSION = 2
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """What `state/run.json` holds."""
+
+    version: int
+    settings: dict[str, Any]
+    inputs: dict[str, str]  # the model's fingerprint under "weights", and each trial set's digest
+    model: ModelInfo | None  # a run of version 1 gets it when it is first resumed
+
+
+def saved_run(folder: Path) -> SavedRun | None:
+    file = folder / "state" / "run.json"
+    if not file.is_file():
+        return None
+    data = parse_json(read_text(file), str(file))
+    require_version(data, _FORMAT, _VERSION, str(file))
+    if not all(isinstance(data.get(part), dict) for part in ("settings", "inputs")):
+        raise InputError(f"{file} is damaged: restore it, or choose another --out.")
+    return SavedRun(data["version"], data["settings"], data["inputs"], data.get("model"))
 
 
 def require_same(folder: Path, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
     """A setting that an older run does not record counts as None."""
     here = json.loads(json.dumps(here))
-    changes = [f"{k}: {there.get(k)} there, {here[k]} now" for k in here if there.get(k) != here[k]]
-    if changes:
-        raise InputError(
-            f"{folder} holds a run with other settings ({'; '.join(changes[:6])}). Repeat its "
-            "settings to resume it, or choose another --out."
-        )
+    changed = [name for name in here if there.get(name) != here[name]]
+    if changed:
+        _refuse(folder, [f"{name}: {there.get(name)} there, {here[name]} now" for name in changed])
+
+
+def _refuse(folder: Path, changes: list[str]) -> None:
+    raise InputError(
+        f"{folder} holds a run with other settings ({'; '.join(changes[:6])}). Repeat its "
+        "settings to resume it, or choose another --out."
+    )
 
 
 class RunFolder:
-    """Checks the folder on creation, and writes nothing until `claimed`."""
+    """Checks the folder on creation, and writes nothing until `claimed`.
+
+    `defaults` stand in for settings that were added after the folder's run began.
+    """
 
     def __init__(
-        self, path: Path, settings: Mapping[str, Any], outputs: Iterable[str], rank: int
+        self,
+        path: Path,
+        settings: Mapping[str, Any],
+        outputs: Iterable[str],
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        self.path, self.settings, self.rank = path, settings, rank
-        self.journal = Journal(path / "state" / "progress", rank)
-        self._file = path / "state" / "run.json"
+        self.path = path
+        self._settings = settings
+        self._defaults = json.loads(json.dumps(defaults or {}))
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file: give --out a folder.")
         taken = [x for x in ("report.html", "state/progress", *outputs) if (path / x).exists()]
-        if not self.inputs() and taken:
+        if self._checked_run() is None and taken:
             raise InputError(
                 f"{path} holds {taken[0]}, which is from no run of ours: choose another --out."
             )
 
-    def inputs(self) -> dict[str, str]:
-        """The digests that the run in this folder was claimed with, if there is one."""
-        if not self._file.exists():
-            return {}
-        saved = parse_json(read_text(self._file), str(self._file))
-        require_version(saved, _FORMAT, _VERSION, str(self._file))
-        if not all(isinstance(saved.get(part), dict) for part in ("settings", "inputs")):
-            raise InputError(f"{self._file} is damaged: restore it, or choose another --out.")
-        require_same(self.path, saved["settings"], self.settings)
-        return saved["inputs"]
+    def _checked_run(self) -> SavedRun | None:
+        saved = saved_run(self.path)
+        if saved:
+            require_same(self.path, self._defaults | saved.settings, self._settings)
+        return saved
 
     @contextmanager
-    def claimed(self, inputs: Mapping[str, str]) -> Iterator[None]:
-        """Hold the folder. `inputs` are digests of what is known only once the model is loaded."""
-        self._file.parent.mkdir(parents=True, exist_ok=True)
+    def claimed(
+        self,
+        model: ModelInfo,
+        digests: Mapping[str, str] | None = None,
+        upgrade: Upgrade = lambda name, result: result,
+    ) -> Iterator[Journal]:
+        """Hold the folder, with what is known only once the model is loaded."""
+        state = self.path / "state"
+        state.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self._file.with_name(f"lock.{self.rank}")).acquire(timeout=0)
+            lock = FileLock(state / f"lock.{rank()}").acquire(timeout=0)
         except Timeout:
             raise InputError(
                 f"Another run is using {self.path}: wait, or choose another --out."
             ) from None
         with lock:
-            if saved := self.inputs():  # again: another run may have come and gone meanwhile
-                require_same(self.path, saved, inputs)
-            else:
-                state = {"format": _FORMAT, "version": _VERSION, "settings": self.settings}
-                write_text(self._file, json.dumps(state | {"inputs": inputs}, indent=1) + "\n")
-            yield
+            inputs = {"weights": model["fingerprint"], **(digests or {})}
+            new = SavedRun(_VERSION, dict(self._settings), inputs, None)
+            run = self._checked_run() or new  # again: another run may have come and gone
+            require_same(self.path, run.inputs, inputs)
+            if run.model is None:
+                data = {"format": _FORMAT, **vars(run), "model": model}
+                write_text(state / "run.json", json.dumps(data, indent=1) + "\n")
+            elif changed := changed_parts(run.model, model):
+                _refuse(self.path, [f"{part}: not the model's of then" for part in changed])
+            yield Journal(state / "progress", rank(), upgrade if run.version == 1 else None)

@@ -2,39 +2,70 @@
 
 import json
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from locos_tl.errors import InputError
+from locos_tl.io.files import writing_to
+
+# From a name and a result of the first release to today's result, or None to compute it again.
+Upgrade = Callable[[str, Any], Any]
+_SINCE_UPGRADE = ".v2.jsonl"
 
 
 class Journal:
-    """JSON lines of `[key, result]`, in one file for each stage and process."""
+    """JSON lines of `[key, result]`, in one file for each computation and process.
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.rank = folder, rank
+    With an `upgrade`, the files that are there already are the first release's. They stay as they
+    are, and new results go into files of their own.
+    """
 
-    def read(self, stage: str) -> dict[str, Any]:
-        """What any process has saved. A last line that a kill cut short is not a result."""
+    def __init__(self, folder: Path, rank: int, upgrade: Upgrade | None = None) -> None:
+        self.folder = folder
+        self.rank = rank
+        self.upgrade = upgrade
+
+    def read(self, name: str) -> dict[str, Any]:
+        """What any process has saved."""
         results = {}
-        for path in sorted(self.folder.glob(f"{stage}.*.jsonl")):
-            for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
-                try:
-                    key, result = json.loads(line)
-                except (ValueError, TypeError):
-                    raise InputError(
-                        f"{path}, line {number} is damaged: delete that line to compute it again."
-                    ) from None
-                results[key] = result
+        for path in sorted(self.folder.glob(f"{name}.*.jsonl")):
+            for key, result in _entries(path):
+                if self.upgrade and not path.name.endswith(_SINCE_UPGRADE):
+                    result = self.upgrade(name, result)
+                if result is not None:
+                    results[key] = result
         return results
 
-    def append(self, stage: str, results: dict[str, Any]) -> None:
-        lines = (json.dumps(pair, default=lambda x: x.tolist()) + "\n" for pair in results.items())
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / f"{stage}.{self.rank}.jsonl").open("a+b") as file:
-            if file.tell() and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n":
-                file.seek(0)
-                file.truncate(file.read().rfind(b"\n") + 1)
-            file.write("".join(lines).encode())
-            file.flush()
-            os.fsync(file.fileno())
+    def append(self, name: str, results: dict[str, Any]) -> None:
+        lines = [json.dumps(pair, default=lambda x: x.tolist()) + "\n" for pair in results.items()]
+        suffix = _SINCE_UPGRADE if self.upgrade else ".jsonl"
+        path = self.folder / f"{name}.{self.rank}{suffix}"
+        with writing_to(path):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as file:
+                _drop_unfinished_line(file)
+                file.write("".join(lines).encode())
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """A last line that a kill cut short is not a result."""
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        try:
+            key, result = json.loads(line)
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{path}, line {number} is damaged: delete that line to compute it again."
+            ) from None
+        yield key, result
+
+
+def _drop_unfinished_line(file: BinaryIO) -> None:
+    if file.tell() == 0:
+        return
+    file.seek(-1, os.SEEK_END)
+    if file.read(1) != b"\n":
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)

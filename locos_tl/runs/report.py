@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
 from typing import Any
 
@@ -21,14 +22,23 @@ class Section:
 
     title: str
     items: Sequence[Any]
+    appendix: bool = False  # it comes after the sections that are not
+
+    @cached_property
+    def body(self) -> Markup:
+        return Markup("\n").join(map(_html, self.items))
+
+    @property
+    def folded(self) -> Markup:
+        return Markup("<details><summary>{}</summary>{}</details>").format(self.title, self.body)
 
 
 def _html(item: Any) -> Markup:
     if isinstance(item, Section):
-        body = Markup("\n").join(map(_html, item.items))
-        return Markup("<details><summary>{}</summary>{}</details>").format(item.title, body)
+        return item.folded
     if isinstance(item, Figure):
-        config, height = {"displaylogo": False, "responsive": True}, item.layout.height
+        config = {"displaylogo": False, "responsive": True}
+        height = item.layout.height
         return Markup(
             item.to_html(config, full_html=False, include_plotlyjs=False, default_height=height)
         )
@@ -37,27 +47,41 @@ def _html(item: Any) -> Markup:
             index=False, border=0, classes="text", na_rep="", float_format="{:.3g}".format
         )
         return Markup(f'<div class="scroll">{table}</div>')
+    if isinstance(item, Markup):
+        return item
     if isinstance(item, str):
-        return item if isinstance(item, Markup) else Markup(f"<p>{escape(item)}</p>")
-    return Markup(item._repr_html_())
+        return Markup(f"<p>{escape(item)}</p>")
+    return Markup(item.__html__())
 
 
-def write_page(
-    path: PathLike, title: str, lead: str, sections: Sequence[Section], settings: Mapping[str, Any]
-) -> None:
-    rows = [
-        (name, ", ".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value))
-        for name, value in {**settings, **library_versions()}.items()
-        if value not in (None, "", [], {})
-    ]
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["html"] = _html
-    template = files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8")
-    page = environment.from_string(template).render(
-        title=title,
-        lead=lead,
-        sections=sections,
-        settings=Section("Settings", [pd.DataFrame(rows, columns=["setting", "value"])]),
-        plotly=Markup(get_plotlyjs()),
-    )
-    write_text(path, page)
+@dataclass(frozen=True)
+class Report:
+    title: str
+    lead: str
+    sections: Sequence[Section]
+    settings: Mapping[str, Any]
+    pending: Sequence[str] = ()  # the titles of sections that are still being computed
+
+    def save(self, path: PathLike) -> None:
+        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+        template = files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8")
+        page = environment.from_string(template).render(
+            title=self.title,
+            lead=self.lead,
+            pending=self.pending,
+            sections=sorted(self.sections, key=lambda section: section.appendix),
+            settings=Section("Settings", [self._settings_table()]),
+            plotly=Markup(get_plotlyjs()),
+        )
+        write_text(path, page)
+
+    def _settings_table(self) -> pd.DataFrame:
+        rows = []
+        for name, value in {**self.settings, **library_versions()}.items():
+            if isinstance(value, Mapping):
+                value = [f"{key} {part!s:.16}" for key, part in value.items()]
+            if isinstance(value, (list, tuple)):
+                value = ", ".join(map(str, value))
+            if value not in (None, ""):
+                rows.append((name, str(value)))
+        return pd.DataFrame(rows, columns=["setting", "value"])

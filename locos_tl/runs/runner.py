@@ -1,91 +1,159 @@
-"""Getting through many trials: batches, a progress bar, resuming, ranks, running out of memory."""
+"""Getting through many trials: batches, a progress bar, resuming, ranks, running out of memory.
+
+An experiment makes a `Runner` from its `batch_size`, `chunk_size` and `progress`, and maps a
+function over its prompts. A command calls that same experiment inside `resumable`, and the work is
+then also saved as it comes, and shared among the processes of a launcher.
+"""
 
 import gc
-import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch
 from tqdm.auto import tqdm
 
 from locos_tl.errors import ModelError, first_few, warn
+from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import sharing_order
-from locos_tl.model.stream import Plan, Tokens
+from locos_tl.model.stream import Batching, Tokens
+from locos_tl.runs import ranks
 from locos_tl.runs.journal import Journal
 
-Cell = tuple[int, str]  # a trial's index, and which of its results
-Compute = Callable[[list[Cell], Plan], Iterator[dict[Cell, Any]]]
+Cell = tuple[int, str]  # a prompt's index, and a condition that it is run under
+CellFunction = Callable[[list[Cell], Batching], Iterator[dict[Cell, Any]]]
 
 _MAX_BATCH = 64
 _RETRY_CHUNKS = (512, 32)
 
 
-@cache
-def ranks() -> Any:
-    """Accelerate's view of this process under `accelerate launch` or `torchrun`, or None."""
-    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
-        return None
-    from accelerate import PartialState
+class Pace(TypedDict):
+    """The options that every experiment takes."""
 
-    cpu = (
-        not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    )
-    # Ranks meet once a stage, and one of them can be hours ahead.
-    return PartialState(cpu=cpu, timeout=timedelta(days=2))
+    batch_size: int | None
+    chunk_size: int | None
+    progress: bool
 
 
-def rank() -> int:
-    """This process's index under a launcher, or else 0."""
-    return ranks().process_index if ranks() else 0
+class Item(Protocol):
+    """Anything with tokens, and a label for messages."""
+
+    @property
+    def label(self) -> str: ...
+    @property
+    def tokens(self) -> Tokens: ...
 
 
-@dataclass(frozen=True)
-class Work:
-    """Runs a computation over trials. With a journal it resumes; with a group it is shared out."""
+class Text(NamedTuple):
+    """The simplest `Item`."""
 
-    plan: Plan = field(default_factory=Plan)
-    progress: bool = True
-    journal: Journal | None = None
-    group: Any = None
+    label: str
+    tokens: Tokens
 
-    def run(
+
+class Done(NamedTuple):
+    results: dict[int, Any]  # by index, in order, but for the prompts that memory could not hold
+    notes: list[str]  # which name those
+
+
+@dataclass
+class _Resumable:
+    journal: Journal
+    file_for: Callable[[str, int], str]
+    uses: Counter[str] = field(default_factory=Counter)
+
+
+_resumable: ContextVar[_Resumable | None] = ContextVar("resumable", default=None)
+
+
+@contextmanager
+def resumable(
+    journal: Journal, file_for: Callable[[str, int], str] = lambda name, use: name
+) -> Iterator[None]:
+    """Keep the work of this block in a journal, and share it among ranks.
+
+    `file_for` gets a computation's name and how often the block has used that name before.
+    """
+    token = _resumable.set(_Resumable(journal, file_for))
+    try:
+        yield
+    finally:
+        _resumable.reset(token)
+
+
+class Runner:
+    """Results are JSON values or tensors. One that was saved comes back with lists for tensors."""
+
+    def __init__(self, batch_size: int | None, chunk_size: int | None, progress: bool) -> None:
+        self.batching = Batching(batch_size, chunk_size)
+        self.progress = progress
+
+    def map(
         self,
-        stage: str,
+        name: str,
         net: Network,
-        prompts: Sequence[Tokens],
-        compute: Compute,
-        parts: Sequence[str] = ("",),
-    ) -> dict[Cell, Any]:
-        """Every part of every prompt, less the cells that memory could not hold.
+        prompts: Sequence[Item],
+        compute: Callable[[int, Batching], Any],
+    ) -> Done:
+        """`compute` gets one prompt's index, and returns its result."""
 
-        `compute` gets a batch of cells and yields results as it has them, as JSON values or
-        tensors. Prompts come in sorted order, which puts shared prefixes side by side.
+        def one_by_one(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
+            for cell in cells:
+                yield {cell: compute(cell[0], batching)}
+
+        return _only_condition(self.map_cells(name, net, prompts, [""], one_by_one))
+
+    def map_batches(
+        self,
+        name: str,
+        net: Network,
+        prompts: Sequence[Item],
+        compute: Callable[[list[int], Batching], Iterator[tuple[int, Any]]],
+        *,
+        save: bool = True,
+    ) -> Done:
+        """`compute` gets a batch of indices, and yields each with its result."""
+
+        def together(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
+            for index, result in compute([index for index, _ in cells], batching):
+                yield {(index, ""): result}
+
+        return _only_condition(self.map_cells(name, net, prompts, [""], together, save=save))
+
+    def map_cells(
+        self,
+        name: str,
+        net: Network,
+        prompts: Sequence[Item],
+        conditions: Sequence[str],
+        compute: CellFunction,
+        *,
+        save: bool = True,
+    ) -> Done:
+        """Every prompt under every condition: a prompt's result maps each condition to its own.
+
+        `compute` gets a batch of cells, and yields results as it has them. Prompts come in sorted
+        order, which puts shared prefixes side by side.
         """
-        order = sharing_order(prompts)
-        cells = {f"{i}/{part}": (i, part) for i in order for part in parts}
-        saved = self.journal.read(stage) if self.journal else {}
-        results = self._merged({cells[key]: x for key, x in saved.items() if key in cells})
-        todo = [i for i in order if any((i, part) not in results for part in parts)]
-        if self.group:
-            with self.group.split_between_processes(todo) as share:
-                todo = share if self.group.process_index < len(todo) else []
-        fresh: dict[Cell, Any] = {}
+        ledger = _Ledger(name, len(prompts), conditions, save)
+        order = sharing_order([prompt.tokens for prompt in prompts])
+        todo = ledger.my_share([index for index in order if ledger.missing([index])])
+        done = len(ledger.results)
+        total = done + len(ledger.missing(todo))
+        hidden = not self.progress or (ledger.shared and ranks.rank() > 0)
+        options = {"disable": True} if hidden else {}  # or else TQDM_DISABLE decides
 
-        def missing(trials: list[int]) -> list[Cell]:
-            wanted = ((i, part) for i in trials for part in parts)
-            return [cell for cell in wanted if cell not in results and cell not in fresh]
-
-        def attempt(trials: list[int], plan: Plan) -> bool:
+        def attempt(indices: list[int], batching: Batching) -> bool:
+            """False if memory ran out."""
             try:
-                for some in compute(batch, plan) if (batch := missing(trials)) else ():
-                    if self.journal:
-                        self.journal.append(stage, {f"{i}/{p}": x for (i, p), x in some.items()})
-                    fresh.update(some)
-                    bar.update(len(some))
+                if cells := ledger.missing(indices):
+                    for results in compute(cells, batching):
+                        ledger.add(results)
+                        bar.update(len(results))
                 return True
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
@@ -94,49 +162,95 @@ class Work:
             torch.cuda.empty_cache()
             return False
 
-        total, done = len(missing(todo)), len(results)
-        hidden = not self.progress or bool(self.group and self.group.process_index)
-        options = {"disable": True} if hidden else {}  # or else TQDM_DISABLE decides
-        with tqdm(desc=stage, total=done + total, initial=done, leave=False, **options) as bar:
-            for trials in self._batches(net, prompts, todo):
-                if attempt(trials, self.plan):
+        with tqdm(desc=ledger.name, total=total, initial=done, leave=False, **options) as bar:
+            for batch in self._batches(net, prompts, todo):
+                if attempt(batch, self.batching):
                     continue
-                for i in trials:
-                    any(attempt([i], plan) for plan in self._smaller_plans())
-        return results | self._merged(fresh)
+                for index in batch:
+                    for batching in self._ever_smaller():
+                        if attempt([index], batching):
+                            break
+        results = ledger.complete()
+        lost = [prompt.label for index, prompt in enumerate(prompts) if index not in results]
+        return Done(results, _report_lost(lost, len(prompts)))
 
-    def _smaller_plans(self) -> Iterator[Plan]:
-        yield self.plan
-        for chunk in _RETRY_CHUNKS:
-            yield replace(
-                self.plan, chunk_size=min(chunk, self.plan.chunk_size or chunk), share=False
-            )
-
-    def _merged(self, mine: dict[Cell, Any]) -> dict[Cell, Any]:
-        if not self.group:
-            return mine
-        from accelerate.utils import gather_object
-
-        return dict(gather_object(list(mine.items())))
+    def _ever_smaller(self) -> Iterator[Batching]:
+        yield self.batching
+        for size in _RETRY_CHUNKS:
+            chunk_size = min(size, self.batching.chunk_size or size)
+            last = size == _RETRY_CHUNKS[-1]
+            yield replace(self.batching, chunk_size=chunk_size, share=False, last_resort=last)
 
     def _batches(
-        self, net: Network, prompts: Sequence[Tokens], order: list[int]
+        self, net: Network, prompts: Sequence[Item], order: list[int]
     ) -> Iterator[list[int]]:
-        """Runs of prompts of the plan's size, or else as many as a KV cache budget holds."""
+        """Runs of prompts of the batch size, or else as many as a KV cache budget holds."""
         batch: list[int] = []
-        for i in order:
-            longest = max(len(prompts[j]) for j in [*batch, i])
-            size = self.plan.batch_size or min(_MAX_BATCH, net.cache_tokens // max(longest, 1))
+        for index in order:
+            longest = max(1, *(len(prompts[i].tokens) for i in [*batch, index]))
+            size = self.batching.batch_size or min(_MAX_BATCH, net.cache_tokens // longest)
             if batch and len(batch) >= size:
                 yield batch
                 batch = []
-            batch.append(i)
+            batch.append(index)
         if batch:
             yield batch
 
 
-def report_out_of_memory(labels: Sequence[str], total: int) -> list[str]:
-    """Warn of the trials that were given up, and return the warning as notes for the result."""
+class _Ledger:
+    """Which cells of one computation have a result, from the journal or from this run."""
+
+    def __init__(self, name: str, n_prompts: int, conditions: Sequence[str], save: bool) -> None:
+        self.name = name
+        self.results: dict[Cell, Any] = {}
+        self._n_prompts = n_prompts
+        self._conditions = conditions
+        self._fresh: dict[Cell, Any] = {}
+        self._journal = None
+        context = _resumable.get()
+        self.shared = context is not None
+        if context and save:
+            self.name = context.file_for(name, context.uses[name])
+            context.uses[name] += 1
+            self._journal = context.journal
+            saved = context.journal.read(self.name)
+            cells = self.missing(range(n_prompts))
+            mine = {cell: saved[_key(cell)] for cell in cells if _key(cell) in saved}
+            self.results = ranks.merged(mine)
+
+    def missing(self, indices: Sequence[int]) -> list[Cell]:
+        cells = ((index, condition) for index in indices for condition in self._conditions)
+        return [cell for cell in cells if cell not in self.results]
+
+    def my_share(self, indices: list[int]) -> list[int]:
+        return ranks.my_share(indices) if self.shared else indices
+
+    def add(self, results: dict[Cell, Any]) -> None:
+        if self._journal:
+            self._journal.append(self.name, {_key(cell): x for cell, x in results.items()})
+        self.results.update(results)
+        self._fresh.update(results)
+
+    def complete(self) -> dict[int, dict[str, Any]]:
+        """A prompt that lacks one condition leaves them all, which keeps them paired."""
+        if self.shared:
+            self.results.update(ranks.merged(self._fresh))
+        return {
+            index: {condition: self.results[index, condition] for condition in self._conditions}
+            for index in range(self._n_prompts)
+            if not self.missing([index])
+        }
+
+
+def _key(cell: Cell) -> str:
+    return f"{cell[0]}/{cell[1]}"
+
+
+def _only_condition(done: Done) -> Done:
+    return Done({index: result[""] for index, result in done.results.items()}, done.notes)
+
+
+def _report_lost(labels: Sequence[str], total: int) -> list[str]:
     if not labels:
         return []
     note = (
@@ -145,12 +259,6 @@ def report_out_of_memory(labels: Sequence[str], total: int) -> list[str]:
     )
     if len(labels) == total:
         raise ModelError(note)
-    warn(f"{note} They are left out.")
-    return [f"{note} They are left out."]
-
-
-def out_of_memory(error: BaseException) -> bool:
-    """CUDA has a class for it; the CPU and MPS have only words."""
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    kinds = (MemoryError, torch.OutOfMemoryError)
-    return isinstance(error, kinds) or any(word in str(error) for word in words)
+    note += " They are left out."
+    warn(note)
+    return [note]

@@ -8,29 +8,48 @@ from plotly.graph_objects import Figure
 
 from locos_tl.errors import InputError, one_of, warn
 from locos_tl.io.display import Shown, Summary
-from locos_tl.maths.statistics import spearman
+from locos_tl.maths.statistics import spearman, top_k_chances, top_k_overlap
+from locos_tl.model.identity import changed_parts, short_name
 from locos_tl.plots import figures
-from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.head_scores import (
+    HeadScores,
+    all_tied,
+    checked_k,
+    ranking_of,
+    tie_notes,
+    unit_of,
+)
+from locos_tl.scores.sample import KV_GROUP
 
 
 class Comparison(Shown):
     """Every pair of rankings, by rank correlation and by their top k."""
 
     def __init__(self, rankings: Mapping[str, HeadScores], k: int, notes: list[str]) -> None:
-        self._rankings, self.k, self._notes = rankings, k, notes
+        self.k = k
+        self._rankings = rankings
+        self._notes = notes
 
     def to_frame(self) -> pd.DataFrame:
         """`a, b, spearman, overlap, shared`: the share of the top k in common, and those heads.
 
-        A ranking whose scores are all tied has no top k, and so no overlap.
+        Where scores tie, the overlap is the mean over all ways to break the ties, and `shared`
+        names the heads that are in both whichever way. A ranking whose scores are all tied has no
+        top k, and so no overlap.
         """
         rows = []
         for (a, first), (b, second) in combinations(self._rankings.items(), 2):
-            tied, theirs = first._all_tied or second._all_tied, set(second._ranking()[: self.k])
-            shared = [str(h) for h in first._ranking()[: self.k] if h in theirs and not tied]
-            overlap = float("nan") if tied else len(shared) / self.k
-            rows.append((a, b, spearman(first.values, second.values), overlap, " ".join(shared)))
+            overlap = float("nan")
+            if not (all_tied(first) or all_tied(second)):
+                overlap = top_k_overlap(first.values.flatten(), second.values.flatten(), self.k)
+            theirs = set(self._surely_on_top(second))
+            shared = " ".join(name for name in self._surely_on_top(first) if name in theirs)
+            rows.append((a, b, spearman(first.values, second.values), overlap, shared))
         return pd.DataFrame(rows, columns=["a", "b", "spearman", "overlap", "shared"])
+
+    def _surely_on_top(self, scores: HeadScores) -> list[str]:
+        chances = top_k_chances(scores.values.flatten(), self.k).view_as(scores.values)
+        return [str(head) for head in ranking_of(scores) if chances[head] == 1]
 
     def plot(self, measure: str = "overlap") -> Figure:
         """The matrix of "overlap" or of "spearman"."""
@@ -43,15 +62,10 @@ class Comparison(Shown):
 
     def _summary(self) -> Summary:
         first = next(iter(self._rankings.values()))
-        chance = (
-            f"overlap: of the top {self.k} {first._unit}s; {self.k / first.values.numel():.2f} "
-            f"by chance."
-        )
-        return Summary(
-            "Agreement between rankings",
-            self.to_frame().drop(columns="shared"),
-            [chance, *self._notes],
-        )
+        chance = self.k / first.values.numel()
+        note = f"overlap: of the top {self.k} {unit_of(first)}s; {chance:.2f} by chance."
+        table = self.to_frame().drop(columns="shared")
+        return Summary("Agreement between rankings", table, [note, *self._notes])
 
 
 def compare(rankings: Mapping[str, HeadScores], *, k: int | None = None) -> Comparison:
@@ -62,27 +76,38 @@ def compare(rankings: Mapping[str, HeadScores], *, k: int | None = None) -> Comp
     named = dict(rankings) if isinstance(rankings, Mapping) else {}
     if len(named) < 2 or not all(isinstance(scores, HeadScores) for scores in named.values()):
         raise InputError("Give at least two rankings, as a mapping from name to HeadScores.")
-    notes = [note for scores in named.values() for note in scores._notes()]
-    if groups := [s.values.shape[1] for s in named.values() if s._grouped]:
-        notes += [
-            f"{name} is pooled into KV groups by the mean."
-            for name, s in named.items()
-            if not s._grouped
-        ]
-        named = {name: s if s._grouped else s.by_kv_group(groups[0]) for name, s in named.items()}
+    notes = []
+    by_group = [scores for scores in named.values() if unit_of(scores) == KV_GROUP]
+    for name, scores in named.items():
+        if by_group and unit_of(scores) != KV_GROUP:
+            named[name] = scores.by_kv_group(by_group[0].values.shape[1])
+            notes.append(f"{name} is pooled into KV groups by the mean.")
     if len({scores.values.shape for scores in named.values()}) > 1:
-        sizes = ", ".join(
-            "{} is {} × {}".format(name, *s.values.shape) for name, s in named.items()
+        sizes = ["{} is {} × {}".format(name, *s.values.shape) for name, s in named.items()]
+        raise InputError(
+            f"These scores are from different models ({', '.join(sizes)}): compare one model's."
         )
-        raise InputError(f"These scores are from different models ({sizes}): compare one model's.")
-    models = {
-        str(s.meta["model"]).rpartition("/")[2].lower()
-        for s in named.values()
-        if s.meta.get("model")
-    }
-    if len(models) > 1:
-        notes.append(f"These scores are from different models: {', '.join(sorted(models))}.")
-        warn(notes[-1])
+    if note := _different_models(list(named.values())):
+        notes.append(note)
+        warn(note)
     first = next(iter(named.values()))
-    k = min(20, max(1, first.values.numel() // 4)) if k is None else first._count(k, 1)
+    k = min(20, max(1, first.values.numel() // 4)) if k is None else checked_k(first, k, 1)
+    for name, scores in named.items():
+        if all_tied(scores):
+            notes += tie_notes(scores, [k])
+        elif tie_notes(scores, [k]):
+            notes.append(f"{name} has ties at the edge of its top {k}: each counts by its chance.")
     return Comparison(named, k, notes)
+
+
+def _different_models(rankings: list[HeadScores]) -> str | None:
+    metas = [scores.meta for scores in rankings]
+    names = {short_name(meta["model"]) for meta in metas if meta.get("model")}
+    if len(names) > 1:
+        return f"These scores are from different models: {', '.join(sorted(names))}."
+    known = [meta for meta in metas if "identity" in meta]
+    changed = {part for meta in known[1:] for part in changed_parts(meta, known[0])}
+    if changed:
+        parts = " and ".join(sorted(changed))
+        return f"These scores are from models of one name that differ in their {parts}."
+    return None

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.errors import InputError, first_line, one_of, warn, whole_number
+from locos_tl.errors import InputError, checked_seed, counted, one_of, warn, whole_number
 from locos_tl.heads import Head, HeadLike, KVGroup, as_head
 from locos_tl.io.display import Shown, Summary
-from locos_tl.io.files import PathLike
-from locos_tl.maths.contribution import pool
-from locos_tl.maths.statistics import bootstrap_interval, ranking, split_half_overlap
+from locos_tl.io.files import PathLike, write_csv
+from locos_tl.maths import statistics
 from locos_tl.plots import figures
+from locos_tl.scores import files, writing
+from locos_tl.scores.sample import KV_GROUP, Contents, Sample, ScoresMeta, finite
+
+_TRIAL_COLUMNS = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
+_HIDDEN_COLUMNS = ("ties", "group")
 
 
 class HeadScores(Shown):
@@ -25,10 +31,8 @@ class HeadScores(Shown):
 
     Attributes:
         values: The scores, layer × head.
-        per_trial: Each scored trial's own mean, trial × layer × head; None without trials.
-        steps: Each scored trial's number of answer steps; None without trials.
-        weighting: "steps" pools all answer steps; "trials" counts every trial once.
         meta: The model, settings and library versions behind the scores.
+        sample: The trials behind them, if any: `per_trial`, `steps`, `weighting` and `trials`.
     """
 
     def __init__(
@@ -38,72 +42,46 @@ class HeadScores(Shown):
         method: str = "custom",
         meta: Mapping[str, Any] | None = None,
     ) -> None:
-        self.values = _finite(values, f"The scores of {method!r}", "layer × head")
-        self.method, self.meta = method, dict(meta or {})
-        self.per_trial: Float[Tensor, "trial layer head"] | None = None
-        self.steps: Float[Tensor, " trial"] | None = None
-        self.weighting = "trials"
-        self._records: Sequence[Mapping[str, Any]] = ()
-
-    @classmethod
-    def _from_trials(
-        cls,
-        per_trial: Float[Tensor, "trial layer head"],
-        records: Sequence[Mapping[str, Any]],
-        weighting: str,
-        method: str,
-        meta: Mapping[str, Any],
-    ) -> HeadScores:
-        """`records` covers every trial; `per_trial` those whose record has answer steps."""
-        one_of("weighting", weighting, ("steps", "trials"))
-        per_trial = _finite(per_trial, f"The scores of {method!r}", "trial × layer × head")
-        steps = torch.tensor([record["steps"] for record in records if record["steps"] > 0])
-        if len(steps) != len(per_trial):
-            raise InputError(f"{len(per_trial)} rows of scores for {len(steps)} scored trials.")
-        scores = cls(per_trial[0], method=method, meta=meta)
-        scores.per_trial, scores.steps = per_trial, steps
-        scores.weighting, scores._records = weighting, records
-        scores.values = pool(*scores._sample())
-        return scores
-
-    def _sample(self) -> tuple[Float[Tensor, "trial layer head"], Float[Tensor, " trial"]]:
-        if self.per_trial is None or self.steps is None:
-            return self.values[None], torch.ones(1)
-        pooled = self.weighting == "steps"
-        return self.per_trial, self.steps.float() if pooled else torch.ones(len(self.steps))
+        self.values = finite(values, f"The scores of {method!r}", "layer × head")
+        self.method = method
+        self.meta = cast(ScoresMeta, dict(meta or {}))
+        self.sample: Sample | None = None
 
     @property
-    def _seed(self) -> int:
-        return whole_number("seed", self.meta.get("seed", 0))
+    def per_trial(self) -> Float[Tensor, "trial layer head"] | None:
+        """Each scored trial's own mean; None without trials."""
+        return self.sample.per_trial if self.sample else None
+
+    @property
+    def steps(self) -> Int[Tensor, " trial"] | None:
+        """Each scored trial's number of answer steps; None without trials."""
+        return self.sample.steps if self.sample else None
+
+    @property
+    def weighting(self) -> str:
+        """Either "steps", which pools all answer steps, or "trials", which counts each once."""
+        return self.sample.weighting if self.sample else "trials"
 
     @property
     def trials(self) -> pd.DataFrame:
         """Every trial's generation and verdict, scored or not."""
-        columns = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
-        more = [
-            key for record in self._records[:1] for key in record if key not in (*columns, "ties")
-        ]
-        return pd.DataFrame(list(self._records), columns=columns + more)
+        records = list(self.sample.records) if self.sample else []
+        known = (*_TRIAL_COLUMNS, *_HIDDEN_COLUMNS)
+        more = [key for record in records[:1] for key in record if key not in known]
+        return pd.DataFrame(records, columns=_TRIAL_COLUMNS + more)
 
     def reweight(self, weighting: str) -> HeadScores:
         """The same trials, weighted by "steps" as in the paper or by "trials" as in its files."""
-        if self.per_trial is None:
+        if self.sample is None:
             raise InputError("These scores have no per-trial values to reweight.")
-        return self._from_trials(self.per_trial, self._records, weighting, self.method, self.meta)
+        return from_sample(replace(self.sample, weighting=weighting), self.method, self.meta)
 
     def __getitem__(self, head: HeadLike) -> float:
-        pair = tuple(head) if self._grouped and isinstance(head, KVGroup) else head
-        return float(self.values[as_head(pair, self.values.shape)])
+        if unit_of(self) == KV_GROUP and isinstance(head, KVGroup):
+            head = tuple(head)
+        return float(self.values[as_head(head, self.values.shape)])
 
     # KV groups
-
-    @property
-    def _grouped(self) -> bool:
-        return self.meta.get("unit") == "KV group"
-
-    @property
-    def _unit(self) -> str:
-        return "KV group" if self._grouped else "head"
 
     def by_kv_group(self, kv_heads: int | None = None, *, pool: str = "mean") -> HeadScores:
         """Layer × KV head: the "mean" or the "max" of the heads that share each.
@@ -112,7 +90,8 @@ class HeadScores(Shown):
         """
         one_of("pool", pool, ("mean", "max"))
         n_heads = self.values.shape[1]
-        count = n_heads if self._grouped else self.meta.get("kv_heads", kv_heads)
+        grouped = unit_of(self) == KV_GROUP
+        count = n_heads if grouped else self.meta.get("kv_heads", kv_heads)
         if count is None:
             raise InputError(
                 "These scores do not record their model's KV heads: give kv_heads (--kv-heads)."
@@ -120,122 +99,124 @@ class HeadScores(Shown):
         if kv_heads not in (None, count) or n_heads % whole_number("kv_heads", count, 1):
             raise InputError(
                 f"These {n_heads} columns do not fall into {kv_heads or count} KV groups: check "
-                f"kv_heads."
+                "kv_heads."
             )
-        if self._grouped:
+        if grouped:
             return self
-        meta = self.meta | {"unit": "KV group", "kv_heads": count, "n_heads": n_heads}
+        meta = {**self.meta, "unit": KV_GROUP, "kv_heads": count, "n_heads": n_heads}
         if pool == "mean":
             return self._mapped(lambda x: x.unflatten(-1, (count, -1)).mean(-1), meta)
-        return HeadScores(
-            self.values.unflatten(-1, (count, -1)).amax(-1), method=self.method, meta=meta
-        )
+        largest = self.values.unflatten(-1, (count, -1)).amax(-1)
+        return HeadScores(largest, method=self.method, meta=meta)
 
     def by_head(self, n_heads: int | None = None) -> HeadScores:
         """Scores by KV group as layer × head: every head takes its group's."""
-        if not self._grouped:
+        if unit_of(self) != KV_GROUP:
             return self
-        groups, count = self.values.shape[1], n_heads or self.meta.get("n_heads")
+        groups = self.values.shape[1]
+        count = n_heads or self.meta.get("n_heads")
         if count is None or whole_number("n_heads", count, 1) % groups:
             raise InputError(
                 f"These scores are by KV group: give n_heads (--n-heads), a multiple of {groups}."
             )
-        meta = self.meta | {"unit": "head", "kv_heads": groups}
+        meta = {**self.meta, "unit": "head", "kv_heads": groups}
         return self._mapped(lambda x: x.repeat_interleave(count // groups, dim=-1), meta)
 
     def _mapped(self, linear: Callable[[Tensor], Tensor], meta: Mapping[str, Any]) -> HeadScores:
-        if self.per_trial is None:
+        if self.sample is None:
             return HeadScores(linear(self.values), method=self.method, meta=meta)
-        return self._from_trials(
-            linear(self.per_trial), self._records, self.weighting, self.method, meta
-        )
+        return from_sample(self.sample.mapped(linear), self.method, meta)
 
     # Ranks
 
-    def _ranking(self) -> list[Head]:
-        order = ranking(self.values.flatten(), self._seed).tolist()
-        kind = KVGroup if self._grouped else Head
-        return [kind(*divmod(index, self.values.shape[1])) for index in order]
-
-    def _count(self, k: int, minimum: int = 0) -> int:
-        if whole_number("k", k, minimum) > self.values.numel():
-            raise InputError(f"k={k} is more than the model's {self.values.numel()} heads.")
-        return k
-
-    def _first(self, heads: list[Head], k: int) -> list[Head]:
-        if self._count(k) and self._all_tied:
-            warn(self._notes()[0])
-        return heads[:k]
-
     def top(self, k: int) -> list[Head]:
-        """The k highest heads, best first. A seeded draw breaks ties."""
-        return self._first(self._ranking(), k)
+        """The k highest heads, best first. A seeded draw breaks ties, with a warning."""
+        for note in tie_notes(self, [checked_k(self, k)]):
+            warn(note)
+        return ranking_of(self)[:k]
 
     def bottom(self, k: int) -> list[Head]:
         """The k lowest heads, lowest first."""
-        return self._first(self._ranking()[::-1], k)
+        for note in tie_notes(self, [checked_k(self, k)], bottom=True):
+            warn(note)
+        return ranking_of(self)[::-1][:k]
 
     def stability(self, k: int) -> float:
         """The share of the top k that two random halves of the trials agree on."""
-        per_trial, weights = self._sample()
-        return split_half_overlap(per_trial.flatten(1), weights, self._count(k, 1), self._seed)
+        k = checked_k(self, k, 1)
+        sample = self.sample
+        if sample is None:
+            return float("nan")
+        return statistics.split_half_overlap(
+            sample.per_trial.flatten(1), sample.weights, k, seed_of(self), sample.groups
+        )
 
     # Tables
 
+    def _interval(self, linear: Callable[[Tensor], Tensor]) -> Float[Tensor, 2 * shape]:
+        """The 95% interval of some linear function of the scores; NaN without trials."""
+        sample = self.sample
+        if sample is None:
+            return torch.full((2, *linear(self.values).shape), torch.nan)
+        per_trial = linear(sample.per_trial)
+        seed = seed_of(self)
+        if self.method == "wu" and per_trial.min() >= 0 and per_trial.max() <= 1:  # a share
+            return statistics.share_interval(
+                per_trial, seed, weights=sample.weights, groups=sample.groups
+            )
+        return statistics.bootstrap_interval(per_trial, sample.weights, seed, sample.groups)
+
     def to_frame(self) -> pd.DataFrame:
         """A row a head, best first: `layer, head, score, low, high`, a 95% interval over trials."""
-        layers, heads = (list(part) for part in zip(*self._ranking(), strict=True))
-        low, high = bootstrap_interval(*self._sample(), self._seed)
-        columns = {"score": self.values, "low": low, "high": high}
-        numbers = {name: grid[layers, heads].tolist() for name, grid in columns.items()}
+        layers = [head.layer for head in ranking_of(self)]
+        heads = [head.head for head in ranking_of(self)]
+        low, high = self._interval(lambda x: x)
         return pd.DataFrame(
-            {"layer": layers, "kv_group" if self._grouped else "head": heads, **numbers}
+            {
+                "layer": layers,
+                "kv_group" if unit_of(self) == KV_GROUP else "head": heads,
+                "score": self.values[layers, heads].tolist(),
+                "low": low[layers, heads].tolist(),
+                "high": high[layers, heads].tolist(),
+            }
         )
 
     def layer_profile(self) -> pd.DataFrame:
         """A row a layer: its heads' mean `score`, that mean's `low` and `high`, and the `max`."""
-        per_trial, weights = self._sample()
-        low, high = bootstrap_interval(per_trial.mean(-1), weights, self._seed)
-        mean, best = self.values.mean(-1), self.values.amax(-1)
-        columns = {"score": mean, "low": low, "high": high, "max": best}
-        numbers = {name: column.tolist() for name, column in columns.items()}
-        return pd.DataFrame({"layer": range(len(mean)), **numbers})
-
-    @property
-    def _all_tied(self) -> bool:
-        return self.values.numel() > 1 and bool(self.values.min() == self.values.max())
-
-    def _notes(self) -> list[str]:
-        if not self._all_tied:
-            return []
-        reason = ", as it is when the answer is not in the needle" if self.method == "wu" else ""
-        return [
-            f"{self.method} is {self[0, 0]:g} for every head{reason}: its ranking is a seeded "
-            "random draw."
-        ]
+        low, high = self._interval(lambda x: x.mean(-1))
+        return pd.DataFrame(
+            {
+                "layer": range(len(self.values)),
+                "score": self.values.mean(-1).tolist(),
+                "low": low.tolist(),
+                "high": high.tolist(),
+                "max": self.values.amax(-1).tolist(),
+            }
+        )
 
     def _summary(self) -> Summary:
         k = min(10, self.values.numel())
         table = self.to_frame().head(k).dropna(axis=1)
-        table[table.columns[1]] = [str(head) for head in self._ranking()[:k]]
-        title, notes = f"Top {self._unit}s by {self.method}", self._notes()
-        if self.per_trial is not None:
-            scored = f"{len(self.per_trial)} of {len(self._records)} trials scored"
-            title += f": {self.meta.get('model', 'unnamed model')}, {scored}"
-            if len(self.per_trial) > 1 and not notes:
-                notes = [
+        table[table.columns[1]] = [str(head) for head in ranking_of(self)[:k]]
+        title = f"Top {unit_of(self)}s by {self.method}"
+        notes = tie_notes(self, [k])
+        if self.sample:
+            scored = len(self.sample.scored)
+            title += f": {self.meta.get('model', 'unnamed model')}, "
+            title += f"{scored} of {counted(len(self.sample.records), 'trial')} scored"
+            if scored > 1 and not all_tied(self):
+                notes.append(
                     "low, high: 95% interval over trials. Random halves of the trials agree on "
                     f"{self.stability(k):.0%} of the top {k}."
-                ]
-        return Summary(title, table.drop(columns="layer"), notes)
+                )
+        return Summary(title, table.drop(columns="layer"), notes + self.meta.get("notes", []))
 
     # Figures
 
     def plot(self) -> Figure:
         """The layer × head map, centred on zero."""
-        return figures.head_map(
-            self.values.numpy(), self.method, " ".join(self._notes()), self._unit
-        )
+        note = tie_notes(self, [1])[0] if all_tied(self) else ""
+        return figures.head_map(self.values.numpy(), self.method, note, unit_of(self))
 
     def plot_layers(self) -> Figure:
         """The layer profile: every head's score, and each layer's mean with its interval."""
@@ -245,16 +226,15 @@ class HeadScores(Shown):
 
     def save(self, path: PathLike) -> None:
         """Write JSON that `HeadScores.load` reads back exactly."""
-        from locos_tl.scores import convert
-
-        convert.save(self, path)
+        files.save(_contents(self), path)
 
     @classmethod
     def load(cls, path: PathLike) -> HeadScores:
         """Read a file of ours, of the LOCOS authors, Wu et al., HeadKV or DuoAttention, or CSV."""
-        from locos_tl.scores import convert
-
-        return convert.load(path)
+        contents = files.load(path)
+        scores = cls(contents.values, method=contents.method, meta=contents.meta)
+        scores.sample = contents.sample
+        return scores
 
     def export(
         self,
@@ -274,18 +254,93 @@ class HeadScores(Shown):
                 scores by KV group, in a format that is by head.
             sink: For "duo", with `recent`: by default the scores' own, or else 128 and 256.
         """
-        from locos_tl.scores import convert
+        one_of("format", format, writing.FORMATS)
+        target = Path(path).expanduser()
+        notes = []
+        if format == "csv":
+            write_csv(target, self.to_frame())
+            if self.sample:
+                notes.append("Kept each score and its interval, and no per-trial values.")
+            return notes
+        if format == "duo":
+            groups = self.by_kv_group(kv_heads)
+            size = self.values.shape[1] // groups.values.shape[1]
+            if size > 1:
+                notes.append(f"Pooled every {size} heads into their KV group, by the mean.")
+            return notes + writing.duo(target, _contents(groups), sink, recent)
+        if unit_of(self) == KV_GROUP:
+            notes.append("Gave every head its KV group's score.")
+            return notes + self.by_head(n_heads).export(path, format)
+        if format == "headkv":
+            return writing.headkv(target, _contents(self))
+        if format == "wu":
+            return writing.wu(target, _contents(self))
+        return writing.authors(target, _contents(self), self._interval(lambda x: x))
 
-        return convert.export(self, path, format, kv_heads, n_heads, sink, recent)
+
+def _contents(scores: HeadScores) -> Contents:
+    return Contents(scores.values, scores.method, scores.meta, scores.sample)
 
 
-def _finite(values: Any, what: str, layout: str) -> Tensor:
-    try:
-        tensor = torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{what} must be numbers, {layout}: {first_line(error)}.") from error
-    if tensor.ndim != len(layout.split("×")) or not tensor.numel():
-        raise InputError(f"{what} must be {layout}, not of shape {tuple(tensor.shape)}.")
-    if not tensor.isfinite().all():
-        raise InputError(f"{what} hold NaN or infinity.")
-    return tensor
+def from_sample(sample: Sample, method: str, meta: Mapping[str, Any]) -> HeadScores:
+    scores = HeadScores(sample.mean, method=method, meta=meta)
+    scores.sample = sample
+    return scores
+
+
+def load_several(paths: list[Path]) -> dict[str, HeadScores]:
+    """By method name, or by path where two files hold the same method."""
+    loaded = [HeadScores.load(path) for path in paths]
+    methods = [scores.method for scores in loaded]
+    return {
+        scores.method if methods.count(scores.method) == 1 else str(path): scores
+        for path, scores in zip(paths, loaded, strict=True)
+    }
+
+
+def unit_of(scores: HeadScores) -> str:
+    """What a column is: "head" or "KV group"."""
+    return KV_GROUP if scores.meta.get("unit") == KV_GROUP else "head"
+
+
+def seed_of(scores: HeadScores) -> int:
+    return checked_seed(scores.meta.get("seed", 0))
+
+
+def checked_k(scores: HeadScores, k: int, minimum: int = 0) -> int:
+    if whole_number("k", k, minimum) > scores.values.numel():
+        raise InputError(f"k={k} is more than the model's {scores.values.numel()} heads.")
+    return int(k)
+
+
+def ranking_of(scores: HeadScores) -> list[Head]:
+    """Every head, best first. A seeded draw breaks ties."""
+    order = statistics.ranking(scores.values.flatten(), seed_of(scores)).tolist()
+    kind = KVGroup if unit_of(scores) == KV_GROUP else Head
+    return [kind(*divmod(index, scores.values.shape[1])) for index in order]
+
+
+def all_tied(scores: HeadScores) -> bool:
+    return scores.values.numel() > 1 and bool(scores.values.min() == scores.values.max())
+
+
+def tie_notes(scores: HeadScores, ks: list[int], *, bottom: bool = False) -> list[str]:
+    """A sentence if the top k, for any of these k, owes some of its heads to a draw."""
+    ks = [k for k in ks if k]
+    if ks and all_tied(scores):
+        reason = ", as it is when the answer is not in the needle" if scores.method == "wu" else ""
+        return [
+            f"{scores.method} is {scores[0, 0]:g} for every head{reason}: its ranking is a seeded "
+            "random draw."
+        ]
+    values = -scores.values.flatten() if bottom else scores.values.flatten()
+    for k in sorted(ks, reverse=True):
+        chances = statistics.top_k_chances(values, k)
+        drawn = k - int((chances == 1).sum())
+        if drawn:
+            tied = int(((chances > 0) & (chances < 1)).sum())
+            return [
+                f"{scores.method} ties {tied} {unit_of(scores)}s at the edge of its "
+                f"{'bottom' if bottom else 'top'} {k}, so a seeded draw chose {drawn} of the {k}."
+            ]
+    return []

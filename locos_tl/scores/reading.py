@@ -9,10 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from locos_tl.errors import InputError, warn
+from locos_tl.errors import InputError, counted, warn
 from locos_tl.heads import Head, as_head
-from locos_tl.io.files import parse_json, read_text
-from locos_tl.io.tables import text_rows
+from locos_tl.io.files import read_text
+from locos_tl.io.json_text import parse_json
+from locos_tl.io.rows import Expected
+from locos_tl.io.tables import table_rows
+from locos_tl.scores.sample import KV_GROUP, ScoresMeta
 
 DUO_FILE = "full_attention_heads.tsv"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
@@ -25,7 +28,7 @@ class Found:
 
     lists: list[list[list[float]]]
     method: str
-    meta: dict[str, Any] = field(default_factory=dict)
+    meta: ScoresMeta = field(default_factory=lambda: ScoresMeta())
     ids: list[str] | None = None
     steps: list[int] | None = None
 
@@ -48,12 +51,14 @@ def from_json(data: Any, path: Path) -> Found:
         return Found(_grid(data.items(), path), path.stem)
     theirs = data["meta"] if isinstance(data.get("meta"), dict) else {}
     method = str(theirs.get("method") or path.stem).replace("logit_contribution", "locos")
-    meta = {"model": theirs["model"]} if isinstance(theirs.get("model"), str) else {}
+    meta: ScoresMeta = {"source": theirs}
+    if isinstance(theirs.get("model"), str):
+        meta["model"] = theirs["model"]
     ids = [str(x) for x in data["trial_ids"]] if isinstance(data.get("trial_ids"), list) else None
     steps = theirs.get("answer_steps")
     usable = isinstance(steps, list) and all(type(x) is int and x > 0 for x in steps)
     lists = _grid(data["scores"].items(), path)
-    return Found(lists, method, meta | {"source": theirs}, ids, steps if usable else None)
+    return Found(lists, method, meta, ids, steps if usable else None)
 
 
 def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> list[list[list[float]]]:
@@ -105,10 +110,12 @@ def from_duo(text: str, path: Path) -> Found:
             raise InputError(
                 f"{path}, line {number} is not a row of {len(rows[0][1])} numbers: repair it."
             )
-    meta: dict[str, Any] = {"unit": "KV group"}
+    meta: ScoresMeta = {"unit": KV_GROUP}
     if (config := duo_config(path.with_name("config.json"))) is not None:
-        meta |= {key: config.get(key) for key in ("sink_size", "recent_size")}
-        meta |= {"source": config}
+        meta["sink_size"] = config["sink_size"]
+        if "recent_size" in config:
+            meta["recent_size"] = config["recent_size"]
+        meta["source"] = config
     elif path.name != DUO_FILE:
         warn(
             f"{path} has no header, so it was read as DuoAttention's layers × KV heads. If it is "
@@ -116,7 +123,7 @@ def from_duo(text: str, path: Path) -> Found:
         )
     raw = [[float(cell) for cell in cells] for _, cells in rows]
     if outside := sum(not 0 <= x <= 1 for row in raw for x in row):
-        warn(f"{path}: clipped {outside} value(s) to [0, 1], as DuoAttention does.")
+        warn(f"{path}: clipped {counted(outside, 'value')} to [0, 1], as DuoAttention does.")
     return Found([[[min(max(x, 0), 1)] for x in row] for row in raw], "duo_attention", meta)
 
 
@@ -129,13 +136,14 @@ def from_table(text: str, path: Path) -> Found:
     def is_header(names: set[str]) -> bool:
         return "score" in names and bool(names & {"head", "kv_group"})
 
-    rows = list(text_rows(text, str(path), is_header, "layer, head and score"))
+    rows = table_rows(text, str(path), Expected(is_header, "layer, head and score"))
     cells = [str(row.fields.get("score")).strip().replace("−", "-") for row in rows]
     # 0,5 is a half. A column of nothing but numbers like 1,250 could be thousands, and is refused.
     commas = not any("." in x for x in cells) and any(
         "," in x and not re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", x) for x in cells
     )
-    entries, unit = [], "kv_group" if rows and "head" not in rows[0].fields else "head"
+    unit = "kv_group" if rows and "head" not in rows[0].fields else "head"
+    entries = []
     for (where, fields), cell in zip(rows, cells, strict=True):
         number = cell.replace(",", ".") if commas else cell
         if not _NUMBER.fullmatch(number) or not math.isfinite(float(number)):
@@ -143,16 +151,16 @@ def from_table(text: str, path: Path) -> Found:
                 f"{where}: the score {cell!r:.40} is not a plain number, such as -0.25."
             )
         entries.append((_head_name(fields, unit, where), float(number)))
-    return Found(_grid(entries, path), path.stem, {"unit": "KV group"} if unit != "head" else {})
+    meta: ScoresMeta = {} if unit == "head" else {"unit": KV_GROUP}
+    return Found(_grid(entries, path), path.stem, meta)
 
 
 def _head_name(fields: Mapping[str, Any], unit: str, where: str) -> str:
     layer, head = (str(fields.get(name, "")).strip().removesuffix(".0") for name in ("layer", unit))
     if layer and head.isdigit():
         return f"{layer}-{head}"
-    if not re.fullmatch(
-        r"L\d+\.?H\d+|\d+-\d+", head, re.IGNORECASE
-    ):  # a spreadsheet makes 2.10 2.1
+    # Not "2.10", which a spreadsheet makes 2.1.
+    if not re.fullmatch(r"L\d+\.?H\d+|\d+-\d+", head, re.IGNORECASE):
         raise InputError(
             f"{where}: give a layer and a head as whole numbers, or a head such as L23H4."
         )

@@ -16,7 +16,9 @@ from locos_tl.errors import one_of
 from locos_tl.heads import Head
 from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
-from locos_tl.model.network import Network, attention_hook
+from locos_tl.model.hooks import attention_hook
+from locos_tl.model.network import Network
+from locos_tl.model.protocol import Model
 from locos_tl.plots.boards import boards
 from locos_tl.scores.head_scores import HeadScores
 from locos_tl.sudoku.board import Board
@@ -104,7 +106,7 @@ def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
     return attention / attention.sum(-1, keepdim=True), carried / count, mean / count
 
 
-def analyse_heads(model: Any, *, n: int = 1000, seed: int = 0) -> HeadRoles:
+def analyse_heads(model: Model, *, n: int = 1000, seed: int = 0) -> HeadRoles:
     """Attention and writes on n puzzles, and mean ablation of each head on n/4 others."""
     net, data = connect(model), sample(model, n, "heads", seed)
     board, others = data.board, sample(model, max(10, n // 4), "head ablation", seed)

@@ -1,7 +1,5 @@
 """When is a naked single's digit decided, and by which component?"""
 
-from typing import Any
-
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -9,8 +7,9 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.io.display import Shown, Summary
-from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.maths.statistics import share_interval
 from locos_tl.model.check import connect
+from locos_tl.model.protocol import Model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import Board
@@ -58,7 +57,7 @@ class Lens(Shown):
         return Summary("Naked singles, component by component", self._frame, [note])
 
 
-def logit_lens(model: Any, *, n: int = 1000, seed: int = 0) -> Lens:
+def logit_lens(model: Model, *, n: int = 1000, seed: int = 0) -> Lens:
     """Read the residual stream through the final norm and W_U after each attention and MLP."""
     net, data = connect(model), sample(model, n, "lens", seed)
     board, directions = data.board, placement_directions(net, data.board)
@@ -78,7 +77,7 @@ def logit_lens(model: Any, *, n: int = 1000, seed: int = 0) -> Lens:
         state, token = naked_singles(board, batch.placed(batch.solving))[1].nonzero().T
         cell, digit, index = token // board.size, token % board.size, torch.arange(len(token))
         writes = torch.stack([seen[name] for name in hooks.values()])
-        with net.without_hooks(), net.inference():
+        with net.hooks.set_aside(), net.inference():
             lens = net.normed(net.wiring.final_norm, writes.cumsum(0)) @ W_U + b_U
         leads.append(lens.unflatten(-1, (-1, board.size))[:, state, cell].argmax(-1) == digit)
         parts = (writes / seen[FINAL_SCALE] @ directions.T).unflatten(-1, (-1, board.size))
@@ -92,7 +91,7 @@ def logit_lens(model: Any, *, n: int = 1000, seed: int = 0) -> Lens:
         puzzles.append(batch.solving.nonzero()[state, 0] + len(puzzles) * n)
     first = torch.cat(leads, dim=1).T.float()
     by_puzzle, counts = _means(first, torch.cat(puzzles).unique(return_inverse=True)[1])
-    low, high = bootstrap_interval(by_puzzle, counts, seed).tolist()
+    low, high = share_interval(by_puzzle, seed, weights=counts).tolist()
     on_digit, on_cell = torch.cat(added, dim=2).mean(2).tolist()
     frame = pd.DataFrame(
         {

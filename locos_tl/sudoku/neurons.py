@@ -1,7 +1,6 @@
 """Are there neurons in the last MLP that fire when one cell has a single candidate left?"""
 
 from numbers import Real
-from typing import Any
 
 import pandas as pd
 import torch
@@ -13,6 +12,7 @@ from locos_tl.circuits import ablate_neurons, selectivity
 from locos_tl.errors import InputError
 from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
+from locos_tl.model.protocol import Model
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import Board
 from locos_tl.sudoku.readout import FINAL_SCALE, naked_singles, placement_directions
@@ -75,7 +75,7 @@ class Neurons(Shown):
         return Summary(title, self._frame[_COLUMNS.split()[2:]].mean().to_frame().T)
 
 
-def find_neurons(model: Any, *, margin: float = 3.0, n: int = 1000, seed: int = 0) -> Neurons:
+def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int = 0) -> Neurons:
     """Find the neurons on n puzzles, and ablate each cell's on n/4 others."""
     if not isinstance(margin, Real) or not margin >= 0:
         raise InputError(f"margin must be a number of at least 0, not {margin!r}.")

@@ -1,7 +1,5 @@
 """Does the model use the unit directions? Make it believe that a placement is made already."""
 
-from typing import Any
-
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -12,6 +10,7 @@ from locos_tl.circuits import patch_directions, record
 from locos_tl.errors import InputError
 from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.model.protocol import Model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import as_text
@@ -83,14 +82,16 @@ class UnitPatching(Shown):
         return Summary(title, table.rename_axis(columns=None).reset_index())
 
 
-def patch_units(model: Any, probes: BoardProbes, *, n: int = 1000, seed: int = 0) -> UnitPatching:
+def patch_units(model: Model, probes: BoardProbes, *, n: int = 1000, seed: int = 0) -> UnitPatching:
     """At `clues_end`, move the residual toward what it is one placement later, along the unit
     probes' directions for that placement alone."""
-    if not isinstance(probes, BoardProbes) or probes._model is not model:
+    if not isinstance(probes, BoardProbes) or probes.model is not model:
         raise InputError("probes must come from probe_board, on this same model.")
     data, noise = sample(model, n, "patching", seed), stream("directions", seed)
     changes = [
-        torch.stack([_changes(probes, batch, layer, noise) for layer in probes._layers], dim=1)
+        torch.stack(
+            [_changes(probes, batch, layer, noise) for layer in range(model.cfg.n_layers)], dim=1
+        )
         for batch in data.batches()
     ]
     return UnitPatching(data, torch.cat(changes, dim=2))
@@ -101,12 +102,12 @@ def _changes(
 ) -> Float[Tensor, "patch puzzle placement"]:
     board, name, start = batch.board, residual(layer), batch.start
     tokens, rows = batch.traces[:, : int(start.max()) + 2], torch.arange(len(start))
-    clean = record(probes._model, tokens, [name])
+    clean = record(probes.model, tokens, [name])
     now, later = clean[name][rows, start], clean[name][rows, start + 1]
 
     def change(directions: Tensor, source: Tensor) -> dict[str, Tensor]:
         seen = record(
-            probes._model,
+            probes.model,
             tokens,
             [name],
             fwd_hooks=patch_directions(name, directions, source, start),

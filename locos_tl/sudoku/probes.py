@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import pandas as pd
 import torch
@@ -14,9 +13,10 @@ from torch.nn.functional import normalize
 from locos_tl.circuits.probes import Probe, fit_probe
 from locos_tl.errors import InputError, one_of, whole_number
 from locos_tl.io.display import Shown, Summary
-from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.maths.statistics import share_interval
 from locos_tl.model.check import connect
 from locos_tl.model.loading import load
+from locos_tl.model.protocol import Model
 from locos_tl.model.scratch import save_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
@@ -55,15 +55,14 @@ def _exact(
 
 def _with_interval(exact: Float[Tensor, "item place"]) -> tuple[float, ...]:
     counts = (~exact.isnan()).sum(-1)
-    return float(exact.nanmean()), *bootstrap_interval(
-        exact.nanmean(-1).nan_to_num(), counts, 0
-    ).tolist()
+    bounds = share_interval(exact.nanmean(-1).nan_to_num(), 0, weights=counts)
+    return float(exact.nanmean()), *bounds.tolist()
 
 
 class _Fitted:
     """One model's probes, and how they do on other puzzles."""
 
-    def __init__(self, model: Any, fit: Sample, test: Sample) -> None:
+    def __init__(self, model: Model, fit: Sample, test: Sample) -> None:
         layers, board = range(model.cfg.n_layers), fit.board
         (x, placed), (self.x, self.placed) = (
             (s.read(model, map(residual, layers), s.later(0)), s.placed(s.later(0)))
@@ -86,10 +85,13 @@ class BoardProbes(Shown):
         probes: From (kind, layer) to the trained model's probe. The kinds are "unit" (a digit is
             present in a row, column or box), "cell" (a filled cell's digit) and "candidates".
         layer: Where the unit probes do best; the first such layer.
+        model: The trained model.
     """
 
-    def __init__(self, model: Any, untrained: Any, fit: Sample, test: Sample) -> None:
-        self._model, self._test, self._board = model, test, test.board
+    def __init__(self, model: Model, untrained: Model, fit: Sample, test: Sample) -> None:
+        self.model = model
+        self._test = test
+        self._board = test.board
         self._fitted = {
             "trained": _Fitted(model, fit, test),
             "untrained": _Fitted(untrained, fit, test),
@@ -138,7 +140,7 @@ class BoardProbes(Shown):
         """`kind, placements, exact_match, low, high`: the same probes, later in the trace."""
         layer, test = self._checked("unit", layer), self._test
         x, placed = (
-            test.read(self._model, [residual(layer)], test.solving)[residual(layer)],
+            test.read(self.model, [residual(layer)], test.solving)[residual(layer)],
             test.placed(test.solving),
         )
         since = (torch.arange(test.traces.shape[1]) - test.start[:, None])[test.solving]
@@ -222,9 +224,9 @@ class BoardProbes(Shown):
         )
 
 
-def _untrained_twin(model: Any, board: Board) -> Any:
+def _untrained_twin(model: Model, board: Board) -> Model:
     net = connect(model)
-    if not (notes := getattr(net.config, "sudoku", None)):
+    if not (notes := getattr(net.backend.config, "sudoku", None)):
         raise InputError(
             f"{net.name} records no recipe: pass an untrained copy of it as untrained=."
         )
@@ -233,7 +235,9 @@ def _untrained_twin(model: Any, board: Board) -> Any:
         return load(folder, device=net.device)
 
 
-def probe_board(model: Any, *, n: int = 1000, seed: int = 0, untrained: Any = None) -> BoardProbes:
+def probe_board(
+    model: Model, *, n: int = 1000, seed: int = 0, untrained: Model | None = None
+) -> BoardProbes:
     """Fit probes on 4n puzzles and test them on n others, for the model and for `untrained`: by
     default the model as it was before training."""
     test = sample(model, n, "probe test", seed)

@@ -17,6 +17,7 @@ from locos_tl.sudoku.solver import search, write_traces
 
 CLUES = {4: (5, 9), 6: (12, 20), 9: (24, 36)}
 SEARCH_STEPS = 20_000
+MAX_PUZZLES = 1_000_000  # that one call makes
 _RULING = re.compile(r"[\s|+\-=]")
 _BATCH = 4096
 
@@ -47,7 +48,9 @@ def make_puzzles(
     ]
     if len(bounds) != 2 or not bounds[0] <= bounds[1] <= board.n_cells:
         raise InputError(f"clues must be (fewest, most), at most {board.n_cells}, not {clues!r}.")
-    wanted = torch.randint(bounds[0], bounds[1] + 1, (whole_number("n", n, 1),), generator=source)
+    wanted = torch.randint(
+        bounds[0], bounds[1] + 1, (whole_number("n", n, 1, MAX_PUZZLES),), generator=source
+    )
     return [
         text
         for part in wanted.split(_BATCH)

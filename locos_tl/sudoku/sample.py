@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -12,10 +11,10 @@ from torch import Tensor
 from locos_tl.circuits import record
 from locos_tl.errors import whole_number
 from locos_tl.model.check import connect
-from locos_tl.model.network import Hook
+from locos_tl.model.protocol import Hook, Model
 from locos_tl.sudoku.board import Board, Placed
 from locos_tl.sudoku.generator import dig, stream
-from locos_tl.sudoku.puzzles import CLUES
+from locos_tl.sudoku.puzzles import CLUES, MAX_PUZZLES
 from locos_tl.sudoku.solver import write_traces
 from locos_tl.sudoku.solving import board_for
 
@@ -52,7 +51,7 @@ class Sample:
 
     def read(
         self,
-        model: Any,
+        model: Model,
         names: Iterable[str],
         at: Bool[Tensor, "batch pos"],
         hooks: Sequence[Hook] = (),
@@ -64,16 +63,18 @@ class Sample:
             parts.append({name: x[wanted[:, :end]] for name, x in seen.items()})
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def chances(self, model: Any, hooks: Sequence[Hook] = ()) -> Float[Tensor, "state placement"]:
+    def chances(self, model: Model, hooks: Sequence[Hook] = ()) -> Float[Tensor, "state placement"]:
         """Each placement's probability, wherever one is due."""
         logits = self.read(model, [], self.solving, hooks)["logits"]
         return logits.softmax(-1)[:, : self.board.n_placements]
 
 
-def sample(model: Any, n: int, purpose: str, seed: int) -> Sample:
+def sample(model: Model, n: int, purpose: str, seed: int) -> Sample:
     """Each purpose has puzzles of its own."""
     board, source = board_for(connect(model)), stream(purpose, whole_number("seed", seed))
     low, high = CLUES[board.size]
-    wanted = torch.randint(low, high + 1, (whole_number("n", n, 10),), generator=source)
+    wanted = torch.randint(
+        low, high + 1, (whole_number("n", n, 10, MAX_PUZZLES),), generator=source
+    )
     clues = board.placed(dig(board, wanted, False, source))
     return Sample(board, write_traces(board, clues, source, board.n_cells + 2)[0][:, :-1])

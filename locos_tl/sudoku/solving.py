@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
@@ -13,12 +12,14 @@ from torch import Tensor
 
 from locos_tl.errors import InputError
 from locos_tl.io.display import Shown, Summary
-from locos_tl.io.files import PathLike, parse_json, read_text, require_version
-from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.io.files import PathLike, read_text
+from locos_tl.io.json_text import parse_json, require_version
+from locos_tl.maths.statistics import share_interval
 from locos_tl.model.check import connect
 from locos_tl.model.loading import load
 from locos_tl.model.network import Network
-from locos_tl.model.stream import Plan, Stream
+from locos_tl.model.protocol import Model
+from locos_tl.model.stream import Batching, Stream
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
 from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.presets import FORMAT, VERSION, recipe_of
@@ -45,7 +46,7 @@ def board_in(path: PathLike | None) -> Board:
     return board_of(recipe_of(notes).size)
 
 
-def load_model(path: PathLike | None = None, *, device: str | None = None) -> Any:
+def load_model(path: PathLike | None = None, *, device: str | None = None) -> Model:
     """The bundled 6×6 model, or the one that `train` left in a folder, as a `TransformerBridge`."""
     board_in(path)
     return load(_folder(path), device=device)
@@ -73,7 +74,7 @@ def _complete(net: Network, board: Board, grids: Int[Tensor, "batch cell"]) -> l
         part for n in lengths.unique() for part in (lengths == n).nonzero()[:, 0].split(_BATCH)
     ):
         traces = torch.tensor([prompts[row] for row in rows])
-        batch = Stream.empty(net, Plan(), None, [()] * len(rows))
+        batch = Stream.empty(net, Batching(), None, [()] * len(rows))
         while traces.shape[1] < net.n_ctx and not (traces == board.success).any(-1).all():
             unread = traces[:, batch.width :]
             logits = batch.feed(unread.tolist(), [unread.shape[1] - 1])
@@ -83,7 +84,7 @@ def _complete(net: Network, board: Board, grids: Int[Tensor, "batch cell"]) -> l
     return result
 
 
-def solve(model: Any, puzzles: str | Iterable[str]) -> list[str]:
+def solve(model: Model, puzzles: str | Iterable[str]) -> list[str]:
     """The grid that the model's greedy tokens leave for each puzzle, right or wrong.
 
     No solver or legality mask is behind it. A cell that the model never filled is `.`.
@@ -109,7 +110,7 @@ class Accuracy(Shown):
             torch.tensor(self.puzzles[x].tolist()).double() for x in ("solved", "blanks", "right")
         )
         grids = binomtest(int(solved.sum()), len(solved)).proportion_ci(method="wilson")
-        cells = bootstrap_interval(right / blanks.clamp(min=1), blanks, 0).tolist()
+        cells = share_interval(right / blanks.clamp(min=1), 0, weights=blanks).tolist()
         rows = [
             ("grids", float(solved.mean()), *grids),
             ("cells", float(right.sum() / blanks.sum()), *cells),
@@ -120,7 +121,7 @@ class Accuracy(Shown):
         return Summary(f"Greedy accuracy on {len(self.puzzles):,} puzzles", self.to_frame())
 
 
-def evaluate(model: Any, puzzles: str | Iterable[str]) -> Accuracy:
+def evaluate(model: Model, puzzles: str | Iterable[str]) -> Accuracy:
     """The share of grids that `solve` completes, and of blank cells that it gets right."""
     net = connect(model)
     board, grids, solutions = checked(numbered(puzzles), board_for(net).size)

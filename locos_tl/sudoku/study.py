@@ -5,15 +5,17 @@ from typing import Any
 
 from locos_tl.errors import whole_number
 from locos_tl.model.check import connect
+from locos_tl.model.identity import describe
 from locos_tl.plots import figures
-from locos_tl.runs.launch import Launch
-from locos_tl.runs.report import Section
+from locos_tl.runs.folder import RunFolder
+from locos_tl.runs.output import Output
+from locos_tl.runs.report import Report, Section
 from locos_tl.sudoku.heads import analyse_heads
 from locos_tl.sudoku.lens import logit_lens
 from locos_tl.sudoku.neurons import find_neurons
 from locos_tl.sudoku.patching import patch_units
 from locos_tl.sudoku.probes import probe_board
-from locos_tl.sudoku.puzzles import make_puzzles
+from locos_tl.sudoku.puzzles import MAX_PUZZLES, make_puzzles
 from locos_tl.sudoku.solving import board_in, evaluate, load_model
 
 _TABLES = ("accuracy", "probes", "patching", "heads", "lens", "neurons")
@@ -24,25 +26,30 @@ _LEAD = (
 )
 
 
-def run_job(launch: Launch, path: Path | None, n: int, margin: float, seed: int) -> None:
+def run_job(
+    output: Output, path: Path | None, *, device: str | None, n: int, margin: float, seed: int
+) -> None:
     size = board_in(path).size
-    options = {"n": whole_number("n", n, 10), "seed": whole_number("seed", seed)}
+    options: dict[str, Any] = {
+        "n": whole_number("n", n, 10, MAX_PUZZLES),
+        "seed": whole_number("seed", seed),
+    }
     settings = {
         "command": "sudoku study",
         "model": str(path or "bundled"),
         "margin": margin,
         **options,
     }
-    folder = launch.folder(settings, [f"{name}.csv" for name in _TABLES])
-    model = load_model(path, device=launch.device)
-    about = connect(model).describe()
+    folder = RunFolder(output.folder, settings, [f"{name}.csv" for name in _TABLES])
+    model = load_model(path, device=device)
+    about = describe(connect(model))
 
     def kept(name: str, result: Any) -> Any:
-        launch.keep(f"{name}.csv", result.to_frame())
-        launch.show(result)
+        output.keep(f"{name}.csv", result.to_frame())
+        output.show(result)
         return result
 
-    with folder.claimed({"weights": about["fingerprint"]}):
+    with folder.claimed(about):
         accuracy = kept("accuracy", evaluate(model, make_puzzles(n, size=size, seed=seed)))
         probes = kept("probes", probe_board(model, **options))
         patching = kept("patching", patch_units(model, probes, **options))
@@ -61,4 +68,5 @@ def run_job(launch: Launch, path: Path | None, n: int, margin: float, seed: int)
             Section("Lens", [lens, lens.plot(), lens.plot_board()]),
             Section("Neurons", [neurons, neurons.plot()]),
         ]
-        launch.report(f"A {size}×{size} Sudoku world model", _LEAD, sections, about | settings)
+        title = f"A {size}×{size} Sudoku world model"
+        output.publish(Report(title, _LEAD, sections, {**about, **settings}))

@@ -14,8 +14,9 @@ from tqdm.auto import tqdm
 from locos_tl.errors import InputError, ModelError
 from locos_tl.io.files import PathLike, write_csv
 from locos_tl.model.loading import best_device, load
+from locos_tl.model.protocol import Model
 from locos_tl.model.scratch import save_model
-from locos_tl.runs.runner import ranks
+from locos_tl.runs.ranks import ranks
 from locos_tl.sudoku.board import Board, board_of
 from locos_tl.sudoku.checkpoint import restore, save_checkpoint
 from locos_tl.sudoku.generator import stream, training_traces
@@ -25,6 +26,7 @@ from locos_tl.sudoku.presets import Recipe, recipe_for
 ROUND = 50  # steps from one batch of new puzzles, and one checkpoint, to the next
 
 
+@torch.inference_mode(False)  # the user may have turned it on
 def train(
     out: PathLike,
     *,
@@ -35,7 +37,7 @@ def train(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> Any:
+) -> Model:
     """Train in the folder `out`, or resume there, and return the TransformerLens model.
 
     Args:
@@ -44,9 +46,12 @@ def train(
 
     Under `accelerate launch` or `torchrun`, the processes share each batch.
     """
-    recipe, out = recipe_for(preset, size, steps, batch_size, seed), Path(out).expanduser()
-    checkpoint, group = out / "checkpoint.safetensors", ranks()
-    rank, world = (group.process_index, group.num_processes) if group else (0, 1)
+    recipe = recipe_for(preset, size, steps, batch_size, seed)
+    out = Path(out).expanduser()
+    checkpoint = out / "checkpoint.safetensors"
+    group = ranks()
+    rank = group.process_index if group else 0
+    world = group.num_processes if group else 1
     if not checkpoint.exists() and any((out / x).exists() for x in ("config.json", "losses.csv")):
         raise InputError(
             f"{out} holds a model with no checkpoint to resume: choose another folder."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -10,18 +10,24 @@ from plotly.graph_objects import Figure
 from scipy.stats import mannwhitneyu
 from torch import Tensor
 
-from locos_tl.errors import InputError, one_of, whole_number
+from locos_tl.errors import InputError, ModelError, one_of, whole_number
 from locos_tl.heads import HeadLike, as_heads, head_mask
 from locos_tl.maths.cuts import window_landscape
 from locos_tl.model.check import connect
-from locos_tl.model.network import Hook, Network, attention_hook
-from locos_tl.model.stream import Plan, Stream, Tokens, require_finite
+from locos_tl.model.hooks import attention_hook
+from locos_tl.model.identity import describe
+from locos_tl.model.memory import out_of_memory
+from locos_tl.model.network import Network
+from locos_tl.model.protocol import Hook, Model
+from locos_tl.model.stream import Batching, Stream, Tokens
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
 from locos_tl.scores.head_scores import HeadScores
 from locos_tl.transport.measures import NAMES, Measures, measure
 
 Heads = HeadLike | Iterable[HeadLike]
+
+MAX_TOKENS = 8192  # a pattern is tokens × tokens for every head of a layer: 2.4 GB for nine
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,9 +50,8 @@ class Diagnosis(Measures):
     def plot(self, name: str = "conductance") -> Figure:
         """The layer × head map of one measure. κ is drawn as its logarithm."""
         one_of("measure", name, NAMES)
-        values, label = (
-            (self.kappa.log10(), "log₁₀ κ") if name == "kappa" else (getattr(self, name), name)
-        )
+        values = self.kappa.log10() if name == "kappa" else getattr(self, name)
+        label = "log₁₀ κ" if name == "kappa" else name
         return figures.head_map(
             values.numpy(), label, f"{self.meta['tokens']} tokens", signed=False
         )
@@ -54,7 +59,8 @@ class Diagnosis(Measures):
     def plot_landscape(self, heads: Heads, *, window: int = 8) -> Figure:
         """Some heads' conductance at each prefix cut, beside uniform attention over all earlier
         tokens and over the last `window`."""
-        n, window = self.meta["tokens"], whole_number("window", window, 1)
+        n = self.meta["tokens"]
+        window = whole_number("window", window, 1)
         lines = {str(head): self.landscape[head] for head in as_heads(heads, self.sigma2.shape)}
         forms = {
             "uniform": window_landscape(n, n),
@@ -65,11 +71,10 @@ class Diagnosis(Measures):
             for name, line in (lines | forms).items()
             for t, value in enumerate(line.tolist(), 1)
         ]
-        title, subtitle = "Conductance landscape", "Grey: closed forms"
         return figures.curves(
             pd.DataFrame(rows),
-            title,
-            subtitle,
+            "Conductance landscape",
+            "Grey: closed forms",
             "tokens before the cut",
             "conductance",
             controls=forms,
@@ -92,14 +97,28 @@ class Diagnosis(Measures):
         return pd.DataFrame(rows, columns=["measure", "chosen", "rest", "higher"])
 
 
-def encode(codec: Codec, prompt: Any, response: Any, where: str) -> tuple[list[int], int]:
-    """The tokens of both, joined by a space unless there is one; and the response's count."""
+class Joined(NamedTuple):
+    """A prompt and its response as one text."""
+
+    label: str
+    tokens: list[int]
+    response: int  # how many of the tokens, at the end, are the response's
+
+
+def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Joined:
+    """They are joined by a space, unless there is one."""
     if not all(isinstance(text, str) and text.strip() for text in (prompt, response)):
         raise InputError(f"{where}: the prompt and the response must be text, and not empty.")
-    space = " " * (not (prompt[-1].isspace() or response[0].isspace()))
-    before, after = codec.encode(prompt).tokens, codec.continuation(prompt, space + response)
+    space = "" if prompt[-1].isspace() or response[0].isspace() else " "
+    before = codec.encode(prompt).tokens
+    after = codec.continuation(prompt, space + response)
     codec.require_fit(where, len(before), len(after))
-    return before + after, len(after)
+    if len(before) + len(after) > MAX_TOKENS:
+        raise InputError(
+            f"{where} has {len(before) + len(after):,} tokens; the limit is {MAX_TOKENS:,}, as "
+            "whole patterns are measured. Shorten it, or pass patterns of your own to measure()."
+        )
+    return Joined(where, before + after, len(after))
 
 
 def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str, Tensor]:
@@ -107,18 +126,29 @@ def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str
     layers: list[dict[str, Tensor]] = []
 
     def look(pattern: Tensor, hook: Callable[..., Any]) -> None:
-        require_finite(net, pattern, "attention")
+        net.require_finite(pattern, "attention")
         found = measure(pattern[0])
         layers.append({field.name: getattr(found, field.name) for field in fields(Measures)})
 
-    with net.hooks([*((attention_hook(i, "pattern"), look) for i in range(net.n_layers)), *more]):
-        whole = Plan(chunk_size=len(tokens), fuse=False)
+    with net.hooks.attached(
+        [*((attention_hook(i, "pattern"), look) for i in range(net.n_layers)), *more]
+    ):
+        whole = Batching(chunk_size=len(tokens), fuse=False)
         Stream.empty(net, whole).feed([tokens], [0], unembed=False)
     return {name: torch.stack([layer[name] for layer in layers]) for name in layers[0]}
 
 
-def diagnose(model: Any, prompt: str, response: str) -> Diagnosis:
+def diagnose(model: Model, prompt: str, response: str) -> Diagnosis:
     """Teacher-force the response, and measure every head's pattern over the whole text."""
     net = connect(model)
-    tokens, _ = encode(Codec(net), prompt, response, "The text")
-    return Diagnosis(**observe(net, tokens), meta=net.describe() | {"tokens": len(tokens)})
+    tokens = encode(Codec(net), prompt, response, "The text").tokens
+    try:
+        measures = observe(net, tokens)
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        raise ModelError(
+            f"Out of memory: a layer's patterns are {net.n_heads} × {len(tokens):,} × "
+            f"{len(tokens):,} numbers, and are measured whole. Shorten the text."
+        ) from None
+    return Diagnosis(**measures, meta={**describe(net), "tokens": len(tokens)})

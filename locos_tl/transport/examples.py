@@ -5,15 +5,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from locos_tl.errors import InputError, whole_number
-from locos_tl.io.fields import GROUNDED, Fields, as_text, asked, required, text_of
-from locos_tl.io.sources import open_rows
+from locos_tl.errors import InputError, counted, whole_number
+from locos_tl.io.fields import Fields, Remarks, as_text, as_texts, is_blank, required, text_of
+from locos_tl.io.grounded import GROUNDED, asked
+from locos_tl.io.rows import Expected
+from locos_tl.io.sources import ReadOptions, open_rows
 
 FOLDS = 5
 _LABEL_FIELDS = ("hallucinated", "hallucination", "label")
-_LABELS = dict.fromkeys(["1", "true", "yes", "hallucinated", "hallucination"], True)
-_LABELS |= dict.fromkeys(["0", "false", "no", "correct", "faithful", "right"], False)
-_EXPECTED = "prompt (or question), response and label"
+_HALLUCINATED = ("1", "true", "yes", "hallucinated", "hallucination")
+_RIGHT = ("0", "false", "no", "correct", "faithful", "right")
+_EVIDENCE_FIELDS = ("context", "knowledge")
+_RESPONSE_FIELDS = {"response", "chatgpt_response", *(layout.right for layout in GROUNDED)}
+_EXPECTED = Expected(
+    lambda names: len(names) > 1 and bool(names & _RESPONSE_FIELDS),
+    "prompt (or question), response and label",
+)
 
 
 class Example(NamedTuple):
@@ -24,62 +31,19 @@ class Example(NamedTuple):
     question: str  # examples that share it are never parted
 
 
-def _own(where: str, fields: Fields) -> Example:
-    given = [name for name in _LABEL_FIELDS if name in fields]
-    if len(given) != 1 or "response" not in fields:
-        raise InputError(
-            f"The fields {', '.join(list(fields)[:8])} are not HaluEval's or MedHallu's, nor "
-            f"{_EXPECTED} with one label column."
-        )
-    label = str(required(fields, given[0])).strip().lower()
-    with suppress(ValueError):
-        label = f"{float(label):.15g}"
-    if label not in _LABELS:
-        raise InputError(
-            f"The label {label!r:.40} is unknown: write 1 for hallucinated and 0 for right."
-        )
-    if "prompt" in fields or "question" not in fields:
-        prompt = text_of(fields, "prompt") and as_text(fields["prompt"], "prompt")
-    else:
-        context = as_text(fields.get("context") or fields.get("knowledge") or "", "context")
-        prompt = asked(context.strip(), text_of(fields, "question"))
-    group = next(
-        (fields[x] for x in ("group", "question_id") if fields.get(x) not in (None, "")), prompt
-    )
-    return Example(where, prompt, text_of(fields, "response"), _LABELS[label], str(group))
-
-
-def _examples(where: str, fields: Fields) -> Iterator[Example]:
-    layout = next((x for x in GROUNDED if set(x.fields.split()) <= set(fields)), None)
-    if layout is None:
-        yield _own(where, fields)
-        return
-    prompt, _ = layout.prompt(fields)
-    for name in (layout.right, layout.wrong):
-        yield Example(where, prompt, text_of(fields, name), name == layout.wrong, prompt)
-
-
-def read_examples(
-    source: Any,
-    encoding: str | None,
-    subset: str | None,
-    split: str | None,
-    n: int | None,
-    seed: int,
-) -> list[Example]:
+def read_examples(source: Any, options: ReadOptions, n: int | None, seed: int) -> list[Example]:
     """In order. `n` keeps a seeded sample of the questions."""
-
-    def is_header(names: set[str]) -> bool:
-        marks = {"response", *(layout.right for layout in GROUNDED)}
-        return len(names) > 1 and bool(names & marks)
-
-    name, rows, _ = open_rows(source, encoding, subset, split, is_header, _EXPECTED)
+    if isinstance(source, list) and source and all(isinstance(x, Example) for x in source):
+        return source  # a command reads them before it loads the model
+    name, rows, _ = open_rows(source, _EXPECTED, options)
+    remarks = Remarks()
     examples: list[Example] = []
     for where, fields in rows:
         try:
-            examples += _examples(where, fields)
+            examples += _examples(where, fields, remarks)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+    remarks.say(name)
     questions = list(dict.fromkeys(example.question for example in examples))
     if n is not None and whole_number("n", n, 1) < len(questions):
         kept = set(random.Random(seed).sample(questions, n))
@@ -88,12 +52,61 @@ def read_examples(
     return examples
 
 
-def require_both_classes(examples: list[Example], name: str) -> None:
-    counts = [
-        len({x.question for x in examples if x.hallucinated == side}) for side in (False, True)
-    ]
-    if min(counts) < 2:
+def _examples(where: str, fields: Fields, remarks: Remarks) -> Iterator[Example]:
+    for layout in GROUNDED:
+        if set(layout.fields) <= set(fields):
+            prompt, _ = layout.prompt(fields)
+            yield Example(where, prompt, text_of(fields, layout.right), False, prompt)
+            yield Example(where, prompt, text_of(fields, layout.wrong), True, prompt)
+            return
+    if "response" in fields or not {"user_query", "chatgpt_response"} <= set(fields):
+        yield _own(where, fields, remarks)
+    elif is_blank(fields["chatgpt_response"]):
+        remarks.leave_out("with no response")
+    else:  # HaluEval's general set
+        prompt = asked("", text_of(fields, "user_query"))
+        response = text_of(fields, "chatgpt_response")
+        yield Example(where, prompt, response, _label(fields, "hallucination"), prompt)
+
+
+def _own(where: str, fields: Fields, remarks: Remarks) -> Example:
+    labels = [name for name in _LABEL_FIELDS if name in fields]
+    if len(labels) != 1 or "response" not in fields:
         raise InputError(
-            f"{name} has right responses to {counts[0]} question(s) and hallucinated ones to "
-            f"{counts[1]}: cross-validation needs both classes, each in at least two questions."
+            f"The fields {', '.join(list(fields)[:8])} are not HaluEval's or MedHallu's, nor "
+            f"{_EXPECTED.fields} with one label column."
+        )
+    hallucinated = _label(fields, labels[0])
+    if "prompt" in fields or "question" not in fields:
+        text_of(fields, "prompt")  # refuses an empty one; a prompt is used with its white space
+        prompt = as_text(fields["prompt"], "prompt")
+    else:
+        evidence = next(filter(None, map(fields.get, _EVIDENCE_FIELDS)), "")
+        prompt = asked(" ".join(as_texts(evidence, "context")), text_of(fields, "question"))
+    way_out = "To have the prompt put together, give the fields context and question alone."
+    for name in ("question", *_EVIDENCE_FIELDS):
+        remarks.note_unused(fields, name, prompt, way_out)
+    groups = [fields[name] for name in ("group", "question_id") if not is_blank(fields.get(name))]
+    question = str(groups[0]) if groups else prompt
+    return Example(where, prompt, text_of(fields, "response"), hallucinated, question)
+
+
+def _label(fields: Fields, name: str) -> bool:
+    label = str(required(fields, name)).strip().lower()
+    with suppress(ValueError):
+        label = f"{float(label):.15g}"
+    if label not in _HALLUCINATED + _RIGHT:
+        raise InputError(
+            f"The label {label!r:.40} is unknown: write 1 for hallucinated and 0 for right."
+        )
+    return label in _HALLUCINATED
+
+
+def require_both_classes(examples: list[Example], name: str) -> None:
+    right = len({x.question for x in examples if not x.hallucinated})
+    hallucinated = len({x.question for x in examples if x.hallucinated})
+    if min(right, hallucinated) < 2:
+        raise InputError(
+            f"{name} has right responses to {counted(right, 'question')} and hallucinated ones to "
+            f"{hallucinated}: cross-validation needs both classes, each in at least two questions."
         )

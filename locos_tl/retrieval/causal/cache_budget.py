@@ -2,35 +2,39 @@
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import product
 from numbers import Real
-from typing import Any
+from typing import cast
 
 import pandas as pd
-import torch
 from plotly.graph_objects import Figure
 
-from locos_tl.errors import InputError, whole_number
-from locos_tl.heads import Head
+from locos_tl.errors import InputError, checked_seed, counted, whole_number
 from locos_tl.io.display import Shown, Summary, with_interval
-from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.io.files import digest
 from locos_tl.model.check import connect, require_window
 from locos_tl.model.decode import Limits
+from locos_tl.model.identity import describe
 from locos_tl.model.intervene import Window
 from locos_tl.model.network import Network
-from locos_tl.model.stream import Plan
+from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal.ablation_study import leak, named, require_same_model
-from locos_tl.retrieval.causal.sweep import sweep_table
+from locos_tl.retrieval.causal.curve import CurveMeta, mean_and_interval, resampling_note
+from locos_tl.retrieval.causal.rankings import leak_note, named
+from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table, kept_trials
 from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.trials import Trial, digest, some_trials
-from locos_tl.runs.runner import Work
-from locos_tl.scores.head_scores import HeadScores
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.runs.runner import Runner
+from locos_tl.scores.fit import require_fit
+from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes
 
 KEEP = (0.0, 0.1, 0.25, 0.5, 0.75, 1.0)
-SINK, RECENT = 4, 32
+SINK = 4
+RECENT = 32
+
+KVGroups = Sequence[tuple[int, int]]  # each a layer and a KV head
 
 
 class CacheCurve(Shown):
@@ -41,8 +45,9 @@ class CacheCurve(Shown):
         meta: The model, `sink`, `recent` and the seed.
     """
 
-    def __init__(self, trials: pd.DataFrame, meta: Mapping[str, Any]) -> None:
-        self.trials, self.meta = trials, dict(meta)
+    def __init__(self, trials: pd.DataFrame, meta: CurveMeta) -> None:
+        self.trials = trials
+        self.meta = meta
 
     def to_frame(self) -> pd.DataFrame:
         """`method, groups, kept, accuracy, low, high`, with 95% intervals over trials.
@@ -50,12 +55,11 @@ class CacheCurve(Shown):
         `groups` keep the whole context. `kept` is the mean share of the prompt's cache that
         remains, sink and recent tokens of the other groups included.
         """
-        rows = []
-        for key, part in self.trials.groupby(["method", "groups"], sort=False):
-            right = torch.tensor(part["accuracy"].to_numpy())
-            bounds = bootstrap_interval(right, None, self.meta["seed"]).tolist()
-            rows.append((*key, part["kept"].mean(), float(right.mean()), *bounds))
-        return pd.DataFrame(rows, columns=["method", "groups", "kept", "accuracy", "low", "high"])
+        table = []
+        for (method, groups), rows in self.trials.groupby(["method", "groups"], sort=False):
+            accuracy = mean_and_interval(rows["accuracy"], rows, self.meta["seed"], (0, 1))
+            table.append((method, groups, rows["kept"].mean(), *accuracy))
+        return pd.DataFrame(table, columns=["method", "groups", "kept", "accuracy", "low", "high"])
 
     @property
     def _rule(self) -> str:
@@ -63,29 +67,35 @@ class CacheCurve(Shown):
 
     def plot(self) -> Figure:
         """A curve for each ranking, and for groups drawn at random."""
-        frame, title = self.to_frame().drop(columns="groups"), "Accuracy against the KV cache kept"
-        subtitle = f"{self._rule} Bands: 95% intervals"
         figure = figures.curves(
-            frame, title, subtitle, "cache kept", "accuracy", controls=["random"]
+            self.to_frame()[["method", "kept", "accuracy", "low", "high"]],
+            "Accuracy against the KV cache kept",
+            f"{self._rule} Bands: 95% intervals",
+            "cache kept",
+            "accuracy",
+            controls=["random"],
         )
         return figure.update_xaxes(tickformat=".0%")
 
     def _summary(self) -> Summary:
         frame = self.to_frame()
         frame["cell"] = [with_interval(r.accuracy, r.low, r.high) for r in frame.itertuples()]
-        table = frame.pivot(index="groups", columns="method", values="cell")[
-            frame["method"].unique()
-        ]
+        table = frame.pivot(index="groups", columns="method", values="cell")
+        table = table[frame["method"].unique()]
         kept = frame.groupby("groups")["kept"].agg(["min", "max"]).map("{:.0%}".format)
         spans = kept["min"].where(kept["min"] == kept["max"], kept["min"] + " to " + kept["max"])
         table.insert(0, "cache kept", spans, allow_duplicates=True)
-        title = "Accuracy by the number of KV groups that keep the whole context [95% interval]"
         table = table.rename_axis(columns=None).reset_index(allow_duplicates=True)
-        return Summary(title, table, [self._rule, *self.meta["notes"]])
+        _, rows = next(iter(self.trials.groupby(["method", "groups"])))
+        title = (
+            "Accuracy by the number of KV groups that keep the whole context, "
+            f"{counted(len(rows), 'trial')} [95% interval]"
+        )
+        return Summary(title, table, [self._rule, *resampling_note(rows), *self.meta["notes"]])
 
 
 def cache_curve(
-    model: Any,
+    model: Model,
     trials: Iterable[Trial],
     rankings: HeadScores | Mapping[str, HeadScores],
     *,
@@ -93,7 +103,10 @@ def cache_curve(
     sink: int = SINK,
     recent: int = RECENT,
     max_new_tokens: int = 50,
+    thinking_budget: int = 1024,
     seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
     progress: bool = True,
 ) -> CacheCurve:
     """Give each ranking's top KV groups the whole context, and limit the others, at every position,
@@ -104,8 +117,47 @@ def cache_curve(
             `scores.by_kv_group(pool="max")`.
         keep: Shares of the KV groups that keep the whole context.
     """
-    limits, work = Limits(max_new_tokens), Work(Plan(), progress)
-    return budget(model, trials, rankings, keep, sink, recent, limits, seed, work)
+    runner = Runner(batch_size, chunk_size, progress)
+    limits = Limits(max_new_tokens, thinking_budget)
+    shares = check_options(keep, sink, recent)
+    seed = checked_seed(seed)
+    trials = some_trials(trials)
+    by_name = named(rankings)
+    net = connect(model)
+    codec = Codec(net)
+    prompts = tokenise(codec, trials)
+    require_window(net)
+    groups = list(product(range(net.n_layers), range(net.n_kv_heads)))
+    counts = sorted({round(share * len(groups)) for share in shares})
+
+    notes = []
+    orders: dict[str, list[KVGroups]] = {}  # for each trial, the best group first
+    for name, scores in by_name.items():
+        if not isinstance(scores, HeadScores):
+            raise InputError(f"The ranking {name!r} must be HeadScores, to be pooled into groups.")
+        notes += require_fit(net, name, scores)
+        by_group = scores.by_kv_group(net.n_kv_heads)
+        notes += tie_notes(by_group, counts)
+        orders[name] = [ranking_of(by_group)] * len(trials)
+    draws = [random.Random(f"{seed} {digest(trial.prompt)}") for trial in trials]
+    orders["random"] = [draw.sample(groups, len(groups)) for draw in draws]
+    conditions: Conditions = {}
+    for name, count in product(orders, counts):
+        conditions[name, count] = [_heads_of(net, order[count:]) for order in orders[name]]
+
+    window = Window(sink, recent, net.n_heads)
+    swept = Sweep(codec, limits, window, runner).run("cache", prompts, conditions)
+    table, lost = as_table(trials, [swept])
+    kept = [
+        _kept(net, window, len(prompts[index].tokens), orders[name][index][count:])
+        for name, count in conditions
+        for index in kept_trials([swept])
+    ]
+    table.insert(table.columns.get_loc("heads"), "kept", kept)
+    notes += lost + leak_note(trials, by_name.values())
+    meta = {**describe(net), "sink": sink, "recent": recent, "seed": seed, "notes": notes}
+    table = table.drop(columns="heads").rename(columns={"k": "groups"})
+    return CacheCurve(table, cast(CurveMeta, meta))
 
 
 def check_options(keep: Sequence[float], sink: int, recent: int) -> list[float]:
@@ -117,61 +169,15 @@ def check_options(keep: Sequence[float], sink: int, recent: int) -> list[float]:
     return shares
 
 
-def budget(
-    model: Any,
-    trials: Iterable[Trial],
-    rankings: Any,
-    keep: Sequence[float],
-    sink: int,
-    recent: int,
-    limits: Limits,
-    seed: int,
-    work: Work,
-) -> CacheCurve:
-    shares, seed = check_options(keep, sink, recent), whole_number("seed", seed)
-    net, trials, rankings = connect(model), some_trials(trials), named(rankings)
-    codec, window = Codec(net), Window(sink, recent, net.n_heads)
-    prompts = tokenise(codec, trials)
-    require_window(net)
-    groups = list(product(range(net.n_layers), range(net.n_kv_heads)))
-    orders: dict[str, list[Sequence[tuple[int, int]]]] = {}
-    for name, scores in rankings.items():
-        if not isinstance(scores, HeadScores):
-            raise InputError(
-                f"The ranking {name!r} must be HeadScores, to be pooled into KV groups."
-            )
-        require_same_model(net, name, scores)
-        orders[name] = [scores.by_kv_group(net.n_kv_heads)._ranking()] * len(trials)
-    orders["random"] = [
-        random.Random(f"{seed} {digest(t.prompt)}").sample(groups, len(groups)) for t in trials
-    ]
-
+def _heads_of(net: Network, groups: KVGroups) -> list[tuple[int, int]]:
     size = net.n_heads // net.n_kv_heads
-    counts = sorted({round(share * len(groups)) for share in shares})
-    limited = {
-        (name, count): [
-            [Head(layer, group * size + i) for layer, group in order[count:] for i in range(size)]
-            for order in orders[name]
-        ]
-        for name, count in product(orders, counts)
-    }
-    indexed = [replace(prompt, label=str(i)) for i, prompt in enumerate(prompts)]
-    table, notes = sweep_table(codec, limits, window, [("cache", indexed, limited)], work)
-    table["kept"] = [
-        _kept(
-            net, window, len(prompts[int(row.id)].tokens), orders[row.method][int(row.id)][row.k :]
-        )
-        for row in table.itertuples()
-    ]
-    table["id"] = [prompts[int(index)].label for index in table["id"]]
-    notes += [note for scores in rankings.values() for note in scores._notes()]
-    notes += leak(trials, list(rankings.values()), [])
-    meta = net.describe() | {"sink": sink, "recent": recent, "seed": seed, "notes": notes}
-    return CacheCurve(table.drop(columns="heads").rename(columns={"k": "groups"}), meta)
+    return [(layer, group * size + i) for layer, group in groups for i in range(size)]
 
 
-def _kept(net: Network, window: Window, length: int, limited: Sequence[tuple[int, int]]) -> float:
+def _kept(net: Network, window: Window, length: int, limited: KVGroups) -> float:
     """The share of keys that the prompt's last token still sees, of those that it would have."""
-    starts = [max(0, length - (size or length)) for size in net.windows]
-    evicted = sum(max(0, length - window.recent - max(window.sink, starts[i])) for i, _ in limited)
-    return 1 - evicted / (net.n_kv_heads * sum(length - start for start in starts))
+    first_seen = [max(0, length - (size or length)) for size in net.backend.windows()]
+    evicted = 0
+    for layer, _ in limited:
+        evicted += max(0, length - window.recent - max(window.sink, first_seen[layer]))
+    return 1 - evicted / (net.n_kv_heads * sum(length - first for first in first_seen))

@@ -29,7 +29,9 @@ def _layer_matched(top: Sequence[Head], shuffled: list[Head]) -> list[Head]:
     """
     tested = set(top)
     free = [head for head in shuffled if head not in tested]
-    chosen, unmatched, distance = [], list(top), 0
+    chosen = []
+    unmatched = list(top)
+    distance = 0
     while unmatched and free:
         for head in list(unmatched):
             if match := next((h for h in free if abs(h.layer - head.layer) == distance), None):

@@ -1,94 +1,132 @@
 """The result of an ablation sweep: its table, intervals and figure."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import pandas as pd
 import torch
 from plotly.graph_objects import Figure
 
-from locos_tl.errors import one_of
+from locos_tl.errors import counted, one_of
 from locos_tl.io.display import Shown, Summary, with_interval
-from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.maths.statistics import Groups, bootstrap_interval, numbered_groups, share_interval
+from locos_tl.model.identity import ModelInfo
 from locos_tl.plots import figures
+from locos_tl.retrieval.data.judge import unanswered
 
 METRICS = {
     "score": "ROUGE-L F1",
     "accuracy": "accuracy",
     "logprob": "log-probability of the answer",
 }
+_UNABLATED = ("none", "no_needle")
+
+
+class CurveMeta(ModelInfo, total=False):
+    k: list[int]
+    site: str
+    mode: str
+    controls: list[str]
+    reference: str  # the ranking that the layer_matched and bottom controls refer to
+    metric: str  # the one that the data set is judged by
+    seed: int
+    max_new_tokens: int
+    thinking_budget: int
+    end_at: str
+    sink: int  # of a limited cache
+    recent: int
+    notes: list[str]
+
+
+def rows_of(trials: pd.DataFrame, method: str) -> pd.DataFrame:
+    return trials[trials["method"] == method]
+
+
+def groups_of(rows: pd.DataFrame) -> Groups | None:
+    """The rows are one condition's, a trial each."""
+    return numbered_groups(rows["group"].tolist())
+
+
+def resampling_note(rows: pd.DataFrame) -> list[str]:
+    count = rows["group"].nunique()
+    if count == len(rows):
+        return []
+    if count == 1:
+        return ["All trials share a needle or a passage, so the intervals hold for that one alone."]
+    return [f"Intervals resample {count} groups of trials that share a needle or a passage."]
+
+
+def mean_and_interval(
+    values: pd.Series, rows: pd.DataFrame, seed: int, limits: tuple[float, float] | None
+) -> tuple[float, float, float]:
+    """Of one value a trial. `limits` are the least and the most that a value can be."""
+    per_trial = torch.tensor(values.to_numpy(), dtype=torch.float64)
+    if limits is None:
+        bounds = bootstrap_interval(per_trial, None, seed, groups_of(rows))
+    else:
+        bounds = share_interval(per_trial, seed, groups=groups_of(rows), limits=limits)
+    mean = float(values.mean())
+    low, high = bounds.tolist()
+    return mean, min(low, mean), max(high, mean)  # rounding must not put the mean outside
 
 
 class AblationCurve(Shown):
     """How well the model answers as more heads are ablated.
 
     Attributes:
-        trials: A row for each method, k and trial: the heads ablated, the generation, the metrics.
-            It also holds the unablated model, as "none", and "no_needle".
+        trials: A row for each method, k and trial: the heads ablated, the generation, the metrics
+            and the verdict. It also holds the unablated model, as "none", and "no_needle".
         meta: The model and the settings, among them `site`, `mode`, and `reference`: the ranking
             that the layer_matched and bottom controls refer to.
     """
 
-    def __init__(self, trials: pd.DataFrame, meta: Mapping[str, Any]) -> None:
-        self.trials, self.meta = trials, dict(meta)
-
-    def _rows(self, method: str) -> pd.DataFrame:
-        return self.trials[self.trials["method"] == method]
+    def __init__(self, trials: pd.DataFrame, meta: CurveMeta) -> None:
+        self.trials = trials
+        self.meta = meta
 
     @property
     def no_needle(self) -> dict[str, float] | None:
         """Each metric of the unablated model with the needle cut out: what guessing achieves."""
-        rows = self._rows("no_needle")
+        rows = rows_of(self.trials, "no_needle")
         return rows[list(METRICS)].mean().to_dict() if len(rows) else None
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each method and k, with 95% intervals from the same resamples of the trials.
 
         `score, low, high` is ROUGE-L F1, and `change` its paired difference from no ablation.
-        `accuracy`, `logprob` and `change` each have a `_low` and a `_high`.
+        `accuracy`, `logprob` and `change` each have a `_low` and a `_high`. `empty` and `cut_off`
+        count the replies that gave no answer at all.
         """
-        base, rows = self._rows("none")["score"].to_numpy(), []
-        swept = self.trials[~self.trials["method"].isin(["none", "no_needle"])]
-        for (method, k), group in swept.groupby(["method", "k"], sort=False):
-            table = group[list(METRICS)].assign(change=group["score"].to_numpy() - base)
-            values = torch.tensor(table.to_numpy())
-            lows, highs = bootstrap_interval(
-                values, torch.ones(len(values)), self.meta["seed"]
-            ).tolist()
+        unablated = rows_of(self.trials, "none")["score"].to_numpy()
+        swept = self.trials[~self.trials["method"].isin(_UNABLATED)]
+        table = []
+        for (method, k), rows in swept.groupby(["method", "k"], sort=False):
+            columns = {
+                "score": (rows["score"], (0, 1)),
+                "accuracy": (rows["accuracy"], (0, 1)),
+                "logprob": (rows["logprob"], None),
+                "change": (rows["score"] - unablated, (-1, 1) if k else None),
+            }
             row = {"method": method, "k": k}
-            for name, low, high in zip(table, lows, highs, strict=True):
-                prefix = "" if name == "score" else f"{name}_"
-                mean = table[name].mean()
-                # The interval is in float32: rounding must not put the mean outside it.
-                row |= {
-                    name: mean,
-                    f"{prefix}low": min(low, mean),
-                    f"{prefix}high": max(high, mean),
-                }
-            rows.append(row | {"site": self.meta["site"], "mode": self.meta["mode"]})
-        return pd.DataFrame(rows)
-
-    @property
-    def _label(self) -> str:
-        return f"{self.meta['mode']} ablation of the {self.meta['site']}"
-
-    def _of(self, metric: str) -> pd.DataFrame:
-        """`method, k, value, low, high` for one metric."""
-        prefix = "" if metric == "score" else f"{metric}_"
-        frame = self.to_frame()[["method", "k", metric, f"{prefix}low", f"{prefix}high"]]
-        return frame.set_axis(["method", "k", "value", "low", "high"], axis=1)
+            for name, (values, limits) in columns.items():
+                estimate = mean_and_interval(values, rows, self.meta["seed"], limits)
+                row |= dict(zip((name, *bound_names(name)), estimate, strict=True))
+            row["site"] = self.meta["site"]
+            row["mode"] = self.meta["mode"]
+            row["empty"] = int((rows["verdict"] == "empty").sum())
+            row["cut_off"] = int(rows["verdict"].isin(["cut off", "still thinking"]).sum())
+            table.append(row)
+        return pd.DataFrame(table)
 
     def plot(self, metric: str | None = None) -> Figure:
         """The curves with their bands, for "score" (ROUGE-L F1), "accuracy" or "logprob".
 
         The default is ROUGE-L, or accuracy for a data set that is judged by it.
         """
-        metric, guessing = metric or self.meta["metric"], self.no_needle
+        metric = metric or self.meta["metric"]
         one_of("metric", metric, METRICS)
+        guessing = self.no_needle
         return figures.curves(
-            self._of(metric),
-            self._label.capitalize(),
-            f"{len(self._rows('none'))} trials. Bands: 95% intervals",
+            self.to_frame()[["method", "k", metric, *bound_names(metric)]],
+            ablation_label(self.meta).capitalize(),
+            f"{counted(len(rows_of(self.trials, 'none')), 'trial')}. Bands: 95% intervals",
             "heads ablated (k)",
             METRICS[metric],
             controls=self.meta["controls"],
@@ -96,25 +134,45 @@ class AblationCurve(Shown):
         )
 
     def _summary(self) -> Summary:
-        frame, base = self._of(self.meta["metric"]), self._rows("none")
-        frame["cell"] = [with_interval(*row[2:]) for row in frame.itertuples(index=False)]
-        table = frame.pivot(index="method", columns="k", values="cell").loc[
-            frame["method"].unique()
-        ]
-        table = table.rename(columns="k={}".format).rename_axis(columns=None).reset_index()
-        notes = [
-            f"No ablation: ROUGE-L {base['score'].mean():.2f}, "
-            f"accuracy {base['accuracy'].mean():.2f}."
-        ]
+        frame = self.to_frame()
+        blocks = []
+        for metric, name in (("score", "ROUGE-L"), ("accuracy", "accuracy")):
+            estimates = frame[[metric, *bound_names(metric)]].itertuples(index=False)
+            frame["cell"] = [with_interval(*estimate) for estimate in estimates]
+            block = frame.pivot(index="method", columns="k", values="cell")
+            block = block.loc[frame["method"].unique()].rename(columns="k={}".format)
+            block = block.rename_axis(columns=None).reset_index()
+            block.insert(0, "metric", [name] + [""] * (len(block) - 1))
+            blocks.append(block)
+        count = counted(len(rows_of(self.trials, "none")), "trial")
+        title = f"ROUGE-L F1 and accuracy under {ablation_label(self.meta)}, {count} [95% interval]"
+        return Summary(title, pd.concat(blocks), self._notes(frame))
+
+    def _notes(self, frame: pd.DataFrame) -> list[str]:
+        base = rows_of(self.trials, "none")
+        levels = f"No ablation: ROUGE-L {base['score'].mean():.2f}, "
+        levels += f"accuracy {base['accuracy'].mean():.2f}."
         if guessing := self.no_needle:
-            notes[0] += f" No needle: {guessing['score']:.2f} and {guessing['accuracy']:.2f}."
-        if relative := [
-            name for name in self.meta["controls"] if name in ("layer_matched", "bottom")
-        ]:
+            levels += f" No needle: {guessing['score']:.2f} and {guessing['accuracy']:.2f}."
+        notes = [" ".join([levels, *unanswered(base["verdict"].tolist())])]
+        ablated = frame[frame["k"] > 0]
+        if len(ablated) and (ablated["empty"].any() or ablated["cut_off"].any()):
             notes.append(
-                f"Reference for {' and '.join(relative)}: the {self.meta['reference']} ranking."
+                f"Under ablation, up to {ablated['empty'].max()} replies were empty and up to "
+                f"{ablated['cut_off'].max()} cut off by max_new_tokens (--max-new-tokens). They "
+                "count as not correct."
             )
-        title = (
-            f"{METRICS[self.meta['metric']]} under {self._label}, {len(base)} trials [95% interval]"
-        )
-        return Summary(title, table, notes + self.meta["notes"])
+        relative = [name for name in self.meta["controls"] if name in ("layer_matched", "bottom")]
+        if relative:
+            reference = self.meta["reference"]
+            notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
+        return notes + resampling_note(base) + self.meta["notes"]
+
+
+def bound_names(metric: str) -> tuple[str, str]:
+    """The columns of a metric's interval."""
+    return ("low", "high") if metric == "score" else (f"{metric}_low", f"{metric}_high")
+
+
+def ablation_label(meta: CurveMeta) -> str:
+    return f"{meta['mode']} ablation of the {meta['site']}"

@@ -1,7 +1,6 @@
 """Is a late concentration real, or only what a direct path to the logit must show?"""
 
 from collections.abc import Iterable
-from typing import Any
 
 import pandas as pd
 import torch
@@ -9,20 +8,22 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from locos_tl.errors import ModelError, counted
 from locos_tl.heads import Head
 from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import interval, resampled_means, spearman
 from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits
+from locos_tl.model.protocol import Model
 from locos_tl.model.replay import warn_if_coarse
-from locos_tl.model.stream import Plan
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal import effects
-from locos_tl.retrieval.data.trials import Trial
+from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.score import detectors
-from locos_tl.retrieval.score.scoring import Scores, score
-from locos_tl.runs.runner import Work
+from locos_tl.retrieval.score.scores import Scores
+from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.scores.comparison import compare
+from locos_tl.scores.fit import require_fit
+from locos_tl.scores.head_scores import HeadScores, ranking_of, seed_of
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
 
@@ -39,8 +40,9 @@ class DirectPath(Shown):
         scores: `HeadScores` for "direct", "linearized", "total" and "locos", on the same trials.
     """
 
-    def __init__(self, scores: Scores) -> None:
+    def __init__(self, scores: Scores, locos: HeadScores | None = None) -> None:
         self.scores = scores
+        self._locos = locos or scores["locos"]
 
     def to_frame(self) -> pd.DataFrame:
         """A row a head, in the model's order: `layer, head, direct, linearized, total, locos`."""
@@ -56,11 +58,16 @@ class DirectPath(Shown):
     def depth(self) -> pd.DataFrame:
         """`effect, depth, low, high`: where positive effects lie on average, from 0 (the first
         layer) to 1 (the last). The last row is the paired difference of direct and total."""
-        point, samples = {}, {}
+        point = {}
+        samples = {}
         for name, scores in self.scores.items():
-            per_trial, weights = scores._sample()
+            sample = scores.sample
+            assert sample is not None
+            resampled = resampled_means(
+                sample.per_trial, seed_of(scores), sample.weights, sample.groups
+            )
             point[name] = _mean_depth(scores.values)
-            samples[name] = _mean_depth(resampled_means(per_trial, scores._seed, weights))
+            samples[name] = _mean_depth(resampled)
         for depths in (point, samples):
             depths["direct − total"] = depths["direct"] - depths["total"]
         rows = [(name, float(point[name]), *interval(samples[name]).tolist()) for name in point]
@@ -73,14 +80,15 @@ class DirectPath(Shown):
     def missed(self) -> list[Head]:
         """The heads that LOCOS misses, largest first: their total effect is over a tenth of the
         largest, at most a quarter of it is direct, and they score under 5% of LOCOS's best."""
-        total, direct, locos = (self.scores[name] for name in ("total", "direct", "locos"))
-        large, best = (max(float(s.values.max()), 0) for s in (total, locos))
+        total = self.scores["total"]
+        largest = max(float(total.values.max()), 0)
+        best = max(float(self._locos.values.max()), 0)
         return [
             head
-            for head in total._ranking()
-            if total[head] > large / 10
-            and direct[head] <= total[head] / 4
-            and locos[head] <= best / 20
+            for head in ranking_of(total)
+            if total[head] > largest / 10
+            and self.scores["direct"][head] <= total[head] / 4
+            and self._locos[head] <= best / 20
         ]
 
     def reading(self) -> str:
@@ -113,12 +121,9 @@ class DirectPath(Shown):
                 "With all paths counted, these trials cannot say which half of the model it "
                 "lies in."
             )
-        missed = ", ".join(map(str, self.missed()))
-        heads = (
-            f"LOCOS misses {missed}, which act mostly through later components."
-            if missed
-            else "LOCOS misses no head with a large effect."
-        )
+        heads = "LOCOS misses no head with a large effect."
+        if missed := ", ".join(map(str, self.missed())):
+            heads = f"LOCOS misses {missed}, whose effect is mostly through later components."
         return (
             f"{where} {shift} ({gap['depth']:+.2f}; 95% interval {gap['low']:+.2f} to "
             f"{gap['high']:+.2f}). {late} {heads} Heads that move the needle's content to other "
@@ -144,20 +149,26 @@ class DirectPath(Shown):
 
     def _summary(self) -> Summary:
         rho = spearman(self.scores["linearized"].values, self.scores["total"].values)
-        trials = int((self.scores.trials["steps"] > 0).sum())
+        total = self.scores["total"]
+        kind = "teacher-forced trial" if total.meta["teacher_force"] else "correct trial"
+        count = counted(int((total.trials["steps"] > 0).sum()), kind)
+        notes = [self.reading(), f"linearized against total: Spearman ρ = {rho:.3f}."]
         return Summary(
-            f"Mean depth of the needle's effect, 0 to 1, over {trials} trials [95% interval]",
+            f"Mean depth of the needle's effect, 0 to 1, over {count} [95% interval]",
             self.depth(),
-            [self.reading(), f"linearized against total: Spearman ρ = {rho:.3f}."],
+            notes + total.meta["notes"],
         )
 
 
 def direct_path_check(
-    model: Any,
+    model: Model,
     trials: Iterable[Trial],
     *,
     teacher_force: bool = True,
+    locos: HeadScores | None = None,
     seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
     progress: bool = True,
 ) -> DirectPath:
     """Remove each head's write from the needle at the answer's steps, and measure the loss of the
@@ -166,15 +177,22 @@ def direct_path_check(
     Args:
         teacher_force: Use every trial's expected answer. If False, use only the trials that the
             model answers correctly, as `score_heads` does.
+        locos: The scores by which a head counts as missed. By default, LOCOS on these same trials.
     """
-    return check(model, trials, teacher_force, Limits(), seed, Work(Plan(), progress))
-
-
-def check(
-    model: Any, trials: Iterable[Trial], teacher_force: bool, limits: Limits, seed: int, work: Work
-) -> DirectPath:
-    warn_if_coarse(connect(model))
-    methods = _EFFECTS | {"locos": detectors.locos}
-    return DirectPath(
-        score(model, trials, methods, teacher_force, limits, seed, work, "direct_path")
+    net = connect(model)
+    warn_if_coarse(net)
+    if locos is not None:
+        require_fit(net, locos.method, locos)
+    scores = score_heads(
+        model,
+        trials,
+        methods=_EFFECTS | {"locos": detectors.locos},
+        teacher_force=teacher_force,
+        seed=seed,
+        batch_size=batch_size,
+        chunk_size=chunk_size,
+        progress=progress,
     )
+    if lost := [name for name in _EFFECTS if name not in scores]:
+        raise ModelError(f"Out of memory for the {lost[0]} effect: use shorter trials.")
+    return DirectPath(scores, locos)

@@ -10,7 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.model.replay import Activations, Edit
-from locos_tl.retrieval.score.detectors import Capture, PerStep
+from locos_tl.retrieval.score.capture import Capture
+from locos_tl.retrieval.score.detectors import PerStep
 
 
 def _stacked(z: Activations) -> Float[Tensor, "layer pos head d_head"]:
@@ -19,15 +20,15 @@ def _stacked(z: Activations) -> Float[Tensor, "layer pos head d_head"]:
 
 def without_needle(c: Capture) -> Float[Tensor, "layer pos head d_head"]:
     """Every head's z over the replayed positions, less what it took from the needle."""
-    z = _stacked(c._replay.record(["z"]))
-    z[:, c._replay.columns] -= c._rows.output_from(c.needle).to(z)
+    z = _stacked(c.replay.record(["z"]))
+    z[:, c.replay.columns] -= c.rows.output_from(c.needle).to(z)
     return z
 
 
 def direct(c: Capture) -> PerStep:
     """With every later head and MLP frozen."""
-    z = _stacked(c._replay.record(["z"]))[:, c._replay.columns]
-    return -c._replay.direct_effects(z, -c._rows.output_from(c.needle).to(z))
+    z = _stacked(c.replay.record(["z"]))[:, c.replay.columns]
+    return -c.replay.direct_effects(z, -c.rows.output_from(c.needle).to(z))
 
 
 def linearized(c: Capture) -> PerStep:
@@ -39,5 +40,5 @@ def total(c: Capture) -> PerStep:
     """Through everything, exactly."""
     z = without_needle(c)
     heads = product(range(z.shape[0]), range(z.shape[2]))
-    effects = c._replay.effects([[Edit(("z", layer), z[layer], head)] for layer, head in heads])
+    effects = c.replay.effects([[Edit(("z", layer), z[layer], head)] for layer, head in heads])
     return -effects.unflatten(0, (len(z), -1))

@@ -1,7 +1,6 @@
 """Path patching: through which later heads and MLPs does a head's write from the needle act?"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import pandas as pd
 import torch
@@ -9,24 +8,27 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.errors import whole_number
+from locos_tl.errors import checked_seed
 from locos_tl.heads import Head, HeadLike, as_head
 from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.contribution import pool
-from locos_tl.maths.statistics import bootstrap_interval
+from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.network import Network
+from locos_tl.model.protocol import Model
 from locos_tl.model.replay import Edit, warn_if_coarse
-from locos_tl.model.stream import Plan
+from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.effects import without_needle
-from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.trials import Trial, require_needles, some_trials
-from locos_tl.retrieval.score.answering import Answerer
-from locos_tl.retrieval.score.detectors import Capture
-from locos_tl.runs.runner import Cell, Work, report_out_of_memory
+from locos_tl.retrieval.data.groups import group_names
+from locos_tl.retrieval.data.prompts import forcing_note, tokenise
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trials import require_needles, some_trials
+from locos_tl.retrieval.score.answering import Answerer, Wanted
+from locos_tl.retrieval.score.capture import Capture
+from locos_tl.runs.runner import Runner
 
 Receiver = tuple[str, int, int | None]  # "z" or "mlp", the layer, the head
 
@@ -35,7 +37,9 @@ class Paths(Shown):
     """One head's effect, split by the first component that reads it."""
 
     def __init__(self, sender: Head, frame: pd.DataFrame, notes: list[str]) -> None:
-        self.sender, self._frame, self._notes = sender, frame, notes
+        self.sender = sender
+        self._frame = frame
+        self._notes = notes
 
     def to_frame(self) -> pd.DataFrame:
         """`receiver, effect, low, high`, in logits: "total", "direct", then each later head and
@@ -50,45 +54,60 @@ class Paths(Shown):
 
     def _summary(self) -> Summary:
         title = f"Logits lost when the needle write of {self.sender} is removed from one path"
+        title += " (teacher-forced)"
         return Summary(title, self._frame.head(10), self._notes)
 
 
 def patch_paths(
-    model: Any, trials: Iterable[Trial], sender: HeadLike, *, seed: int = 0, progress: bool = True
+    model: Model,
+    trials: Iterable[Trial],
+    sender: HeadLike,
+    *,
+    seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
 ) -> Paths:
     """Remove `sender`'s write from the needle from the input of one later head or MLP at a time.
 
     All else reaches that receiver unchanged, and all that follows it is recomputed. The steps and
     the metric are those of `direct_path_check`.
     """
-    return trace(model, trials, sender, whole_number("seed", seed), Work(Plan(), progress))
-
-
-def trace(model: Any, trials: Iterable[Trial], sender: HeadLike, seed: int, work: Work) -> Paths:
-    net, trials = connect(model), some_trials(trials)
-    head, codec = as_head(sender, (net.n_layers, net.n_heads)), Codec(net)
+    runner = Runner(batch_size, chunk_size, progress)
+    seed = checked_seed(seed)
+    trials = some_trials(trials)
     require_needles(trials)
+    net = connect(model)
+    head = as_head(sender, net.shape)
     warn_if_coarse(net)
-    prompts, receivers = tokenise(codec, trials), _receivers(net, head)
-    answerer = Answerer(codec, Limits(), prompts, teacher_force=True)
+    codec = Codec(net)
+    prompts = tokenise(codec, trials)
+    receivers = _receivers(net, head)
+    answerer = Answerer(codec, Limits(), prompts, Wanted(teacher_force=True))
 
-    def compute(cells: list[Cell], plan: Plan) -> Iterator[dict[Cell, Any]]:
-        for index, outcome in answerer.answer([index for index, _ in cells], plan):
+    def trace(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
+        for index, outcome in answerer.answer(indices, batching):
             assert outcome.capture is not None
-            yield {(index, ""): _losses(outcome.capture, head, receivers).cpu()}
+            yield index, _losses(outcome.capture, head, receivers).cpu()
 
-    done = work.run(f"paths_{head}", net, [prompt.tokens for prompt in prompts], compute)
-    lost = [prompt.label for i, prompt in enumerate(prompts) if (i, "") not in done]
-    notes = report_out_of_memory(lost, len(prompts))
-    losses = [torch.as_tensor(done[cell]) for cell in sorted(done)]
+    results, notes = runner.map_batches(f"paths_{head}", net, prompts, trace)
+    losses = [torch.as_tensor(result) for result in results.values()]
     per_trial = torch.stack([x.mean(-1) for x in losses])
     steps = torch.tensor([x.shape[-1] for x in losses])
-    low, high = bootstrap_interval(per_trial, steps, seed).tolist()
+    groups = numbered_groups(group_names([trials[index] for index in results]))
+    low, high = bootstrap_interval(per_trial, steps, seed, groups).tolist()
     names = [f"MLP{layer}" if h is None else str(Head(layer, h)) for _, layer, h in receivers]
-    columns = {"receiver": ["total", "direct", *names], "effect": pool(per_trial, steps).tolist()}
-    frame = pd.DataFrame(columns | {"low": low, "high": high})
+    frame = pd.DataFrame(
+        {
+            "receiver": ["total", "direct", *names],
+            "effect": pool(per_trial, steps).tolist(),
+            "low": low,
+            "high": high,
+        }
+    )
     by_size = frame[2:].sort_values("effect", key=abs, ascending=False)
-    return Paths(head, pd.concat([frame[:2], by_size], ignore_index=True), notes)
+    frame = pd.concat([frame[:2], by_size], ignore_index=True)
+    return Paths(head, frame, notes + forcing_note(prompts))
 
 
 def _receivers(net: Network, sender: Head) -> list[Receiver]:
@@ -101,9 +120,11 @@ def _receivers(net: Network, sender: Head) -> list[Receiver]:
 
 
 def _losses(c: Capture, sender: Head, receivers: list[Receiver]) -> Float[Tensor, "path step"]:
-    replay, kinds = c._replay, {kind for kind, _, _ in receivers}
+    replay = c.replay
+    kinds = {kind for kind, _, _ in receivers}
     removal = Edit(("z", sender.layer), without_needle(c)[sender.layer], sender.head)
-    clean, later = replay.record(kinds), dict.fromkeys(receiver[:2] for receiver in receivers)
+    clean = replay.record(kinds)
+    later = dict.fromkeys(receiver[:2] for receiver in receivers)
     frozen = [removal, *(Edit(site, clean[site]) for site in later)]
     # Frozen, no receiver passes anything on, so one pass shows what each makes of the removal.
     responses = replay.record(kinds, frozen)

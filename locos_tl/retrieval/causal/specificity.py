@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -10,26 +10,36 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.errors import InputError, one_of
+from locos_tl.errors import InputError, checked_seed, one_of
 from locos_tl.io.display import Shown, Summary, with_interval
-from locos_tl.maths.statistics import interval, resampled_means
+from locos_tl.maths.statistics import count_groups, interval, resampled_means, unseen_share
 from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits
-from locos_tl.model.intervene import Replacement
-from locos_tl.model.stream import Plan
+from locos_tl.model.decode import ReplyEnd
+from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal import ablation
-from locos_tl.retrieval.causal.ablation_study import Design, Rankings, named, rank_heads, study
-from locos_tl.retrieval.causal.curve import AblationCurve
+from locos_tl.retrieval.causal.ablation_curve import ablation_curve
+from locos_tl.retrieval.causal.calibration import Calibration, calibrate
+from locos_tl.retrieval.causal.curve import AblationCurve, ablation_label, groups_of, rows_of
+from locos_tl.retrieval.causal.rankings import Rankings, counts_for, named, rank_heads
 from locos_tl.retrieval.data import side_tasks
 from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.tasks import make_trials
-from locos_tl.retrieval.data.trials import Trial, Trials, some_trials
-from locos_tl.runs.runner import Work
+from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trials import Trials, some_trials
+from locos_tl.runs.runner import Runner
 
 RETRIEVAL = "retrieval"
-_SHORT_REPLY = 6  # tokens: a model that rambles on may name the answer by chance
+BUILT_IN_TASKS = ("literal", "recall_in_domain", "recall_out_of_domain", "arithmetic")
+_COLUMNS = "task method k accuracy low high dissociation dissociation_low dissociation_high"
+
+
+class _Loss(NamedTuple):
+    """The share of the unablated accuracy that is lost."""
+
+    value: float
+    resamples: Float[Tensor, " resample"]
+    unseen: float  # by how much trials of a kind that did not turn up could move it
 
 
 class Specificity(Shown):
@@ -42,72 +52,94 @@ class Specificity(Shown):
     def __init__(self, curves: Mapping[str, AblationCurve]) -> None:
         self.curves = dict(curves)
 
-    def _loss(self, task: str, method: str, k: int) -> Float[Tensor, " 1+resample"]:
-        """The share of the unablated accuracy that is lost, then its bootstrap resamples."""
+    def _loss(self, task: str, method: str, k: int) -> _Loss:
         curve = self.curves[task]
-        rows = curve._rows("none"), curve._rows(method).query(f"k == {k}")
-        paired = torch.tensor([part["accuracy"].tolist() for part in rows]).double().T
+        unablated = rows_of(curve.trials, "none")
+        ablated = rows_of(curve.trials, method).query(f"k == {k}")
+        paired = torch.tensor([unablated["accuracy"].tolist(), ablated["accuracy"].tolist()]).T
         seed = curve.meta["seed"] + list(self.curves).index(task)  # tasks are drawn independently
-        before, after = torch.cat([paired.mean(0)[None], resampled_means(paired, seed)]).T
-        return (1 - after / before).masked_fill(before == 0, torch.nan)
+        groups = groups_of(unablated)
+        means = [paired.double().mean(0)[None], resampled_means(paired, seed, None, groups)]
+        before, after = torch.cat(means).T
+        loss = (1 - after / before).masked_fill(before == 0, torch.nan)
+        unseen = unseen_share(count_groups(len(paired), groups)) if k else 0.0
+        return _Loss(float(loss[0]), loss[1:], unseen)
+
+    def _dissociation(self, task: str, method: str, k: int) -> tuple[float, float, float]:
+        if task == RETRIEVAL:
+            return torch.nan, torch.nan, torch.nan
+        retrieval = self._loss(RETRIEVAL, method, k)
+        other = self._loss(task, method, k)
+        value = retrieval.value - other.value
+        low, high = interval(retrieval.resamples - other.resamples).tolist()
+        # A bootstrap has no width where all trials agree. Unseen ones could move either loss.
+        down = max(retrieval.unseen * retrieval.value, other.unseen * (1 - other.value))
+        up = max(retrieval.unseen * (1 - retrieval.value), other.unseen * other.value)
+        return value, min(low, value - down), max(high, value + up)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each task, method and k: `accuracy, low, high`, and `dissociation` with its
         `_low` and `_high`: the share of retrieval that is lost, less the share of this task."""
-        rows = []
+        table = []
         for task, curve in self.curves.items():
-            for method, k, *accuracy in curve._of("accuracy").itertuples(index=False):
-                gap = self._loss(RETRIEVAL, method, k) - self._loss(task, method, k)
-                gap = gap * (torch.nan if task == RETRIEVAL else 1)
-                rows.append(
-                    (task, method, k, *accuracy, float(gap[0]), *interval(gap[1:]).tolist())
-                )
-        names = "task method k accuracy low high dissociation dissociation_low dissociation_high"
-        return pd.DataFrame(rows, columns=names.split())
+            for row in curve.to_frame().itertuples():
+                accuracy = (row.accuracy, row.accuracy_low, row.accuracy_high)
+                dissociation = self._dissociation(task, row.method, row.k)
+                table.append((task, row.method, row.k, *accuracy, *dissociation))
+        return pd.DataFrame(table, columns=_COLUMNS.split())
 
     def plot(self, method: str | None = None) -> Figure:
         """Every task's accuracy under one ranking's ablation: by default LOCOS, or the first."""
-        frame, method = self.to_frame(), method or self.curves[RETRIEVAL].meta["reference"]
+        frame = self.to_frame()
+        method = method or self.curves[RETRIEVAL].meta["reference"]
         one_of("method", method, list(frame["method"].unique()))
         rows = frame[frame["method"] == method][["task", "k", "accuracy", "low", "high"]]
         title = f"Ablating the top {method} heads, task by task"
         return figures.curves(rows, title, "Bands: 95% intervals", "heads ablated (k)", "accuracy")
 
     def _summary(self) -> Summary:
-        frame, meta = self.to_frame(), self.curves[RETRIEVAL].meta
+        frame = self.to_frame()
+        meta = self.curves[RETRIEVAL].meta
+        k = max(meta["k"])
         rows = [
             (
                 r.task,
                 r.method,
-                f"{self.curves[r.task]._rows('none')['accuracy'].mean():.2f}",
+                f"{rows_of(self.curves[r.task].trials, 'none')['accuracy'].mean():.2f}",
                 with_interval(r.accuracy, r.low, r.high),
                 with_interval(r.dissociation, r.dissociation_low, r.dissociation_high),
             )
-            for r in frame[frame["k"] == max(meta["k"])].itertuples()
+            for r in frame[frame["k"] == k].itertuples()
         ]
-        columns = ["task", "method", "unablated", f"k={max(meta['k'])}", "dissociation"]
-        note = (
+        table = pd.DataFrame(
+            rows, columns=["task", "method", "unablated", f"k={k}", "dissociation"]
+        )
+        notes = [
             "dissociation: the share of retrieval accuracy lost, less the share of the task's. At "
             "1 only retrieval suffers; at 0 both suffer alike. It is blank where there was no "
             "accuracy to lose."
-        )
-        notes = dict.fromkeys(n for curve in self.curves.values() for n in curve.meta["notes"])
-        title = f"Accuracy under {self.curves[RETRIEVAL]._label} [95% interval]"
-        return Summary(title, pd.DataFrame(rows, columns=columns), [note, *notes])
+        ]
+        notes += dict.fromkeys(n for curve in self.curves.values() for n in curve.meta["notes"])
+        return Summary(f"Accuracy under {ablation_label(meta)} [95% interval]", table, notes)
 
 
 def specificity(
-    model: Any,
+    model: Model,
     trials: Iterable[Trial],
     rankings: Rankings,
     *,
     k: Sequence[int] | None = None,
-    calibrate_on: ablation.Calibration | None = None,
+    calibrate_on: Calibration | None = None,
     tasks: Mapping[str, Iterable[Trial]] | None = None,
     site: str = "query",
     mode: str = "mean",
+    random_draws: int | None = None,
     max_new_tokens: int = 50,
+    thinking_budget: int = 1024,
+    end_at: ReplyEnd = "line",
     seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
     progress: bool = True,
 ) -> Specificity:
     """Ablate the same heads, and random ones, on held-out `trials` and on other tasks.
@@ -119,59 +151,64 @@ def specificity(
 
     The other options are those of `ablation_curve`.
     """
-    design, work = Design(k, site, mode, seed=seed), Work(Plan(), progress)
-    return across_tasks(
-        model, trials, rankings, calibrate_on, tasks, design, Limits(max_new_tokens), work
-    )
-
-
-def _built_in(model: Any, trials: Trials, seed: int) -> dict[str, Trials]:
-    """The literal task takes the lengths and the template of the trials, where they have any."""
-    lengths = sorted({t.meta["length"] for t in trials if type(t.meta.get("length")) is int})
-    template = str(trials[0].meta.get("template", ""))
-    style: dict[str, Any] = {"chat": "chat" in template, "thinking": "thinking" in template}
-    literal = make_trials(
-        model, "literal", n=min(len(trials), 100), lengths=lengths or None, seed=seed, **style
-    )
-    return {
-        "literal": Trials(replace(t, meta={}) for t in literal),  # a shared name is no leak
-        "recall_in_domain": side_tasks.recall_in_domain(trials, seed),
-        "recall_out_of_domain": side_tasks.recall_out_of_domain(),
-        "arithmetic": side_tasks.arithmetic(seed),
-    }
-
-
-def across_tasks(
-    model: Any,
-    trials: Iterable[Trial],
-    rankings: Rankings,
-    calibrate_on: ablation.Calibration | None,
-    tasks: Mapping[str, Iterable[Trial]] | None,
-    design: Design,
-    limits: Limits,
-    work: Work,
-    replacement: Replacement | None = None,
-) -> Specificity:
-    net, trials, design = connect(model), some_trials(trials), replace(design, controls=["random"])
+    runner = Runner(batch_size, chunk_size, progress)
     if tasks is not None and (not isinstance(tasks, Mapping) or not tasks or RETRIEVAL in tasks):
         raise InputError(f"tasks must map at least one name, other than {RETRIEVAL!r}, to trials.")
-    others = tasks or _built_in(model, trials, design.seed)
-    sets = {RETRIEVAL: trials} | {str(name): some_trials(x, name) for name, x in others.items()}
-    rank_heads(net, named(rankings), max(design.counts(net)))
+    net = connect(model)
+    sets = {RETRIEVAL: some_trials(trials)}
+    for name, some in (tasks or _built_in(model, sets[RETRIEVAL], checked_seed(seed))).items():
+        sets[str(name)] = some_trials(some, name)
+    # No task should wait for its turn to be refused.
+    rank_heads(net, named(rankings), counts_for(net, k))
     for some in sets.values():
         tokenise(Codec(net), some)
-    replacement = replacement or ablation.calibrate(
-        net, design.site, design.mode, calibrate_on, work
-    )
+
+    calibrated = calibrate(net, site, mode, calibrate_on, runner)
     curves = {}
-    for index, (name, some) in enumerate(sets.items()):
-        stage = "ablation" if not index else f"task_{index}" if tasks else name
-        length = (
-            replace(limits, max_new_tokens=_SHORT_REPLY)
-            if not tasks and not some[0].spans
-            else limits
-        )
-        curves[name] = study(
-            model, some, rankings, calibrate_on, design, length, work, replacement, stage
+    for name, some in sets.items():
+        curves[name] = ablation_curve(
+            model,
+            some,
+            rankings,
+            k=k,
+            calibrate_on=calibrated,
+            site=site,
+            mode=mode,
+            controls=["random"],
+            random_draws=random_draws,
+            max_new_tokens=max_new_tokens,
+            thinking_budget=thinking_budget,
+            end_at=end_at,
+            seed=seed,
+            batch_size=batch_size,
+            chunk_size=chunk_size,
+            progress=progress,
         )
     return Specificity(curves)
+
+
+def _built_in(model: Model, trials: Trials, seed: int) -> dict[str, Trials]:
+    """The literal task takes the lengths and the template of the trials, where they have any."""
+    metas = [meta_of(trial) for trial in trials]
+    lengths = sorted({meta["length"] for meta in metas if type(meta.get("length")) is int})
+    template = str(metas[0].get("template", ""))
+    literal = make_trials(
+        model,
+        "literal",
+        n=min(len(trials), 100),
+        lengths=lengths or None,
+        seed=seed,
+        chat="chat" in template,
+        thinking="thinking" in template,
+    )
+    sets = [
+        Trials(_without_groups(trial) for trial in literal),  # a shared name is no leak
+        side_tasks.recall_in_domain(trials, seed),
+        side_tasks.recall_out_of_domain(),
+        side_tasks.arithmetic(seed),
+    ]
+    return dict(zip(BUILT_IN_TASKS, sets, strict=True))
+
+
+def _without_groups(trial: Trial) -> Trial:
+    return replace(trial, meta={key: x for key, x in trial.meta.items() if key != "groups"})

@@ -1,121 +1,246 @@
-"""Answer trials under many ablations, computing the layers that they have in common once."""
+"""Answer trials under many ablations, computing what they have in common once.
 
-from collections.abc import Iterator, Mapping, Sequence
+A condition is a set of heads for each trial. Below its first edited layer it computes the same as
+another condition, so it starts there. Replies of all conditions are then decoded together.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
 from locos_tl.heads import Head
-from locos_tl.model.decode import Limits, finish
-from locos_tl.model.intervene import Intervention
+from locos_tl.model.decode import Limits, Reply, advance
+from locos_tl.model.intervene import HeadSet, Intervention
 from locos_tl.model.prefill import prefill
-from locos_tl.model.stream import Plan, Stream
+from locos_tl.model.stream import Batching, Stream
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.data.matching import rouge_l
+from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.prompts import Prompt
-from locos_tl.runs.runner import Cell, Work, report_out_of_memory
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.runs.runner import Cell, Done, Runner
 
-Conditions = Mapping[str, Sequence[Sequence[Head]]]  # a name → the heads ablated in each trial
+Conditions = dict[tuple[str, int], Sequence[HeadSet]]  # (method, k) → the heads of each trial
+_Edits = tuple[tuple[int, ...], ...]  # for each layer, the heads that are ablated in it
+
+_MAX_ROWS = 256  # that are decoded together
+_STRAGGLERS = 4  # once only one row in so many is unfinished, they wait for the next rows
 
 
+class Swept(NamedTuple):
+    prompts: Sequence[Prompt]
+    conditions: Conditions
+    done: Done
+
+
+@dataclass
+class _Row:
+    """One trial under one set of edits, which may serve several conditions."""
+
+    index: int
+    edits: _Edits
+    cells: list[Cell]
+    prompt: Prompt
+    reply: Reply
+    stream: Stream | None = None
+    logprob: float = 0.0
+
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        return [(layer, head) for layer, heads in enumerate(self.edits) for head in heads]
+
+
+@dataclass(frozen=True)
 class Sweep:
-    """A computation for `Work.run`: a cell is one trial under one condition."""
+    codec: Codec
+    limits: Limits
+    intervention: Intervention
+    runner: Runner
 
-    def __init__(
+    def run(self, name: str, prompts: Sequence[Prompt], conditions: Conditions) -> Swept:
+        heads = {f"{method}/{k}": chosen for (method, k), chosen in conditions.items()}
+
+        def answer(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
+            rows: dict[tuple[int, _Edits], _Row] = {}
+            for index, condition in cells:
+                edits = self._by_layer(heads[condition][index])
+                if (index, edits) not in rows:
+                    reply = prompts[index].reply(self.codec, self.limits)
+                    rows[index, edits] = _Row(index, edits, [], prompts[index], reply)
+                rows[index, edits].cells.append((index, condition))
+            for finished in self._decoded(self._prefilled(list(rows.values()), batching), batching):
+                yield {cell: _result(row) for row in finished for cell in row.cells}
+
+        done = self.runner.map_cells(name, self.codec.net, prompts, list(heads), answer)
+        return Swept(prompts, conditions, done)
+
+    def _by_layer(self, heads: HeadSet) -> _Edits:
+        layers: list[list[int]] = [[] for _ in range(self.codec.net.n_layers)]
+        for layer, head in sorted(heads):
+            layers[layer].append(head)
+        return tuple(map(tuple, layers))
+
+    # Reading the prompts
+
+    def _prefilled(self, rows: list[_Row], batching: Batching) -> Iterator[_Row]:
+        """Every row, once it has read all of its prompt but the last token."""
+        can_skip = batching.share and self.codec.net.wiring.shortcuts.skip_layers
+        indices = {row.index for row in rows}
+        by_edits: dict[_Edits, list[_Row]] = {}
+        for row in rows:
+            by_edits.setdefault(row.edits, []).append(row)
+        # Edits that every trial has. In sorted order, each has the most layers in common with
+        # the one before it, and no edits at all come first.
+        common = sorted(edits for edits, some in by_edits.items() if len(some) == len(indices))
+        starts = [0] + [_first_difference(a, b) if can_skip else 0 for a, b in pairwise(common)]
+        has_unedited = bool(common) and not any(common[0])
+        drawn = [row for row in rows if len(by_edits[row.edits]) < len(indices)]
+        batches = list(self._by_first_edit(drawn, can_skip and has_unedited, batching))
+
+        donors: dict[int, Stream] = {}
+        for place, edits in enumerate(common):
+            later_starts = set(starts[place + 1 :])
+            if place == 0:
+                later_starts |= {start for start, _ in batches}
+            donors = self._read(by_edits[edits], batching, starts[place], donors, later_starts)
+            yield from by_edits[edits]
+            while batches:  # while the donors are still the unedited rows
+                start, batch = batches.pop()
+                self._read(batch, batching, start, donors, set())
+                yield from batch
+        for start, batch in batches:
+            self._read(batch, batching, start, donors, set())
+            yield from batch
+
+    def _by_first_edit(
+        self, rows: list[_Row], can_skip: bool, batching: Batching
+    ) -> Iterator[tuple[int, list[_Row]]]:
+        """Rows with edits of their own, in batches that start at about the same layer."""
+
+        def first_edit(row: _Row) -> int:
+            return row.heads[0][0] if row.heads and can_skip else 0
+
+        longest = max((len(row.prompt.tokens) for row in rows), default=1)
+        size = batching.batch_size or max(1, self.codec.net.batch_tokens // longest)
+        ordered = sorted(rows, key=first_edit)
+        for first in range(0, len(ordered), size):
+            yield first_edit(ordered[first]), ordered[first : first + size]
+
+    def _read(
         self,
-        codec: Codec,
-        limits: Limits,
-        prompts: Sequence[Prompt],
-        intervention: Intervention,
-        conditions: Conditions,
-    ) -> None:
-        self.codec, self.net, self.limits, self.prompts = codec, codec.net, limits, prompts
-        self.intervention, self.conditions = intervention, conditions
+        rows: list[_Row],
+        batching: Batching,
+        start: int,
+        donors: dict[int, Stream],
+        keep_residuals: set[int],
+    ) -> dict[int, Stream]:
+        """From layer `start` on, below which each row is its trial's donor."""
+        streams = prefill(
+            self.codec.net,
+            batching,
+            [row.prompt.tokens[:-1] for row in rows],
+            intervention=self.intervention,
+            ablated=[row.heads for row in rows],
+            below=(start, [donors[row.index] for row in rows]) if start else None,
+            keep_residuals=keep_residuals,
+        )
+        for row, stream in zip(rows, streams, strict=True):
+            row.stream = stream.row(0, keep_residuals=False)
+        return {row.index: stream for row, stream in zip(rows, streams, strict=True)}
 
-    def __call__(self, cells: list[Cell], plan: Plan) -> Iterator[dict[Cell, Any]]:
-        indices = list(dict.fromkeys(index for index, _ in cells))
-        prompts = [self.prompts[index] for index in indices]
-        # Sorted by their edits from the first layer up, each condition has the most layers in
-        # common with the one before it. Conditions with the same edits run once.
-        alike: dict[tuple[Any, ...], list[str]] = {}
-        for name in dict.fromkeys(name for _, name in cells):
-            alike.setdefault(self._edits(name, indices), []).append(name)
-        order = sorted(alike)
-        skip = plan.share and self.net.wiring.can_skip_layers
-        starts = [0] + [_first_difference(a, b) * skip for a, b in pairwise(order)]
+    # Decoding the replies
 
-        streams: list[Stream] = []
-        for place, (edits, start) in enumerate(zip(order, starts, strict=True)):
-            if not start:
-                streams.clear()
-            streams = prefill(
-                self.net,
-                plan,
-                [prompt.tokens[:-1] for prompt in prompts],
-                intervention=self.intervention,
-                ablated=[self.conditions[alike[edits][0]][index] for index in indices],
-                below=(start, streams),
-                keep_residuals=set(starts[place + 1 :]),
-            )
-            results = dict(zip(indices, self._answer(prompts, Stream.stack(streams)), strict=True))
-            yield {(index, name): results[index] for index, name in cells if name in alike[edits]}
+    def _decoded(self, rows: Iterator[_Row], batching: Batching) -> Iterator[list[_Row]]:
+        """Rows with finished replies. As many decode together as the KV cache budget holds."""
+        waiting: list[_Row] = []
+        unfinished: list[_Row] = []
+        for row in rows:
+            waiting.append(row)
+            held = waiting + unfinished
+            longest = max(len(row.prompt.tokens) for row in held)
+            size = batching.batch_size or min(_MAX_ROWS, self.codec.net.cache_tokens // longest)
+            if len(held) >= size or not batching.share:
+                self._force(waiting)
+                yield self._advance(held, len(held) // _STRAGGLERS)
+                waiting = []
+                unfinished = [row for row in held if not row.reply.done]
+        if waiting:
+            self._force(waiting)
+        if waiting or unfinished:
+            yield self._advance(waiting + unfinished, 0)
 
-    def _edits(self, name: str, indices: list[int]) -> tuple[Any, ...]:
-        """For each layer, the (trial, head) pairs that are ablated in it."""
-        layers: list[list[tuple[int, int]]] = [[] for _ in range(self.net.n_layers)]
-        for index in indices:
-            for layer, head in self.conditions[name][index]:
-                layers[layer].append((index, head))
-        return tuple(tuple(sorted(pairs)) for pairs in layers)
-
-    def _answer(self, prompts: Sequence[Prompt], batch: Stream) -> list[dict[str, Any]]:
+    def _force(self, rows: list[_Row]) -> None:
         """A forced pass gives the answer's log-probability, and the start of the greedy reply."""
-        fed = [[prompt.tokens[-1], *prompt.forced] for prompt in prompts]
-        logits = batch.feed(fed, range(max(map(len, fed))))
-        replies, logprobs = [prompt.reply(self.codec, self.limits) for prompt in prompts], []
-        for prompt, reply, row in zip(prompts, replies, logits, strict=True):
-            reply.verify(prompt.forced, row[: len(prompt.forced) + 1].argmax(-1).tolist())
-            chosen = row.log_softmax(-1)[torch.arange(len(prompt.forced)), prompt.forced]
-            logprobs.append(float(chosen.sum()))
-        finish(batch, replies)
-        return [
-            {
-                "generation": reply.text.strip(),
-                "score": rouge_l(prompt.answers, reply.text),
-                "accuracy": float(prompt.is_right(reply.text)),
-                "logprob": logprob,
-            }
-            for prompt, reply, logprob in zip(prompts, replies, logprobs, strict=True)
-        ]
+        fed = [[row.prompt.tokens[-1], *row.prompt.forced] for row in rows]
+        width = max(map(len, fed))
+        batch = Stream.stack([_stream(row) for row in rows], room=width)
+        for row in rows:
+            row.stream = None  # frees the copy that the batch was made from
+        logits = batch.feed(fed, range(width))
+        for number, row in enumerate(rows):
+            forced = row.prompt.forced
+            row.reply.verify(forced, logits[number, : len(forced) + 1].argmax(-1).tolist())
+            logprobs = logits[number, : len(forced)].log_softmax(-1)
+            chosen = logprobs[torch.arange(len(forced)), forced]
+            row.logprob = float(chosen[row.prompt.answer_start :].sum())
+            row.stream = batch.row(number)
+
+    def _advance(self, rows: list[_Row], leave: int) -> list[_Row]:
+        """Decode until at most `leave` rows are unfinished, and return the others."""
+        streams = [_stream(row) for row in rows]
+        for row in rows:
+            row.stream = None
+        left = advance(streams, [row.reply for row in rows], leave)
+        for number, stream in left.items():
+            rows[number].stream = stream
+        return [row for row in rows if row.reply.done]
 
 
-Stage = tuple[str, Sequence[Prompt], Mapping[tuple[str, int], Sequence[Sequence[Head]]]]
+def _stream(row: _Row) -> Stream:
+    assert row.stream is not None
+    return row.stream
 
 
-def sweep_table(
-    codec: Codec, limits: Limits, intervention: Intervention, stages: Sequence[Stage], work: Work
-) -> tuple[pd.DataFrame, list[str]]:
-    """A row for each method, k and trial, and notes. The stages ask the same trials.
-
-    A trial that memory could not hold under one condition leaves them all, to keep them paired.
-    """
-    rows, lost = [], {}
-    for stage, prompts, conditions in stages:
-        named = {f"{name}/{k}": chosen for (name, k), chosen in conditions.items()}
-        sweep = Sweep(codec, limits, prompts, intervention, named)
-        done = work.run(stage, codec.net, [prompt.tokens for prompt in prompts], sweep, list(named))
-        for (name, k), chosen in conditions.items():
-            for index, prompt in enumerate(prompts):
-                if (result := done.get((index, f"{name}/{k}"))) is None:
-                    lost[index] = prompt.label
-                    continue
-                row = {"method": name, "k": k, "id": prompt.label, "answer": prompt.answers[0]}
-                rows.append((index, row | result | {"heads": " ".join(map(str, chosen[index]))}))
-    notes = report_out_of_memory([lost[index] for index in sorted(lost)], len(stages[0][1]))
-    return pd.DataFrame([row for index, row in rows if index not in lost]), notes
-
-
-def _first_difference(a: Sequence[Any], b: Sequence[Any]) -> int:
+def _first_difference(a: _Edits, b: _Edits) -> int:
     return next(layer for layer, (x, y) in enumerate(zip(a, b, strict=True)) if x != y)
+
+
+def _result(row: _Row) -> dict[str, Any]:
+    verdict = row.prompt.judge.verdict(row.reply)
+    return {
+        "generation": row.reply.text.strip(),
+        "score": row.prompt.judge.rouge_l(row.reply.text),
+        "accuracy": float(verdict == "correct"),
+        "logprob": row.logprob,
+        "verdict": verdict,
+    }
+
+
+def as_table(trials: Sequence[Trial], parts: Sequence[Swept]) -> tuple[pd.DataFrame, list[str]]:
+    """A row for each method, k and trial, and notes. The parts ask the same trials.
+
+    A trial that memory could not hold in one part leaves them all, to keep them paired.
+    """
+    kept = kept_trials(parts)
+    groups = group_names(trials)
+    rows = []
+    for prompts, conditions, done in parts:
+        for (method, k), heads in conditions.items():
+            for index in kept:
+                result = done.results[index][f"{method}/{k}"]
+                row = {"method": method, "k": k, "id": prompts[index].label}
+                row["answer"] = prompts[index].answers[0]
+                row |= {key: result[key] for key in ("generation", "score", "accuracy", "logprob")}
+                row["heads"] = " ".join(str(Head(*head)) for head in heads[index])
+                row["verdict"] = result["verdict"]
+                row["group"] = groups[index]
+                rows.append(row)
+    notes = list(dict.fromkeys(note for part in parts for note in part.done.notes))
+    return pd.DataFrame(rows), notes
+
+
+def kept_trials(parts: Sequence[Swept]) -> list[int]:
+    return sorted(set.intersection(*(set(part.done.results) for part in parts)))

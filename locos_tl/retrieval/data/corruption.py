@@ -7,12 +7,14 @@ from itertools import islice
 from os.path import commonprefix
 
 from locos_tl.errors import InputError, one_of
+from locos_tl.io.files import digest
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data import filler
 from locos_tl.retrieval.data.facts import catalogue
 from locos_tl.retrieval.data.matching import find_answer
 from locos_tl.retrieval.data.prompts import Prompt, tokenise
-from locos_tl.retrieval.data.trials import Trial, digest, require_needles, some_trials
+from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trials import require_needles, some_trials
 
 KINDS = ("fact", "filler")
 Corruption = str | Sequence[Trial]
@@ -73,7 +75,7 @@ def _given(codec: Codec, prompts: list[Prompt], others: list[Prompt]) -> list[Pa
             raise InputError(
                 f"Trial {prompt.label} has {len(prompt.tokens)} tokens and its corruption "
                 f"{len(other.tokens)}: they must be as many, and differ in the needle and only "
-                f"there."
+                "there."
             )
     return [_pair(codec, *both) for both in zip(prompts, others, strict=True)]
 
@@ -86,24 +88,32 @@ def _aligned(prompt: Prompt, other: Prompt) -> bool:
 
 
 def _pair(codec: Codec, prompt: Prompt, other: Prompt) -> Pair:
-    shared, rival = len(commonprefix([prompt.forced, other.forced])), None
-    if shared < min(len(prompt.forced), len(other.forced)):
-        steps, rival = [shared], other.forced[shared]
+    shared = len(commonprefix([prompt.forced, other.forced]))
+    if prompt.answer_start <= shared < min(len(prompt.forced), len(other.forced)):
+        steps = [shared]
+        rival = other.forced[shared]
     else:
-        text = codec.decode(prompt.forced)
-        steps = codec.locate(prompt.forced).overlapping(
-            (len(text) - len(text.lstrip()), len(text) + 1)
-        )
-    read, first = prompt.forced[: steps[-1]], len(prompt.tokens) - 1
-    targets = [prompt.forced[step] for step in steps]
-    clean, corrupted = [*prompt.tokens, *read], [*other.tokens, *read]
-    return Pair(prompt, clean, corrupted, [first + step for step in steps], targets, rival)
+        steps = prompt.forced_steps(codec)
+        rival = None
+    read = prompt.forced[: steps[-1]]
+    return Pair(
+        prompt,
+        clean=[*prompt.tokens, *read],
+        corrupted=[*other.tokens, *read],
+        steps=[len(prompt.tokens) - 1 + step for step in steps],
+        targets=[prompt.forced[step] for step in steps],
+        rival=rival,
+    )
 
 
 def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
     """A built-in trial with another fact, code or person in its needle. Its own phrasing first."""
-    task, relation, cue, name = (trial.meta.get(k) for k in ("task", "relation", "fact", "name"))
-    (start, end), known = trial.spans[0], catalogue()
+    meta = meta_of(trial)
+    task = meta.get("task")
+    cue = meta.get("fact")
+    name = meta.get("name")
+    known = catalogue()
+    start, end = trial.spans[0]
     needle = trial.prompt[start:end]
     if not (isinstance(cue, str) and isinstance(name, str) and cue in needle and name in needle):
         return
@@ -113,7 +123,7 @@ def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
     elif task == "literal":
         codes = [*known["literal"]["words"], *map(str, rng.sample(range(1000, 10000), 20))]
         options = [(code.join(needle.rsplit(cue, 1)), code) for code in codes]
-    elif task == "inference" and (entry := known["relations"].get(relation)):
+    elif task == "inference" and (entry := known["relations"].get(meta.get("relation"))):
         options = [
             (phrasing.format(name=name, cue=other), answer)
             for phrasing in entry["needles"]
@@ -121,13 +131,12 @@ def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
         ]
     rng.shuffle(options)
     before, _, after = needle.partition(cue)
-    for text, answer in sorted(
-        options, key=lambda x: not (x[0].startswith(before) and x[0].endswith(after))
-    ):
+    options.sort(key=lambda x: not (x[0].startswith(before) and x[0].endswith(after)))
+    for text, answer in options:
         answers = [answer] if isinstance(answer, str) else answer
         if set(answers).isdisjoint(trial.answers) and not any(x in trial.prompt for x in answers):
             prompt = trial.prompt[:start] + text + trial.prompt[end:]
-            yield Trial(prompt, (start, start + len(text)), answer)
+            yield Trial(prompt, (start, start + len(text)), answer, meta=trial.meta)
 
 
 def _filled(codec: Codec, prompt: Prompt, rng: random.Random) -> Prompt:
@@ -144,6 +153,6 @@ def _filled(codec: Codec, prompt: Prompt, rng: random.Random) -> Prompt:
     if len(words) < len(prompt.needle) or tokens == list(prompt.tokens):
         raise InputError(
             f"Trial {prompt.label}: filler cannot replace its needle. Pass corrupted trials of "
-            f"your own."
+            "your own."
         )
     return replace(prompt, tokens=tokens)

@@ -2,12 +2,14 @@
 
 import json
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from itertools import count, zip_longest
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from locos_tl.retrieval.data.haystack import gives_away
 
 TASKS = ("inference", "association", "literal")
 MAX_DISTRACTORS = 4
@@ -37,25 +39,41 @@ class Question:
     groups: list[str]  # every fact and name in the prompt
 
 
+class Task(NamedTuple):
+    """Two pools of facts with no answer in common, and how a fact is stated and asked for."""
+
+    name: str
+    pools: Callable[[random.Random], list[list[Fact]]]
+    state: Callable[[Fact, str, random.Random], str]  # of a person
+    ask: Callable[[Fact, str, random.Random], tuple[str, str]]  # a question, and an answer's start
+
+
 @cache
 def catalogue() -> dict[str, Any]:
     return json.loads(files(__package__).joinpath("facts.json").read_text(encoding="utf-8"))
 
 
-def questions(task: str, distractors: int, rival: bool, seed: int) -> Iterator[Question]:
+def built_in(name: str) -> Task:
+    pools = _literal_pools if name == "literal" else _fact_pools
+    return Task(name, pools, _state, partial(_ask, name))
+
+
+def questions(task: Task, distractors: int, rival: bool, seed: int) -> Iterator[Question]:
     """Questions without end, drawn in turn from two pools that share no name, fact or answer."""
-    rng = random.Random(f"{task} {seed}")
+    rng = random.Random(f"{task.name} {seed}")
     names = _halves(catalogue()["names"], rng)
-    pools = _literal_pools(rng) if task == "literal" else _fact_pools(rng)
+    pools = task.pools(rng)
     for index in count():
         side = index % 2
         fact = pools[side][index // 2 % len(pools[side])]
         facts = [fact, *_distractors(fact, pools[side], distractors, rival, rng)]
         people = rng.sample(names[side], len(facts))
-        needle, *others = (_state(f, person, rng) for f, person in zip(facts, people, strict=True))
-        question, prefix = _ask(task, fact, people[0], rng)
-        groups = [f"{task} {seed} pool {side}", *people, *(f"{f.relation}: {f.cue}" for f in facts)]
-        answers = (people[0],) if task == "association" else fact.answers
+        needle, *others = (task.state(f, name, rng) for f, name in zip(facts, people, strict=True))
+        question, prefix = task.ask(fact, people[0], rng)
+        groups = [f"{task.name} {seed} pool {side}", *people]
+        groups += [f"{f.relation}: {f.cue}" for f in facts]
+        answers = (people[0],) if task.name == "association" else fact.answers
+        others = [other for other in others if not gives_away(other, answers)]
         yield Question(needle, others, question, prefix, answers, fact, people[0], groups)
 
 
@@ -64,24 +82,26 @@ def _halves(items: Sequence[T], rng: random.Random) -> tuple[list[T], list[T]]:
     return shuffled[::2], shuffled[1::2]
 
 
-def _fact_pools(rng: random.Random) -> list[list[Fact]]:
+def two_pools(relations: Iterable[list[Fact]], rng: random.Random) -> list[list[Fact]]:
     """Each pool takes the relations in turn, so that a small n covers them all."""
     sides: tuple[list[list[Fact]], list[list[Fact]]] = ([], [])
-    for relation, entry in catalogue()["relations"].items():
-        facts = [
-            Fact(
-                relation,
-                entry["domain"],
-                cue,
-                (answer,) if isinstance(answer, str) else tuple(answer),
-            )
-            for cue, answer in entry["facts"].items()
-        ]
+    for facts in relations:
         halves = _halves(sorted({fact.answers for fact in facts}), rng)
         for side, answers in zip(sides, halves, strict=True):
             mine = [fact for fact in facts if fact.answers in answers]
             side.append(rng.sample(mine, len(mine)))
     return [[fact for turn in zip_longest(*side) for fact in turn if fact] for side in sides]
+
+
+def _fact_pools(rng: random.Random) -> list[list[Fact]]:
+    relations = []
+    for relation, entry in catalogue()["relations"].items():
+        facts = []
+        for cue, answer in entry["facts"].items():
+            answers = (answer,) if isinstance(answer, str) else tuple(answer)
+            facts.append(Fact(relation, entry["domain"], cue, answers))
+        relations.append(facts)
+    return two_pools(relations, rng)
 
 
 def _literal_pools(rng: random.Random) -> list[list[Fact]]:
@@ -96,7 +116,7 @@ def _distractors(
     """Facts that could not answer the question, where there are any. A rival is one that could."""
     others = [other for other in rng.sample(pool, len(pool)) if other.answers != fact.answers]
     others.sort(key=lambda other: (other.domain == fact.domain, other.relation == fact.relation))
-    return [others[-1], *others[: n - 1]] if rival else others[:n]
+    return [others[-1], *others[: n - 1]] if rival and others else others[:n]
 
 
 def _lock(fact: Fact) -> str:

@@ -71,19 +71,45 @@ _BOUNDARY = re.compile(
 _PIECE = re.compile(r".{1,400}\Z|.{1,400}\s|.{400}", re.DOTALL)  # of a sentence with no end
 
 
+class Filler:
+    """Sentences that every trial takes from the first one on, so that prompts share prefixes."""
+
+    def __init__(self, sentences: Iterator[str]) -> None:
+        self._unread = sentences
+        self._read: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._read
+        for sentence in self._unread:
+            self._read.append(sentence)
+            yield sentence
+
+
 def sentences(haystack: PathLike | None, seed: int) -> Iterator[str]:
-    """Sentences with their trailing space: of a text, of a file, or of our own endless prose."""
+    """Sentences with their trailing space: of a text, a file, a folder, or our own prose."""
     if haystack is None:
         return _own_prose(seed)
     if not isinstance(haystack, (str, os.PathLike)):
         raise InputError(f"haystack must be text or a path, not {type(haystack).__name__}.")
-    if not isinstance(haystack, str) or os.path.isfile(haystack):  # noqa: PTH113 (takes any text)
-        haystack = read_text(Path(haystack))
-    return _split(haystack.strip() + "\n\n")
+    if not isinstance(haystack, str) or os.path.exists(haystack):  # noqa: PTH110 (takes any text)
+        haystack = read_haystack(haystack)
+    return split(haystack)
+
+
+def read_haystack(path: PathLike) -> str:
+    """A text file; or all of a folder's, in the order of their names."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        return read_text(path)
+    texts = sorted(file for file in path.rglob("*") if file.suffix.lower() in (".txt", ".md"))
+    if not texts:
+        raise InputError(f"{path} holds no .txt or .md file to use as the haystack.")
+    return "\n\n".join(read_text(file).strip() for file in texts)
 
 
 def _own_prose(seed: int) -> Iterator[str]:
-    rng, seen = random.Random(f"filler {seed}"), set[str]()
+    rng = random.Random(f"filler {seed}")
+    seen: set[str] = set()
     parts = {name: options.split("|") for name, options in _PARTS.items()}
     while True:
         for _ in range(20):  # no sentence repeats until there are hardly any new ones left
@@ -94,7 +120,9 @@ def _own_prose(seed: int) -> Iterator[str]:
         yield f"{text[0].upper()}{text[1:]} "
 
 
-def _split(text: str) -> Iterator[str]:
+def split(text: str) -> Iterator[str]:
+    """A text as filler. It is read only as far as it is needed, and no piece is very long."""
+    text = text.strip() + "\n\n"
     start = 0
     for boundary in _BOUNDARY.finditer(text):
         yield from _PIECE.findall(text[start : boundary.end()])

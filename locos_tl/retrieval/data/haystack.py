@@ -2,16 +2,18 @@
 
 import random
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import accumulate
 from numbers import Real
 from typing import Any
 
 from locos_tl.errors import InputError, warn, whole_number
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.data.matching import find_answer
-from locos_tl.retrieval.data.trials import Trial
+from locos_tl.retrieval.data.filler import Filler
+from locos_tl.retrieval.data.matching import Span, find_answer
+from locos_tl.retrieval.data.trial import Trial, marked
 
 DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
@@ -20,7 +22,11 @@ _NEARBY = 2  # sentences between the needle and a distractor, at most
 
 @dataclass(frozen=True)
 class Needle:
-    """All of a trial but its haystack, which goes between `before` and `after`."""
+    """All of a trial but its haystack, which goes between `before` and `after`.
+
+    With `marks`, the text is a whole passage, and those are the spans of the needles proper in
+    `before + text + after`.
+    """
 
     text: str
     answers: tuple[str, ...]
@@ -29,6 +35,7 @@ class Needle:
     distractors: tuple[str, ...] = ()
     id: str | None = None
     meta: Mapping[str, Any] = field(default_factory=dict)
+    marks: tuple[Span, ...] | None = None
 
 
 def check_grid(
@@ -40,7 +47,8 @@ def check_grid(
         values = default if values is None else values
         return list(values) if isinstance(values, Iterable) else [values]
 
-    lengths, depths = listed(lengths, usual_lengths), listed(depths, DEPTHS)
+    lengths = listed(lengths, usual_lengths)
+    depths = listed(depths, DEPTHS)
     if not (lengths and depths and all(isinstance(d, Real) and 0 <= float(d) <= 1 for d in depths)):
         raise InputError(
             f"Give at least one length, and depths from 0 to 1, not {lengths} and {depths}."
@@ -49,30 +57,32 @@ def check_grid(
 
 
 class Haystack:
-    """Every trial fills from the same first sentence, so that prompts share their prefixes.
+    """Fills prompts up to a length: in the codec's tokens, or in words where there is no codec."""
 
-    Lengths count the codec's tokens, or words where there is no codec.
-    """
-
-    def __init__(self, codec: Codec | None, source: Iterator[str], lengths: Sequence[int]) -> None:
+    def __init__(self, codec: Codec | None, lengths: Sequence[int]) -> None:
         if codec and max(lengths) >= codec.net.n_ctx:
             raise InputError(
                 f"Prompts of {max(lengths)} tokens leave no room for an answer in the model's "
                 f"context of {codec.net.n_ctx}: choose smaller lengths."
             )
-        self._codec, self._source = codec, source
-        self._sentences: list[str] = []
-        self._sizes: list[int] = []
+        self._codec = codec
+        self._sentence_size = cache(self._size_in_a_text)
         self._too_long: list[bool] = []
 
-    def _size(self, text: str, prompt: bool = True) -> int:
+    def _size_in_a_text(self, sentence: str) -> int:
         if self._codec is None:
-            return len(text.split())
-        return len((self._codec.encode if prompt else self._codec.plain)(text).tokens)
+            return len(sentence.split())
+        return len(self._codec.plain(" " + sentence.removesuffix(" ")).tokens)
+
+    def _size(self, trial: Trial) -> int:
+        if self._codec is None:
+            return len(trial.prompt.split())
+        return len(self._codec.encode(trial.prompt).tokens)
 
     def place(
         self,
         needle: Needle,
+        filler: Filler,
         length: int,
         depth: float,
         rng: random.Random,
@@ -82,75 +92,98 @@ class Haystack:
         shifts = [
             rng.randint(-_NEARBY, _NEARBY) + rng.uniform(-0.4, 0.4) for _ in needle.distractors
         ]
-        answer = needle.answers if len(needle.answers) > 1 else needle.answers[0]
 
-        def made_of(chosen: list[int]) -> Trial:
-            first, rest = self._arrange(chosen, needle, depth, shifts)
-            prompt, start = (
-                f"{needle.before}{first}{rest}{needle.after}",
-                len(needle.before + first),
-            )
-            where = (
-                needle.text if prompt.count(needle.text) == 1 else (start, start + len(needle.text))
-            )
-            return finish(Trial(prompt, where, answer, id=needle.id, meta=needle.meta))
+        def made_of(sentences: list[str]) -> Trial:
+            return finish(_trial(needle, *self._around(sentences, needle, depth, shifts)))
 
-        least = self._size(made_of([]).prompt)
+        least = self._size(made_of([]))
         self._too_long.append(least > length)
-        chosen = self._take(length - least, needle.answers)
-        # Tokens can merge differently once the sentences are joined.
-        while self._size((trial := made_of(chosen)).prompt) > length and chosen:
-            chosen.pop()
-        unit = {} if self._codec else {"length_unit": "words"}
-        return replace(trial, meta={**trial.meta, "length": length, "depth": depth, **unit})
+        sentences = self._take(filler, length - least, needle.answers)
+        trial = made_of(sentences)
+        while sentences and self._size(trial) > length:  # tokens can differ once they are joined
+            sentences.pop()
+            trial = made_of(sentences)
+        meta = {**trial.meta, "length": length, "depth": depth}
+        if self._codec is None:
+            meta["length_unit"] = "words"
+        return replace(trial, meta=meta)
 
     def warn_if_short(self) -> None:
         if any(self._too_long):
             warn(
                 f"{sum(self._too_long)} of {len(self._too_long)} prompts exceed their length with "
-                f"no "
-                "filler at all, and have none: choose larger lengths or fewer distractors."
+                "no filler at all, and have none: choose larger lengths or fewer distractors."
             )
 
-    def _take(self, room: int, answers: Sequence[str]) -> list[int]:
+    def _take(self, filler: Filler, room: int, answers: Sequence[str]) -> list[str]:
         """The first sentences that fit in `room` and do not give the answer away."""
-        chosen, used, index = list[int](), 0, 0
-        while room > 0:
-            if index == len(self._sentences):
-                if (sentence := next(self._source, None)) is None:
-                    raise InputError(
-                        f"The haystack runs out after {used} tokens, and {room} are needed: give "
-                        "a longer text (or the path of a file that exists), or smaller lengths."
-                    )
-                self._sentences.append(sentence)
-                self._sizes.append(self._size(" " + sentence.removesuffix(" "), prompt=False))
-            if not _gives_away(self._sentences[index], answers):
-                if (used := used + self._sizes[index]) > room:
-                    break
-                chosen.append(index)
-            index += 1
-        return chosen
+        taken: list[str] = []
+        used = 0
+        if room <= 0:
+            return taken
+        for sentence in filler:
+            if gives_away(sentence, answers):
+                continue
+            used += self._sentence_size(sentence)
+            if used > room:
+                return taken
+            taken.append(sentence)
+        raise InputError(
+            f"The haystack runs out after {used} tokens, and {room} are needed: give a longer "
+            "text (or the path of a file that exists), or smaller lengths."
+        )
 
-    def _arrange(
-        self, chosen: list[int], needle: Needle, depth: float, shifts: list[float]
+    def _around(
+        self, sentences: list[str], needle: Needle, depth: float, shifts: list[float]
     ) -> tuple[str, str]:
-        """The text before the needle, and from it on. It is at the boundary nearest its depth.
+        """The filler before and after the needle, which is at the boundary nearest its depth.
 
         Distractors lie close on either side: they are then no more or less recent than the
         needle, and spare the shared prefix.
         """
-        bounds = [0, *accumulate(self._sizes[index] for index in chosen)]
+        bounds = [0, *accumulate(map(self._sentence_size, sentences))]
         target = depth * bounds[-1]
-        around = (bisect_right(bounds, target) - 1, bisect_left(bounds, target))
-        at = min(around, key=lambda boundary: abs(bounds[boundary] - target))
-        placed = [(place + 0.5, self._sentences[index]) for place, index in enumerate(chosen)]
-        placed += [(at + s, text + " ") for s, text in zip(shifts, needle.distractors, strict=True)]
-        first = "".join(text for place, text in sorted(placed) if place < at)
-        last = "".join(text for place, text in sorted(placed) if place >= at)
-        return first, f"{needle.text} {last}".rstrip()
+        neighbours = (bisect_right(bounds, target) - 1, bisect_left(bounds, target))
+        at = min(neighbours, key=lambda boundary: abs(bounds[boundary] - target))
+        placed = [(place + 0.5, sentence) for place, sentence in enumerate(sentences)]
+        for shift, distractor in zip(shifts, needle.distractors, strict=True):
+            placed.append((at + shift, distractor + " "))
+        placed.sort()
+        first = "".join(text for place, text in placed if place < at)
+        last = "".join(text for place, text in placed if place >= at)
+        return first, last.rstrip()
 
 
-def _gives_away(sentence: str, answers: Sequence[str]) -> bool:
+def _trial(needle: Needle, first: str, last: str) -> Trial:
+    """A sentence runs on with the filler. A passage stands apart from it."""
+    gap = " " if needle.marks is None else "\n\n"
+    if first and needle.marks is not None:
+        first = first.rstrip() + gap
+    if last:
+        last = gap + last
+    prompt = needle.before + first + needle.text + last + needle.after
+    start = len(needle.before)
+    end = start + len(needle.text)
+
+    def moved(span: Span) -> Span:
+        filler_before = first if span[0] >= start else ""
+        if span[0] >= end:
+            filler_before += last
+        return span[0] + len(filler_before), span[1] + len(filler_before)
+
+    spans = [(start, end)] if needle.marks is None else needle.marks
+    marks = [marked(prompt, moved(span)) for span in spans]
+    return Trial(
+        prompt,
+        marks[0] if len(marks) == 1 else marks or None,
+        needle.answers if len(needle.answers) > 1 else needle.answers[0],
+        context=marked(prompt, (start, len(prompt) - len(needle.after))),
+        id=needle.id,
+        meta=needle.meta,
+    )
+
+
+def gives_away(sentence: str, answers: Sequence[str]) -> bool:
     words = " ".join(sentence.lower().split())  # a quick look first: most sentences are ASCII
     suspect = not words.isascii() or any(answer.lower() in words for answer in answers)
     return suspect and find_answer(answers, sentence) is not None

@@ -1,6 +1,7 @@
-"""Finding one text in another, in any script, and judging a reply by it."""
+"""Finding one text in another, in any script."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -19,22 +20,45 @@ _ALONE = rf"[[{_UNSPACED}]&&\p{{L}}]"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{_ALONE}]"
 _WORD = regex.compile(rf"{_ALONE}\p{{M}}*|{_LETTER}+", regex.V1)
 _INSIDE_WORD = regex.compile(rf"(?<={_LETTER}){_LETTER}|(?<=\d)[.,]\d|(?<=\d[.,])\d", regex.V1)
+_PUNCTUATION = regex.compile(r"\p{P}(?!\d)")  # but for a sign or a point in a number
+_ARTICLES = ("a", "an", "the")
+
+Folded = tuple[str, list[Span]]  # a text evened out, and where each of its characters came from
 
 
-def _fold(text: str, ignore_case: bool) -> tuple[str, list[Span]]:
-    """The text with spacing, quotes and Unicode forms evened out, and each character's source."""
-    pieces, sources = [], []
+def _fold(text: str, ignore_case: bool) -> Folded:
+    """Spacing, quotes and Unicode forms evened out."""
+    pieces = []
+    sources = []
     for match in regex.finditer(r"(\s+)|\X", text):
-        piece = (
-            " " if match[1] else unicodedata.normalize("NFKC" if ignore_case else "NFC", match[0])
-        )
-        pieces.append(piece.casefold() if ignore_case else piece)
-        sources += [match.span()] * len(pieces[-1])
+        if match[1]:
+            piece = " "
+        elif ignore_case:
+            piece = unicodedata.normalize("NFKC", match[0]).casefold()
+        else:
+            piece = unicodedata.normalize("NFC", match[0])
+        pieces.append(piece)
+        sources += [match.span()] * len(piece)
     return "".join(pieces).translate(_QUOTES), sources
 
 
+def _normalise(text: str) -> Folded:
+    """As question-answering benchmarks compare text: no punctuation and no English articles."""
+    folded, sources = _fold(text, ignore_case=True)
+    punctuation = {match.start() for match in _PUNCTUATION.finditer(folded)}
+    words = []
+    kept_sources = []
+    for match in regex.finditer(r"\S+", folded):
+        kept = [i for i in range(*match.span()) if i not in punctuation]
+        word = "".join(folded[i] for i in kept)
+        if word and word not in _ARTICLES:
+            words.append(word)
+            kept_sources += [sources[i] for i in [*kept, kept[-1]]]  # the last is for the space
+    return " ".join(words), kept_sources
+
+
 def _occurrences(part: str, text: str) -> Iterator[Span]:
-    start = text.find(part)
+    start = text.find(part) if part else -1
     while start >= 0:
         yield start, start + len(part)
         start = text.find(part, start + 1)
@@ -49,52 +73,76 @@ def find_needle(needle: str, prompt: str) -> list[Span]:
     return [(sources[start][0], sources[end - 1][1]) for start, end in found]
 
 
-def find_answer(answers: Sequence[str], reply: str) -> Span | None:
-    """The first whole-word occurrence of any alias, ignoring case; the longest, on a tie.
+def find_answers(answers: Sequence[str], text: str, *, lenient: bool = False) -> list[Span]:
+    """Every whole-word occurrence of any alias, ignoring case: in order, the longest first.
 
-    An answer that is found has a ROUGE-1 recall of 1, so this is the paper's whole test.
+    `lenient` also ignores punctuation and English articles.
     """
-    text, sources = _fold(reply, ignore_case=True)
+
+    def evened(text: str) -> Folded:
+        return _normalise(text) if lenient else _fold(text, ignore_case=True)
+
+    haystack, sources = evened(text)
     found = [
         (sources[start][0], sources[end - 1][1])
         for answer in answers
-        for start, end in _occurrences(_fold(answer, ignore_case=True)[0].strip(), text)
-        if not _INSIDE_WORD.match(text, start) and not _INSIDE_WORD.match(text, end)
+        for start, end in _occurrences(evened(answer)[0].strip(), haystack)
+        if not _INSIDE_WORD.match(haystack, start) and not _INSIDE_WORD.match(haystack, end)
     ]
-    return min(found, key=lambda span: (span[0], -span[1]), default=None)
+    return sorted(found, key=lambda span: (span[0], -span[1]))
 
 
-def normalised(text: str) -> str:
-    """As question-answering benchmarks compare text: no punctuation and no English articles.
-
-    A sign or a point that is part of a number stays.
-    """
-    words = regex.sub(r"\p{P}(?!\d)", "", text).casefold().split()
-    return " ".join(word for word in words if word not in ("a", "an", "the"))
+def find_answer(answers: Sequence[str], reply: str) -> Span | None:
+    """The first occurrence. It has a ROUGE-1 recall of 1, so this is the paper's whole test."""
+    return next(iter(find_answers(answers, reply)), None)
 
 
 def is_settled(answers: Sequence[str], reply: str) -> bool:
     """Whether an unfinished reply holds the answer in a place that no more text could change."""
-    if (span := find_answer(answers, reply)) is None:
+    span = find_answer(answers, reply)
+    if span is None:
         return False
-    found, rest = reply[slice(*span)], reply[span[1] :]
+    found = reply[span[0] : span[1]]
+    rest = reply[span[1] :]
     may_grow = not rest.strip("\ufffd") or (found[-1].isdigit() and rest in (".", ","))
     inside_alias = any(len(a) > len(found) and find_answer([found], a) for a in answers)
     return not may_grow and not inside_alias
 
 
+@cache
+def _stemmer() -> Any:
+    from nltk.stem.porter import PorterStemmer
+
+    return PorterStemmer()
+
+
+def _stems(text: str) -> list[tuple[str, Span]]:
+    """rouge-score's words, which are ASCII only, widened to every script; and where each is."""
+    folded, sources = _fold(text, ignore_case=True)
+    stems = []
+    for match in list(_WORD.finditer(folded)) or regex.finditer(r"\S+", folded):
+        word = match[0]
+        if len(word) > 3 and word.isascii():
+            word = _stemmer().stem(word)
+        stems.append((word, (sources[match.start()][0], sources[match.end() - 1][1])))
+    return stems
+
+
+def recalled_words(answer: str, reply: str) -> tuple[float, list[Span]]:
+    """Stemmed ROUGE-1 recall, and the words of the reply that count toward it."""
+    missing = Counter(stem for stem, _ in _stems(answer))
+    total = missing.total()
+    spans = []
+    for stem, span in _stems(reply):
+        if missing[stem]:
+            missing[stem] -= 1
+            spans.append(span)
+    return len(spans) / total, spans
+
+
 class _Words:
-    """rouge-score's tokenizer, which drops all but ASCII, widened to every script."""
-
-    def __init__(self) -> None:
-        from nltk.stem.porter import PorterStemmer
-
-        self.stem = PorterStemmer().stem
-
     def tokenize(self, text: str) -> list[str]:
-        text = _fold(text, ignore_case=True)[0]
-        words = _WORD.findall(text) or text.split()
-        return [self.stem(word) if len(word) > 3 and word.isascii() else word for word in words]
+        return [stem for stem, _ in _stems(text)]
 
 
 @cache

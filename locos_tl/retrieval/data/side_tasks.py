@@ -4,9 +4,12 @@ import random
 from collections.abc import Iterable
 
 from locos_tl.retrieval.data.facts import catalogue
-from locos_tl.retrieval.data.trials import Trial, Trials
+from locos_tl.retrieval.data.meta import TrialMeta
+from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trials import Trials
 
 _N = 48
+_SHORT_REPLY = 6  # tokens: a model that rambles on may name the answer by chance
 # No place, job, sport or school subject: those are the built-in trials' domain.
 _OTHER_FACTS = {
     "The opposite of {} is": (
@@ -33,7 +36,7 @@ _OTHER_FACTS = {
 
 
 def _trials(name: str, pairs: Iterable[tuple[str, str | list[str]]]) -> Trials:
-    meta = {"metric": "whole word"}
+    meta: TrialMeta = {"metric": "whole word", "max_new_tokens": _SHORT_REPLY}
     return Trials(
         Trial(prompt, None, answer, id=f"{name}-{i}", meta=meta)
         for i, (prompt, answer) in enumerate(pairs)
@@ -42,7 +45,7 @@ def _trials(name: str, pairs: Iterable[tuple[str, str | list[str]]]) -> Trials:
 
 def recall_in_domain(trials: Iterable[Trial], seed: int) -> Trials:
     """The `inference` task's facts, asked outright. Those that `trials` rest on come first."""
-    used = {(str(trial.meta.get("relation")), str(trial.meta.get("fact"))) for trial in trials}
+    used = {(str(meta.get("relation")), str(meta.get("fact"))) for meta in map(meta_of, trials)}
     relations = catalogue()["relations"]
     facts = [(relation, cue) for relation, entry in relations.items() for cue in entry["facts"]]
     random.Random(f"recall {seed}").shuffle(facts)

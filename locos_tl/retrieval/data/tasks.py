@@ -1,25 +1,31 @@
 """Built-in trials: a question's needle in a haystack, over a grid of lengths and depths."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
-from locos_tl.errors import InputError, one_of, whole_number
+from locos_tl.errors import InputError, checked_seed, one_of, whole_number
 from locos_tl.io.files import PathLike
+from locos_tl.model.check import connect
 from locos_tl.model.network import Network
+from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.data import filler
-from locos_tl.retrieval.data.facts import MAX_DISTRACTORS, TASKS, questions
+from locos_tl.retrieval.data import filler, own_facts
+from locos_tl.retrieval.data.chat import in_chat
+from locos_tl.retrieval.data.facts import MAX_DISTRACTORS, TASKS, Question, built_in, questions
 from locos_tl.retrieval.data.haystack import Haystack, Needle, check_grid
-from locos_tl.retrieval.data.trials import Trial, Trials
+from locos_tl.retrieval.data.meta import TrialMeta
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trials import MAX_TRIALS, Trials
 
 N = 100
 LENGTHS = (96, 160)
 
 
 def make_trials(
-    model: Any,
+    model: Model,
     task: str = "inference",
     *,
     n: int = N,
@@ -31,6 +37,7 @@ def make_trials(
     rival: bool = False,
     chat: bool = False,
     thinking: bool = False,
+    facts: PathLike | Iterable[Any] | None = None,
 ) -> Trials:
     """Make `n` trials, spread evenly over lengths × depths.
 
@@ -40,48 +47,79 @@ def make_trials(
         lengths: Whole prompts, in tokens; 96 and 160 by default. Each is filled with as many
             whole sentences as fit.
         depths: Where the needle goes, from 0 (first) to 1 (last); five depths by default.
-        haystack: Your own filler, as text or a path. Sentences that hold the answer are left out.
+        haystack: Your own filler, as text, a file or a folder of texts. Sentences that hold the
+            answer are left out.
         distractors: How many statements about other people surround the needle.
         rival: Make one distractor a fact of the same kind, so that only the name tells the two
             apart. Small models then often answer for the wrong person.
         chat: Use the model's chat template.
         thinking: Use the chat template and let the model think, with no answer prefix.
+        facts: Your own facts for the "inference" task: a table of `subject, object, template`,
+            a relation file, or a folder of them. Only those that the model knows are used.
     """
-    check_options(task, n, seed, distractors, rival)
+    check_options(task, n, seed, distractors, rival, own_facts=facts is not None)
     lengths, depths = check_grid(lengths, depths, LENGTHS)
-    hay = Haystack(Codec(Network(model)), filler.sentences(haystack, seed), lengths)
+    codec = Codec(Network(model))
+    hay = Haystack(codec, lengths)
+    prose = filler.Filler(filler.sentences(haystack, seed))
+    if facts is None:
+        chosen = built_in(task)
+    else:
+        chosen = own_facts.task_of(Codec(connect(model)), own_facts.read_facts(facts))
     grid = [(length, depth) for depth, length in product(depths, lengths)]
-    rng, trials = random.Random(f"places {seed}"), []
-    for index, question in enumerate(islice(questions(task, distractors, rival, seed), n)):
+    rng = random.Random(f"places {seed}")
+    trials = []
+    for index, question in enumerate(islice(questions(chosen, distractors, rival, seed), n)):
         # The two pools take turns, so each walks the whole grid, half a grid apart.
-        length, depth = grid[(index // 2 + index % 2 * ((len(grid) + 1) // 2)) % len(grid)]
-        meta = {"task": task, "relation": question.fact.relation, "fact": question.fact.cue}
-        needle = Needle(
-            question.needle,
-            question.answers,
-            after=f"\n\nQuestion: {question.question}"
-            + f"\nAnswer: {question.answer_prefix}" * (not (chat or thinking)),
-            distractors=tuple(question.distractors),
-            id=f"{task}-{index}",
-            meta={**meta, "name": question.name, "seed": seed, "groups": question.groups},
-        )
-
-        def finish(trial: Trial, prefix: str = "" if thinking else question.answer_prefix) -> Trial:
-            if not (chat or thinking):
-                return trial
-            return Trials([trial]).as_chat(model, thinking=thinking, answer_prefix=prefix)[0]
-
-        trials.append(hay.place(needle, length, depth, rng, finish))
+        turn, pool = divmod(index, 2)
+        length, depth = grid[(turn + pool * ((len(grid) + 1) // 2)) % len(grid)]
+        needle = _needle(question, chosen.name, index, seed, plain=not (chat or thinking))
+        finish = partial(_in_template, codec, question, chat, thinking)
+        trials.append(hay.place(needle, prose, length, depth, rng, finish))
     hay.warn_if_short()
     return Trials(trials)
 
 
-def check_options(task: str, n: int, seed: int, distractors: int, rival: bool) -> None:
+def _needle(question: Question, task: str, index: int, seed: int, plain: bool) -> Needle:
+    after = f"\n\nQuestion: {question.question}"
+    if plain:
+        after += f"\nAnswer: {question.answer_prefix}"
+    meta: TrialMeta = {
+        "task": task,
+        "relation": question.fact.relation,
+        "fact": question.fact.cue,
+        "name": question.name,
+        "seed": seed,
+        "groups": question.groups,
+    }
+    return Needle(
+        question.needle,
+        question.answers,
+        after=after,
+        distractors=tuple(question.distractors),
+        id=f"{task}-{index}",
+        meta=meta,
+    )
+
+
+def _in_template(
+    codec: Codec, question: Question, chat: bool, thinking: bool, trial: Trial
+) -> Trial:
+    if not (chat or thinking):
+        return trial
+    prefix = "" if thinking else question.answer_prefix
+    return in_chat(codec, trial, str(trial.id), thinking, prefix)
+
+
+def check_options(
+    task: str, n: int, seed: int, distractors: int, rival: bool, *, own_facts: bool
+) -> None:
     """Refuse what is wrong whatever the model."""
     one_of("task", task, TASKS)
-    whole_number("n", n, 1)
-    whole_number("seed", seed)
-    if whole_number("distractors", distractors) > MAX_DISTRACTORS:
-        raise InputError(f"distractors must be at most {MAX_DISTRACTORS}, not {distractors}.")
+    whole_number("n", n, 1, MAX_TRIALS)
+    checked_seed(seed)
+    whole_number("distractors", distractors, 0, MAX_DISTRACTORS)
     if rival and not distractors:
         raise InputError("A rival is one of the distractors: ask for at least one.")
+    if own_facts and task != "inference":
+        raise InputError(f"Your own facts make an inference task, not {task!r}: drop the task.")

@@ -1,156 +1,196 @@
 """A command's trials. All that can be checked is, before a model is loaded."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-
-from locos_tl.errors import InputError
-from locos_tl.io.files import read_text
+from locos_tl.errors import InputError, counted
+from locos_tl.io.files import digest, read_text
+from locos_tl.io.sources import ReadOptions
 from locos_tl.model.check import connect
+from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data import tasks
+from locos_tl.retrieval.data.filler import read_haystack
+from locos_tl.retrieval.data.formats.reader import Reading
 from locos_tl.retrieval.data.haystack import check_grid
+from locos_tl.retrieval.data.own_facts import OwnFact, read_facts
+from locos_tl.retrieval.data.placement import RELATED, Placement, Source, needs_placing, trials_from
 from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.trial_files import Placement, Source, read_source, read_trials
-from locos_tl.retrieval.data.trials import Trials, as_jsonl, digest, require_needles
-from locos_tl.retrieval.job.settings import Settings
+from locos_tl.retrieval.data.step_by_step import step_by_step
+from locos_tl.retrieval.data.trial_files import read_source, read_trials
+from locos_tl.retrieval.data.trials import Trials, as_jsonl, require_needles
+from locos_tl.retrieval.job.configs import (
+    Asking,
+    MadeTrials,
+    OwnTrials,
+    Spread,
+    from_options,
+    refuse_any,
+)
+from locos_tl.retrieval.job.grids import sets_on_grids
+from locos_tl.retrieval.job.presets import Preset
 
 TRANSFER = "transfer_"
-_BUILT_IN: dict[str, Any] = {"task": "inference", "n": tasks.N, "distractors": 2, "rival": False}
-_OF_FILES = (
-    "format",
-    "encoding",
-    "subset",
-    "split",
-    "question_type",
-    "answer_prefix",
-    "calibrate_on",
-)
-_NEED_NEEDLES = {"score", "direct-path", "patch"}
-_PAPER_LENGTHS = (1000, 50000, 20)  # from, to, how many
-_PAPER_DEPTHS = [index / 9 for index in range(10)]
+Use = Literal["fit", "held_out", "both"]  # the sets that the user's own trials are needed for
+
+_MADE_DEFAULTS = {"task": "inference", "n": tasks.N, "distractors": 2, "rival": False}
+_OF_FILES = ("format", "subset", "split", "question_type", "answer_prefix", "calibrate_on")
 
 
-def _refuse(settings: Settings, names: tuple[str, ...], reason: str) -> None:
-    for name in names:
-        if getattr(settings, name) not in (None, ""):
-            raise InputError(f"--{name.replace('_', '-')} {reason}")
+class TrialInputs:
+    """`recorded` stands for the trials in the run's settings, and `sets` makes them."""
 
+    def __init__(self, options: Mapping[str, Any], preset: Preset, use: Use) -> None:
+        self.own = from_options(OwnTrials, options)
+        self.made = from_options(MadeTrials, options)
+        self.spread = from_options(Spread, options)
+        self.asking = from_options(Asking, options)
+        self._preset = preset
+        self._use = use
+        self.recorded = asdict(self.own) | asdict(self.made) | asdict(self.spread)
+        self.placement = self._placement()
+        self.source: Source | None = None
+        self._facts: list[OwnFact] | None = None
+        if self.own.trials:
+            self.source = self._read(self.own.trials)
+        else:
+            self._check_made()
+        self.others = self._read_others()
+        # Files count by their content, and not by their names.
+        self.recorded["calibrate_on"] = None
+        self.recorded["transfer"] = None
+        self.recorded["others"] = {name: digest(as_jsonl(x)) for name, x in self.others.items()}
 
-class Inputs:
-    """`identity` stands for the trials in the run's settings; `sets` makes them."""
+    def _placement(self) -> Placement:
+        spread = self.spread
+        haystack = spread.haystack
+        if haystack and (haystack != RELATED or Path(haystack).is_file()):
+            haystack = read_haystack(haystack)
+            self.recorded["haystack"] = digest(haystack)
+        return Placement(haystack, spread.lengths, spread.depths, spread.n, self.asking.seed)
 
-    def __init__(self, settings: Settings) -> None:
-        s = self.settings = settings
-        self.haystack = s.haystack and read_text(s.haystack)
-        self.identity: dict[str, Any] = {"haystack": self.haystack and digest(self.haystack)}
-        self.built_in: dict[str, Any] = {}
-        self.source = self._read(s.trials) if s.trials else None
-        if not s.trials:
-            self._check_built_in()
-        self.others = {"fit": read_trials(s.calibrate_on)} if s.calibrate_on else {}
-        for index, path in enumerate(s.transfer or ()):
-            self.others[f"{TRANSFER}{index}"] = read_trials(path, n=s.transfer_trials, seed=s.seed)
-        self.identity |= {"calibrate_on": None, "transfer": None}
-        self.identity["others"] = {name: digest(as_jsonl(x)) for name, x in self.others.items()}
-
-    def _check_built_in(self) -> None:
-        s = self.settings
-        _refuse(s, _OF_FILES, "goes with --trials: drop it, or give your own trials.")
-        chosen = {name: getattr(s, name) for name in _BUILT_IN if getattr(s, name) is not None}
-        self.built_in = _BUILT_IN | chosen
-        tasks.check_options(seed=s.seed, **self.built_in)
-        if self.built_in["n"] < 2:
+    def _check_made(self) -> None:
+        refuse_any(self.own, _OF_FILES, "goes with --trials: drop it, or give your own trials.")
+        if self.spread.haystack == self.placement.haystack == RELATED:
+            raise InputError("--haystack related takes the other passages of --trials: give those.")
+        if self.made.facts:
+            self._facts = read_facts(self.made.facts, self.own.encoding)
+            self.recorded["facts"] = digest(repr(self._facts))
+        else:
+            refuse_any(self.own, ("encoding",), "goes with --trials or --facts: drop it.")
+        for name, default in _MADE_DEFAULTS.items():
+            if self.recorded[name] is None:
+                self.recorded[name] = default
+        chosen = {name: self.recorded[name] for name in _MADE_DEFAULTS}
+        tasks.check_options(seed=self.asking.seed, own_facts=bool(self._facts), **chosen)
+        if self.recorded["n"] < 2:
             raise InputError("--n must be at least 2: half of the trials are held out.")
-        grid = check_grid(s.lengths, s.depths, tasks.LENGTHS)
-        self.built_in |= dict(zip(("lengths", "depths"), grid, strict=True))
-        self.identity |= self.built_in
+        lengths, depths = check_grid(self.spread.lengths, self.spread.depths, tasks.LENGTHS)
+        self.recorded["lengths"] = lengths
+        self.recorded["depths"] = depths
 
     def _read(self, path: str) -> Source:
-        s = self.settings
-        _refuse(
-            s,
-            ("task", "distractors", "rival"),
-            "shapes the built-in tasks: drop it, or drop --trials.",
-        )
-        if s.answer_prefix and (s.thinking or not s.chat):
+        own = self.own
+        reason = "shapes the built-in tasks: drop it, or drop --trials."
+        refuse_any(self.made, ("task", "distractors", "rival", "facts"), reason)
+        if own.answer_prefix and (self.asking.thinking or not self.asking.chat):
             raise InputError(
                 "--answer-prefix needs --chat and no --thinking; a plain prompt can end in it."
             )
-        source = read_source(path, s.format, s.encoding, s.subset, s.split, s.seed)
-        if kind := s.question_type or ("onehop" if s.command == "paper" else None):
+        reading = Reading(self.asking.seed, first_name=self._preset.grids is not None)
+        options = ReadOptions(own.encoding, own.subset, own.split)
+        source = read_source(path, own.format, options, reading)
+        if kind := own.question_type or self._preset.question_type:
             needles = [x for x in source.needles if x.meta.get("question_type") == kind]
             if not needles:
                 raise InputError(
                     f"{path} holds no NoLiMa questions of the type {kind!r}: check it and "
-                    f"--question-type."
+                    "--question-type."
                 )
             source = replace(source, needles=needles)
-        if source.needles:
-            check_grid(s.lengths, s.depths, tasks.LENGTHS)
-            books = [] if s.haystack else [read_text(book) for book in source.books]
-            self.identity["trials"] = digest(repr([source.needles, books]))
-            return source
-        trials = source.trials(None, self._placement(None))
-        if _NEED_NEEDLES & set(s.stages):
-            require_needles(trials)
-        self._divide(trials)
-        self.identity["trials"] = digest(as_jsonl(trials))
+        if self._use == "fit" or "score" in self._preset.stages:
+            require_needles(source.whole)
+        if needs_placing(source, self.placement):
+            check_grid(self.spread.lengths, self.spread.depths, tasks.LENGTHS)
+            books = [] if self.spread.haystack else [read_text(book) for book in source.books]
+            self.recorded["trials"] = digest(repr([source.needles, books]) + as_jsonl(source.whole))
+        else:
+            trials = trials_from(source, None, self.placement)
+            self._divide(trials)
+            self.recorded["trials"] = digest(as_jsonl(trials))
         return source
 
-    def _placement(self, model: Any) -> Placement:
-        s = self.settings
-        if s.command != "paper":
-            return Placement(self.haystack, s.lengths, s.depths, s.n, s.seed)
-        first, last, count = _PAPER_LENGTHS
-        room = connect(model).n_ctx - s.max_new_tokens - s.thinking * s.thinking_budget - 128
-        last = min(last, room)  # less the reply and a chat template
-        lengths = sorted(set(np.linspace(min(first, last), last, count).astype(int).tolist()))
-        return Placement(
-            self.haystack, s.lengths or lengths, s.depths or _PAPER_DEPTHS, s.n or 1600, s.seed
-        )
+    def _read_others(self) -> dict[str, Trials]:
+        others = {}
+        if self.own.calibrate_on:
+            others["fit"] = read_trials(self.own.calibrate_on)
+        for index, path in enumerate(self.own.transfer or ()):
+            trials = read_trials(path, n=self.own.transfer_trials, seed=self.asking.seed)
+            if self._preset.transfer_tokens:
+                tokens = self.asking.limits(self._preset.transfer_tokens).max_new_tokens
+                trials = Trials(step_by_step(trial, tokens) for trial in trials)
+            others[f"{TRANSFER}{index}"] = trials
+        return others
 
     def _divide(self, trials: Trials) -> dict[str, Trials]:
-        """Trials of the user's are split only where one half has to be held out from the other."""
-        s = self.settings
-        if s.command in _NEED_NEEDLES:
-            return {"fit": trials}
-        if s.scores and (s.calibrate_on or s.mode == "zero" or s.command == "cache"):
-            return {"held_out": trials}
-        return dict(zip(("fit", "held_out"), trials.split(), strict=True))
+        """The user's trials are split only where one half has to be held out from the other."""
+        if self._use != "both":
+            return {self._use: trials}
+        fit, held_out = trials.split()
+        return {"fit": fit, "held_out": held_out}
 
-    def sets(self, model: Any) -> dict[str, Trials]:
-        s, codec = self.settings, Codec(connect(model))
-        chat = (
-            s.chat or s.thinking or (s.command == "paper" and bool(codec.tokenizer.chat_template))
-        )
+    def sets(self, model: Model) -> dict[str, Trials]:
+        asking = self.asking
+        codec = Codec(connect(model))
+        grids = self._preset.grids
+        in_chat = asking.chat or asking.thinking
+        sets: dict[str, Trials] = {}
         if self.source is None:
-            style: dict[str, Any] = {
-                "haystack": self.haystack,
-                "seed": s.seed,
-                "chat": chat,
-                "thinking": s.thinking,
-            }
-            made = tasks.make_trials(model, **self.built_in | style)
-            ready, plain = dict(zip(("fit", "held_out"), made.split(), strict=True)), self.others
+            sets["fit"], sets["held_out"] = self._make(model).split()
+            plain = {}
+        elif grids:
+            plain = sets_on_grids(self.source, model, self.placement, grids, asking)
+            sets["calibration"] = plain.pop("calibration")
         else:
-            ready, plain = (
-                {},
-                self._divide(self.source.trials(model, self._placement(model))) | self.others,
-            )
-        for name, trials in plain.items():
-            prefix = "" if name.startswith(TRANSFER) else s.answer_prefix
-            ready[name] = (
-                trials.as_chat(model, thinking=s.thinking, answer_prefix=prefix) if chat else trials
-            )
-        for trials in ready.values():  # a prompt that is too long should not wait for its turn
+            plain = self._divide(trials_from(self.source, model, self.placement))
+        for name, trials in (plain | self.others).items():
+            by_protocol = grids and name != "fit" and codec.tokenizer.chat_template
+            if in_chat or by_protocol:
+                prefix = "" if name.startswith(TRANSFER) else self.own.answer_prefix
+                trials = trials.as_chat(model, thinking=asking.thinking, answer_prefix=prefix)
+            sets[name] = trials
+        for trials in sets.values():  # a prompt that is too long should not wait for its turn
             tokenise(codec, trials)
-        return ready
+        return sets
 
-    @property
+    def _make(self, model: Model) -> Trials:
+        chosen = {name: self.recorded[name] for name in (*_MADE_DEFAULTS, "lengths", "depths")}
+        return tasks.make_trials(
+            model,
+            haystack=self.placement.haystack,
+            seed=self.asking.seed,
+            chat=self.asking.chat,
+            thinking=self.asking.thinking,
+            facts=self._facts,
+            **chosen,
+        )
+
     def transfer_names(self) -> list[str]:
-        paths = self.settings.transfer or []
-        stems = [Path(path).stem for path in paths]
+        """Each file's stem, or its whole path if two would be named alike."""
+        paths = self.own.transfer or []
+        stems = []
+        for path in paths:
+            name, _, part = path.partition("::")
+            stems.append(f"{Path(name).stem} {part}".strip())
         return stems if len({*stems, "retrieval"}) > len(stems) else paths
+
+    def described(self, sets: Mapping[str, Trials]) -> list[str]:
+        """Sentences for the report, on where the trials came from."""
+        given = self.own.trials or self.made.facts
+        origin = Path(given).name if given else f"the built-in {self.recorded['task']} task"
+        sizes = {"fit": "to score or calibrate on", "held_out": "to test on"}
+        parts = [f"{counted(len(sets[x]), 'trial')} {use}" for x, use in sizes.items() if x in sets]
+        remarks = self.source.remarks if self.source else []
+        return [f"From {origin}: {' and '.join(parts)}.", *remarks]

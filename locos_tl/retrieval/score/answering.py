@@ -7,6 +7,7 @@ would have written it. Only where it would not is the reply decoded, and its ste
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -14,132 +15,156 @@ from locos_tl.model.capture import Recording
 from locos_tl.model.decode import Limits, Reply, finish
 from locos_tl.model.prefill import prefill, shared_length, sharing_order
 from locos_tl.model.replay import Replay
-from locos_tl.model.stream import Plan, Stream, Tokens
+from locos_tl.model.stream import Batching, Stream, Tokens
 from locos_tl.model.text import Codec
+from locos_tl.retrieval.data.judge import Verdict
 from locos_tl.retrieval.data.prompts import Prompt
-from locos_tl.retrieval.score.detectors import PROMPT_ROWS, Capture
+from locos_tl.retrieval.score.capture import PROMPT_ROWS, Capture
+
+_NO_TOKEN = -1  # as the target of the step that stops a reply
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is to be captured."""
+
+    teacher_force: bool = False  # the expected answer, without asking the model
+    every_trial: bool = False  # the expected answer too, where the model does not give it
+    whole_reply: bool = False  # the steps outside the answer too
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the model said, and its answer steps if the answer is in it."""
+    """What the model said, and the answer's steps if there are any."""
 
     generation: str
-    verdict: str
+    verdict: Verdict
     capture: Capture | None
+    reply: list[int]  # the tokens that the steps belong to: the model's own, or the forced ones
+    steps: list[int]  # step t predicts `reply[t]`, from the position before it
+
+
+class _Row(NamedTuple):
+    """One sequence of a recording."""
+
+    recording: Recording
+    number: int
 
 
 class Answerer:
-    """Answers batches of prompts. `whole_reply` also records the steps outside the answer."""
+    """Answers batches of prompts."""
 
     def __init__(
-        self,
-        codec: Codec,
-        limits: Limits,
-        prompts: Sequence[Prompt],
-        *,
-        teacher_force: bool,
-        whole_reply: bool = False,
+        self, codec: Codec, limits: Limits, prompts: Sequence[Prompt], wanted: Wanted
     ) -> None:
-        self.codec, self.limits, self.prompts = codec, limits, prompts
-        self.teacher_force, self.whole_reply = teacher_force, whole_reply
-        order = sharing_order([prompt.tokens for prompt in prompts])
-        self._successor = dict(pairwise(order))
+        self.codec = codec
+        self.limits = limits
+        self.prompts = prompts
+        self.wanted = wanted
+        self._successor = dict(pairwise(sharing_order([prompt.tokens for prompt in prompts])))
         self._carried: tuple[Tokens, Stream] | None = None
 
-    def answer(self, indices: Sequence[int], plan: Plan) -> Iterator[tuple[int, Outcome]]:
+    def answer(self, indices: Sequence[int], batching: Batching) -> Iterator[tuple[int, Outcome]]:
         prompts = [self.prompts[i] for i in indices]
-        heads = [p.tokens[:-PROMPT_ROWS] for p in prompts]
-        batch = Stream.stack(prefill(self.codec.net, plan, heads, after=self._take_carried(plan)))
-        fed = [[*p.tokens[-PROMPT_ROWS:], *p.forced] for p in prompts]
+        bodies = [prompt.tokens[:-PROMPT_ROWS] for prompt in prompts]
+        net = self.codec.net
+        batch = Stream.stack(prefill(net, batching, bodies, after=self._take_carried(batching)))
+        fed = [[*prompt.tokens[-PROMPT_ROWS:], *prompt.forced] for prompt in prompts]
         columns = range(max(map(len, fed)))
-        first = min(_tail(p) for p in prompts) - 1
+        first = min(map(_tail, prompts)) - 1  # the first column that predicts any reply
         forced = Recording(batch, fed, columns, logits_at=columns[first:])
 
         replies = [prompt.reply(self.codec, self.limits) for prompt in prompts]
-        if self.teacher_force:
-            for prompt, reply in zip(prompts, replies, strict=True):
-                reply.tokens = prompt.forced
-        else:
+        if not self.wanted.teacher_force:
             for prompt, reply, row in zip(prompts, replies, forced.logits.argmax(-1), strict=True):
                 predicted = row[_tail(prompt) - 1 - first :][: len(prompt.forced) + 1]
                 reply.verify(prompt.forced, predicted.tolist())
-                reply.done |= not self.whole_reply and prompt.settled(reply.text)
+                if not self.wanted.whole_reply and prompt.judge.is_settled(reply.text):
+                    reply.done = True
             finish(batch, replies)
         for row, index in enumerate(indices):
-            yield index, self._outcome(prompts[row], replies[row], forced, row)
+            yield index, self._outcome(prompts[row], replies[row], _Row(forced, row))
 
-        following = self.prompts[self._successor.get(indices[-1], indices[-1])]
-        if following is not prompts[-1] and (
-            length := shared_length(self.codec.net, heads[-1], following.tokens[:-PROMPT_ROWS])
-        ):
-            self._carried = heads[-1][:length], batch.row(len(indices) - 1, length)
+        if indices[-1] in self._successor:
+            following = self.prompts[self._successor[indices[-1]]].tokens[:-PROMPT_ROWS]
+            if length := shared_length(net, bodies[-1], following):
+                self._carried = bodies[-1][:length], batch.row(len(indices) - 1, length)
 
-    def _take_carried(self, plan: Plan) -> tuple[Tokens, Stream] | None:
+    def _take_carried(self, batching: Batching) -> tuple[Tokens, Stream] | None:
         """The prefix that the last batch has in common with the next is all that outlives it."""
-        carried, self._carried = self._carried, None
-        return carried if plan.share else None
+        carried = self._carried
+        self._carried = None
+        return carried if batching.share else None
 
-    def _outcome(self, prompt: Prompt, reply: Reply, forced: Recording, row: int) -> Outcome:
-        located = self.codec.locate(reply.tokens[reply.start :])
-        text = self.codec.decode(reply.tokens) if self.teacher_force else reply.text
-        whole = (len(text) - len(text.lstrip()), len(text) + 1)
-        span = whole if self.teacher_force else prompt.find(text)
-        if span is None:
-            return Outcome(text.strip(), "still thinking" if reply.thinking else "wrong", None)
-        steps = [reply.start + index for index in located.overlapping(span)]
-        others = None
-        if self.whole_reply:
-            others = [step for step in range(reply.start, len(reply.tokens)) if step not in steps]
-            others = others or [len(reply.tokens)] * reply.stopped
-        capture = self._capture(prompt, reply.tokens, steps, others, forced, row)
-        return Outcome(text.strip(), "forced" if self.teacher_force else "correct", capture)
+    def _outcome(self, prompt: Prompt, reply: Reply, forced: _Row) -> Outcome:
+        verdict: Verdict = "forced" if self.wanted.teacher_force else prompt.judge.verdict(reply)
+        generation = reply.text.strip()
+        if verdict == "correct":
+            tokens = reply.tokens
+            located = self.codec.locate(tokens[reply.start :])
+            steps = [reply.start + i for i in located.overlapping(*prompt.judge.find(reply.text))]
+            others = self._other_steps(reply, steps)
+        elif verdict == "forced" or self.wanted.every_trial:
+            tokens = prompt.forced
+            steps = prompt.forced_steps(self.codec)
+            others = []
+        else:
+            return Outcome(generation, verdict, None, reply.tokens, [])
+        capture = self._capture(prompt, tokens, steps, others, forced)
+        return Outcome(generation, verdict, capture, tokens, steps)
+
+    def _other_steps(self, reply: Reply, steps: list[int]) -> list[int]:
+        """The reply's steps outside the answer; the one that stops it, if there are no others."""
+        if not self.wanted.whole_reply:
+            return []
+        others = [step for step in range(reply.start, len(reply.tokens)) if step not in steps]
+        if not others and reply.stopped:
+            return [len(reply.tokens)]
+        return others
 
     def _capture(
-        self,
-        prompt: Prompt,
-        reply: list[int],
-        steps: list[int],
-        others: list[int] | None,
-        recording: Recording,
-        row: int,
+        self, prompt: Prompt, reply: list[int], steps: list[int], others: list[int], forced: _Row
     ) -> Capture:
-        """Step t predicts `reply[t]`, from the position before it."""
-        tail, wanted = _tail(prompt), steps + (others or [])
-        read = reply[: max(wanted)]
+        net = self.codec.net
+        tail = _tail(prompt)
+        read = reply[: max(steps + others)]
 
         def columns(steps: list[int]) -> list[int]:
             return [tail - 1 + step for step in steps]
 
+        def targets(steps: list[int]) -> torch.Tensor:
+            tokens = [[*reply, _NO_TOKEN][step] for step in steps]
+            return torch.tensor(tokens, dtype=torch.long, device=net.device)
+
+        recording, row = forced
         if read != prompt.forced[: len(read)]:
             stream = recording.stream.row(row, len(prompt.tokens) - tail)
-            fed = [*prompt.tokens[-tail:], *read]
-            recording, row = Recording(stream, [fed], sorted({*range(tail), *columns(wanted)})), 0
-        device = self.codec.net.device
-        tokens = torch.tensor([*prompt.tokens, *read], device=device)
-        keys = torch.arange(len(tokens), device=device)
-        targets = torch.tensor([reply[step] for step in steps], device=device)
+            kept = sorted({*range(tail), *columns(steps + others)})
+            recording = Recording(stream, [[*prompt.tokens[-tail:], *read]], kept)
+            row = 0
+        tokens = torch.tensor([*prompt.tokens, *read], device=net.device)
+        keys = torch.arange(len(tokens), device=net.device)
 
         def replay() -> Replay:
-            net, first = self.codec.net, len(prompt.tokens) - 1 + steps[0]
+            first = len(prompt.tokens) - 1 + steps[0]
             fed = tokens[first : len(prompt.tokens) + steps[-1]].tolist()
-            directions = net.unembedding(targets) - net.mean_unembedding
+            directions = net.unembedding(targets(steps)) - net.mean_unembedding
             at = [step - steps[0] for step in steps]
             return Replay(recording.stream.row(row, first), fed, at, directions)
 
         return Capture(
-            recording.rows(row, columns(steps), len(tokens)),
-            tokens,
-            targets=targets,
-            replay=replay,
+            tokens=tokens,
+            targets=targets(steps),
             needle=torch.isin(keys, keys.new_tensor(prompt.needle)),
             visible=keys < len(prompt.tokens) + keys.new_tensor(steps)[:, None],
             prompt_pattern=recording.pattern(row, range(tail), len(tokens)),
-            other_pattern=None
-            if others is None
-            else recording.pattern(row, columns(others), len(tokens)),
+            other_pattern=recording.pattern(row, columns(others), len(tokens)),
+            other_targets=targets(others),
+            rows=recording.rows(row, columns(steps), len(tokens)),
+            _make_replay=replay,
         )
 
 
 def _tail(prompt: Prompt) -> int:
+    """How many of the prompt's last tokens are read in the recorded pass."""
     return min(PROMPT_ROWS, len(prompt.tokens))

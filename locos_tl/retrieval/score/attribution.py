@@ -1,7 +1,6 @@
 """One trial's φ, token by token."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import pandas as pd
 import torch
@@ -9,72 +8,97 @@ from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.errors import InputError, excerpt, whole_number
+from locos_tl.errors import InputError, counted, excerpt, whole_number
 from locos_tl.heads import Head, HeadLike, as_heads, head_mask
 from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
-from locos_tl.model.stream import Plan
+from locos_tl.model.edits import warn_if_processed
+from locos_tl.model.protocol import Model
+from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
+from locos_tl.model.token_texts import token_texts
 from locos_tl.plots import figures
-from locos_tl.plots.tokens import explorer
-from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.trials import Trial, Trials, require_needles
-from locos_tl.retrieval.score.answering import Answerer
-from locos_tl.retrieval.score.detectors import Capture, locos
-from locos_tl.retrieval.score.scoring import warn_if_processed
+from locos_tl.plots.tokens import Menus, explorer
+from locos_tl.retrieval.data.prompts import Prompt, tokenise
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trials import Trials, require_needles
+from locos_tl.retrieval.score.answering import Answerer, Outcome, Wanted
+from locos_tl.retrieval.score.detectors import locos
 
 Heads = HeadLike | Iterable[HeadLike] | None
 _VIEW_VALUES = 600_000  # of each measure in one view
+_OPENING_HEADS = 10
 
 
 class Attribution(Shown):
     """What every head writes toward the answer from every token. A notebook shows `to_html`.
 
-    `to_frame`, `plot` and `to_html` sum over `heads` (all by default) and average over the
-    answer's steps, unless given one `step`.
+    `to_frame` and `plot` sum over `heads` (all by default) and average over the answer's steps,
+    unless given one `step`.
 
     Attributes:
-        tokens: The text of each key position: the prompt, then the reply so far.
+        tokens: The text of each key position: the prompt, then the reply so far. They add up to
+            that text, so a character of several tokens is the text of the last of them.
+        offsets: The characters that each covers, counted from the start of the prompt.
         answer_tokens: The text of the token that each step predicts.
         generation: What the model itself replied.
-        forced: Whether that reply lacked the answer, so that the answer was teacher-forced.
+        forced: Whether the answer was teacher-forced: on request, or as that reply lacked it.
     """
 
-    def __init__(self, codec: Codec, capture: Capture, generation: str, forced: bool) -> None:
+    def __init__(self, codec: Codec, prompt: Prompt, shown: Outcome, generation: str) -> None:
+        capture = shown.capture
+        assert capture is not None
         self.phi: Float[Tensor, "layer head step key"] = capture.phi.cpu()
         self.phi_logit: Float[Tensor, "layer head step key"] = capture.phi_logit.cpu()
         self.pattern: Float[Tensor, "layer head step key"] = capture.pattern.cpu()
         self.needle: Bool[Tensor, " key"] = capture.needle.cpu()
-        self.tokens = codec.pieces(capture.tokens.tolist())
-        self.answer_tokens = codec.pieces(capture.targets.tolist())
-        self.generation, self.forced = generation, forced
+        self.generation = generation
+        self.forced = shown.verdict != "correct"
+        texts = token_texts(codec, prompt.text, shown.reply)
+        keys = texts[: len(capture.tokens)]
+        targets = [texts[len(prompt.tokens) + step] for step in shown.steps]
+        self.tokens = [token.text for token in keys]
+        self.offsets = [token.span for token in keys]
+        self.answer_tokens = [token.text for token in targets]
+        self._labels = [token.label for token in keys]
+        self._step_labels = [token.label for token in targets]
         self._scores = locos(capture).mean(-1).cpu()
 
     def _checked(self, heads: Heads, step: int | None) -> list[Head] | None:
         """`heads` as a list, since an iterator can be read only once."""
-        if step is not None and whole_number("step", step) >= (count := self.phi.shape[2]):
-            raise InputError(f"step={step} is out of range: the answer has {count} step(s).")
+        n_steps = self.phi.shape[2]
+        if step is not None and whole_number("step", step) >= n_steps:
+            raise InputError(
+                f"step={step} is out of range: the answer has {counted(n_steps, 'step')}."
+            )
         return None if heads is None else as_heads(heads, self.phi.shape)
 
     def _summed(self, x: Tensor, heads: list[Head] | None) -> Float[Tensor, "step key"]:
-        return (x.flatten(0, 1) if heads is None else x[head_mask(heads, x.shape)]).sum(0)
+        chosen = x.flatten(0, 1) if heads is None else x[head_mask(heads, x.shape)]
+        return chosen.sum(0)
 
     def _per_token(self, x: Tensor, heads: list[Head] | None, step: int | None) -> list[float]:
-        x = self._summed(x, heads)
-        return (x.mean(0) if step is None else x[step]).tolist()
+        by_step = self._summed(x, heads)
+        return (by_step.mean(0) if step is None else by_step[step]).tolist()
+
+    def _toward(self, step: int | None) -> str:
+        if step is not None:
+            return self._step_labels[step]
+        return excerpt("".join(self.answer_tokens).strip(), 40)
 
     @property
     def _forcing(self) -> str:
-        return f"; teacher-forced, as the model said {excerpt(self.generation, 40)}" * self.forced
+        if not self.forced:
+            return ""
+        return f" (teacher-forced; the model said {excerpt(self.generation, 40)})"
 
     def _caption(self, heads: list[Head] | None, step: int | None) -> str:
         named = "all heads" if heads is None else ", ".join(map(str, heads))
-        target = "".join(self.answer_tokens) if step is None else self.answer_tokens[step]
-        return f"φ toward {excerpt(target.strip(), 40)}, summed over {named}{self._forcing}"
+        return f"φ toward {self._toward(step)}, summed over {named}{self._forcing}"
 
     def to_frame(self, *, heads: Heads = None, step: int | None = None) -> pd.DataFrame:
-        """A row a token: `position, token, needle, phi, attention`."""
+        """A row a token: `position, token, needle, phi, attention`, and its `start` and `end`."""
         heads = self._checked(heads, step)
         return pd.DataFrame(
             {
@@ -83,6 +107,8 @@ class Attribution(Shown):
                 "needle": self.needle.tolist(),
                 "phi": self._per_token(self.phi, heads, step),
                 "attention": self._per_token(self.pattern, heads, step),
+                "start": [start for start, _ in self.offsets],
+                "end": [end for _, end in self.offsets],
             }
         )
 
@@ -90,45 +116,52 @@ class Attribution(Shown):
         """φ along the prompt."""
         heads = self._checked(heads, step)
         values = self._per_token(self.phi, heads, step)
-        return figures.token_bars(
-            self.tokens, values, self.needle.tolist(), self._caption(heads, step)
-        )
+        caption = self._caption(heads, step)
+        return figures.token_bars(self._labels, values, self.needle.tolist(), caption)
 
     def to_html(self, *, heads: Heads = None, step: int | None = None) -> str:
         """The prompt coloured by φ or attention, with a choice of head and step. Works offline.
 
-        It offers `heads`, then the others by their LOCOS score in this trial: all of them in a
-        short prompt, and as many as a few megabytes hold in a long one.
+        It opens on the sum of `heads`, by default this trial's ten best by LOCOS. It offers those,
+        then the others: all in a short prompt, and as many as a few megabytes hold in a long one.
         """
-        heads = self._checked(heads, step)
-        asked, n_heads = heads or [], self.phi.shape[1]
+        asked = self._checked(heads, step)
         order = self._scores.flatten().argsort(descending=True, stable=True).tolist()
-        room = max(4, len(asked), _VIEW_VALUES // self.phi[0, 0].numel())
-        offered = list(dict.fromkeys([*asked, *(Head(*divmod(i, n_heads)) for i in order)]))[:room]
-        measures = {
-            name: torch.stack([self._summed(x, heads), *(x[h] for h in offered)]).numpy()
-            for name, x in (("φ", self.phi), ("attention", self.pattern))
-        }
-        together = "all" if heads is None else " + ".join(map(str, asked))
-        choices = [f"sum of {together}", *(f"{h} (LOCOS {self._scores[h]:.3g})" for h in offered)]
-        steps = [f"{index}: {token!r}" for index, token in enumerate(self.answer_tokens)]
-        caption = f"Toward {excerpt(''.join(self.answer_tokens).strip(), 40)}{self._forcing}."
-        if len(offered) < len(order):
-            caption += (
-                f" {len(offered)} of {len(order)} heads are listed; to_html(heads=…) adds others."
-            )
-        return explorer(self.tokens, self.needle.tolist(), measures, choices, steps, step, caption)
+        ranked = [Head(*divmod(index, self.phi.shape[1])) for index in order]
+        if asked is None:
+            asked = ranked[:_OPENING_HEADS]
+            opening = f"sum of this trial's top {len(asked)}"
+        else:
+            opening = "sum of " + " + ".join(map(str, asked))
+        room = max(len(asked), _VIEW_VALUES // self.phi[0, 0].numel())
+        offered = list(dict.fromkeys([*asked, *ranked]))[:room]
+
+        def choices(x: Tensor) -> Float[Tensor, "choice step key"]:
+            singly = [x[head] for head in offered]
+            return torch.stack([self._summed(x, asked), *singly, self._summed(x, None)])
+
+        menus = Menus(
+            measures={"φ": choices(self.phi).numpy(), "attention": choices(self.pattern).numpy()},
+            heads=[opening, *(f"{h} (LOCOS {self._scores[h]:.3g})" for h in offered), "sum of all"],
+            steps=[f"{index}: {label}" for index, label in enumerate(self._step_labels)],
+            step=step,
+        )
+        caption = f"What heads write toward {self._toward(None)} from each token{self._forcing}."
+        if len(offered) < len(ranked):
+            caption += f" {len(offered)} of {len(ranked)} heads are listed; to_html(heads=…) adds"
+            caption += " others."
+        return explorer(self.tokens, self.needle.tolist(), menus, caption)
 
     def _repr_html_(self) -> str:
         return self.to_html()
 
     def _summary(self) -> Summary:
-        table = self.to_frame().nlargest(8, "phi")
-        return Summary(self._caption(None, None), table.assign(token=table["token"].map(repr)))
+        table = self.to_frame().drop(columns=["start", "end"]).assign(token=self._labels)
+        return Summary(self._caption(None, None), table.nlargest(8, "phi"))
 
 
 def attribute(
-    model: Any,
+    model: Model,
     trial: Trial,
     *,
     teacher_force: bool = False,
@@ -139,13 +172,19 @@ def attribute(
 
     If the model does not give the answer, the answer is teacher-forced and the result says so.
     """
-    codec, limits = Codec(connect(model)), Limits(max_new_tokens, thinking_budget)
+    limits = Limits(max_new_tokens, thinking_budget)
+    codec = Codec(connect(model))
     warn_if_processed(codec.net)
-    require_needles(trials := Trials([trial]))
+    trials = Trials([trial])
+    require_needles(trials)
     prompts = tokenise(codec, trials)
-    [(_, own)] = Answerer(codec, limits, prompts, teacher_force=teacher_force).answer([0], Plan())
-    if own.capture is not None:
-        return Attribution(codec, own.capture, own.generation, forced=False)
-    [(_, forced)] = Answerer(codec, limits, prompts, teacher_force=True).answer([0], Plan())
-    assert forced.capture is not None
-    return Attribution(codec, forced.capture, own.generation, forced=True)
+
+    def outcome(wanted: Wanted) -> Outcome:
+        [(_, found)] = Answerer(codec, limits, prompts, wanted).answer([0], Batching())
+        return found
+
+    own = outcome(Wanted(every_trial=True))
+    shown = own
+    if teacher_force and own.verdict == "correct":
+        shown = outcome(Wanted(teacher_force=True))
+    return Attribution(codec, prompts[0], shown, own.generation)

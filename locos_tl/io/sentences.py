@@ -1,0 +1,23 @@
+"""Where the sentences of a text are, in any language."""
+
+import re
+
+import chardet
+import sentencex
+
+Span = tuple[int, int]
+
+_OTHER_SPACES = re.compile(r"[^\S\n]")  # sentencex crashes on a no-break space after an initial
+
+
+def sentence_spans(text: str) -> list[Span]:
+    """Each sentence's characters, without the white space around it."""
+    language = chardet.detect(text.encode())["language"] or "en"
+    spans = []
+    start = 0
+    for sentence in sentencex.segment(language, _OTHER_SPACES.sub(" ", text)):
+        if sentence.strip():
+            first = start + len(sentence) - len(sentence.lstrip())
+            spans.append((first, start + len(sentence.rstrip())))
+        start += len(sentence)
+    return spans

@@ -1,0 +1,113 @@
+"""φ from a cache that the user made with `model.run_with_cache`."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from locos_tl.errors import InputError
+from locos_tl.maths.contribution import phi
+from locos_tl.model import edits
+from locos_tl.model.check import connect
+from locos_tl.model.hooks import attention_hook, block_hook
+from locos_tl.model.network import Network
+from locos_tl.model.protocol import Model
+
+Cache = Mapping[str, Tensor]
+
+
+def phi_from_cache(
+    model: Model,
+    cache: Cache,
+    tokens: int | Sequence[int] | Tensor,
+    *,
+    positions: int | Sequence[int] | None = None,
+) -> Float[Tensor, "*batch layer head step key"]:
+    """φ from a cache that you made with `model.run_with_cache`.
+
+    Args:
+        cache: Must hold `hook_pattern` and `hook_v` of every layer. If hooks of yours ran, keep
+            `hook_z` and `hook_attn_out` too: only they show that a write was edited. The result
+            has a batch dimension if the cache has one.
+        tokens: The token to write toward at each step: an id, one id a step, or batch × step.
+        positions: The query position of each step; by default the last ones. The step that
+            predicts a token is at the position before that token.
+    """
+    net = connect(model)
+    edits.warn_if_processed(net)
+    targets = _checked_targets(net, tokens)
+    n_steps = targets.shape[-1]
+    rows = torch.atleast_1d(torch.as_tensor(range(-n_steps, 0) if positions is None else positions))
+    if rows.shape != (n_steps,):
+        raise InputError(f"Got {rows.numel()} positions for {n_steps} tokens: give one for each.")
+    u = net.unembedding(targets)
+    layers = [_layer_phi(net, cache, layer, u, rows) for layer in range(net.n_layers)]
+    result = torch.stack(layers, dim=-4)
+    net.require_finite(result, "attention or values")
+    return result
+
+
+def _checked_targets(net: Network, tokens: int | Sequence[int] | Tensor) -> Int[Tensor, "*step"]:
+    n_vocab = net.model.unembed.W_U.shape[1]
+    if not isinstance(tokens, str):
+        targets = torch.atleast_1d(torch.as_tensor(tokens))
+        if not targets.is_floating_point() and ((targets >= 0) & (targets < n_vocab)).all():
+            return targets
+    raise InputError(f"tokens must be ids below {n_vocab}, such as model.to_single_token(' a').")
+
+
+def _layer_phi(
+    net: Network,
+    cache: Cache,
+    layer: int,
+    u: Float[Tensor, "*batch step d_model"],
+    rows: Int[Tensor, " step"],
+) -> Float[Tensor, "*batch head step key"]:
+    pattern = _required(net, cache, attention_hook(layer, "pattern"))
+    v = _required(net, cache, attention_hook(layer, "v"))
+    n_queries, n_keys = pattern.shape[-2:]
+    if pattern.shape[-3] != net.n_heads or v.shape[-3:] != (n_keys, net.n_kv_heads, net.d_head):
+        raise InputError(
+            "The cache's patterns and values do not fit this model or each other: make it "
+            "with this model in one pass, with no pos_slice and no KV cache."
+        )
+    if not ((-n_queries <= rows) & (rows < n_queries)).all():
+        raise InputError(f"Positions {rows.tolist()} do not all lie in {n_queries} tokens.")
+    if u.shape[:-2] not in ((), (1,), pattern.shape[:-3]):
+        raise InputError(f"tokens has shape {tuple(u.shape[:-1])}, which is not batch × step.")
+    pattern = pattern[..., rows, :]
+    result = phi(pattern, v, net.W_O(layer).to(v.device), u.to(v.device))
+
+    z = _optional(net, cache, attention_hook(layer, "z"))
+    output = _optional(net, cache, block_hook(layer, "attn_out"))
+    if z is None and output is None and edits.has_hooks(net):
+        raise InputError(
+            "The model has hooks, and the cache cannot show whether they edit a write: let "
+            "names_filter keep hook_z and hook_attn_out too."
+        )
+    for index in range(len(pattern)) if pattern.ndim == 4 else [...]:
+        seen = edits.Observed(
+            pattern[index],
+            v[index],
+            rows.tolist(),
+            None if z is None else z[index],
+            None if output is None else output[index],
+        )
+        result[index][edits.constant_heads(net, layer, seen)] = 0
+    return result.to(u.device)
+
+
+def _optional(net: Network, cache: Cache, name: str) -> Tensor | None:
+    held = cache.keys()
+    for key in (name, net.hooks.points[name].name):  # the bridge may use its canonical name
+        if key in held:
+            return cache[key]
+    return None
+
+
+def _required(net: Network, cache: Cache, name: str) -> Tensor:
+    found = _optional(net, cache, name)
+    if found is None:
+        raise InputError(f"The cache has no {name}: let names_filter keep hook_pattern and hook_v.")
+    return found

@@ -1,0 +1,142 @@
+"""Which model a result came from, and whether the model at hand is still that one."""
+
+import json
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, TypedDict
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_64
+
+from locos_tl.model import internals
+from locos_tl.model.network import Network
+
+_SIGNS = 512  # weights whose signs are kept
+_RELATED = 0.7  # of those agree between a model and its fine-tune; half do between strangers
+
+
+class Identity(TypedDict):
+    """Digests of all that decides a model's numbers."""
+
+    weights: str
+    rounded: str  # the weights in bfloat16, which a model shares with its own copy in that dtype
+    config: str
+    tokenizer: str
+    signs: str  # of a few weights, in hexadecimal
+    backend: str
+
+
+class ModelInfo(TypedDict, total=False):
+    """What a result's `meta` says of its model. Other groups' files have few of these, or none."""
+
+    model: str
+    revision: str | None
+    architecture: str
+    fingerprint: str  # of the signs of two W_O: all the identity that the first release kept
+    kv_heads: int
+    weights: str  # "raw" or "processed"
+    dtype: str
+    prepend_bos: bool
+    identity: Identity
+
+
+_described: WeakKeyDictionary[Network, ModelInfo] = WeakKeyDictionary()
+_rounded: dict[str, str] = {}  # from the digest of some weights to that of their rounding
+
+
+def describe(net: Network) -> ModelInfo:
+    """Every weight is read anew for each `Network`: an edit through `.data` leaves no trace."""
+    if net not in _described:
+        first, last = (net.W_O(layer).signbit().cpu().contiguous() for layer in (0, -1))
+        _described[net] = {
+            "model": net.name,
+            "revision": internals.checkpoint_commit(net.backend.config),
+            "architecture": net.architecture,
+            "fingerprint": sha256(first.numpy().tobytes() + last.numpy().tobytes()).hexdigest()[
+                :16
+            ],
+            "kv_heads": net.n_kv_heads,
+            "weights": "processed" if net.processed else "raw",
+            "dtype": str(net.dtype).removeprefix("torch."),
+            "prepend_bos": bool(net.model.cfg.default_prepend_bos),
+            "identity": _identity(net, torch.cat([first.flatten(), last.flatten()])),
+        }
+    return _described[net].copy()
+
+
+def _identity(net: Network, signs: Tensor) -> Identity:
+    weights = _weights_digest(net, None)
+    if weights not in _rounded:
+        _rounded[weights] = _weights_digest(net, torch.bfloat16)
+    sample = signs[torch.arange(_SIGNS) * len(signs) // _SIGNS]
+    return {
+        "weights": weights,
+        "rounded": _rounded[weights],
+        "config": _json_digest([net.backend.settings(), net.backend.stop_tokens()]),
+        "tokenizer": _tokenizer_digest(net),
+        "signs": f"{int(''.join(str(int(sign)) for sign in sample.tolist()), 2):x}",
+        "backend": net.backend.kind,
+    }
+
+
+def _weights_digest(net: Network, dtype: torch.dtype | None) -> str:
+    """Of every byte. xxHash reads about as fast as memory delivers."""
+    digests = {}
+    for name, tensor in torch.nn.Module.state_dict(net.backend.root).items():
+        if dtype is not None and tensor.is_floating_point():
+            tensor = tensor.to(dtype)
+        data = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        digests[name.replace("._original_component", "")] = xxh3_64(data).hexdigest()
+    return _json_digest(digests)
+
+
+def _tokenizer_digest(net: Network) -> str:
+    tokenizer = net.model.tokenizer
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    if core is None:
+        return "none"
+    digest = xxh3_64()
+    # Not `core.to_str()`, which also holds the padding and truncation of the last call.
+    for part in (core.normalizer, core.pre_tokenizer, core.model, core.decoder):
+        if part is not None:
+            digest.update(part.__getstate__())
+    bos = tokenizer.bos_token_id if net.model.cfg.default_prepend_bos else None
+    special = [tokenizer.get_added_vocab(), bos, tokenizer.eos_token_id, tokenizer.chat_template]
+    return _json_digest([digest.hexdigest(), special])
+
+
+def _json_digest(value: Any) -> str:
+    return xxh3_64(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def changed_parts(then: ModelInfo, now: ModelInfo) -> list[str]:
+    """Which of "weights", "config" and "tokenizer" differ, as far as `then` lets us tell."""
+    if then.get("weights") != now["weights"]:  # processing rewrites them all
+        return []
+    old: Mapping[str, Any] = then.get("identity", {})
+    new: Mapping[str, Any] = now["identity"]
+    if old.get("backend") != new["backend"]:
+        same = then.get("fingerprint", now["fingerprint"]) == now["fingerprint"]
+        return [] if same else ["weights"]
+    weights = "weights" if then.get("dtype") == now["dtype"] else "rounded"
+    keys = {"weights": weights, "config": "config", "tokenizer": "tokenizer"}
+    return [part for part, key in keys.items() if old.get(key) != new[key]]
+
+
+def is_related(then: ModelInfo, now: ModelInfo) -> bool:
+    """Whether it is the same model, or one trained from it, so that their heads correspond."""
+    if then.get("weights") != now["weights"]:  # across conventions only the name can tell
+        return short_name(then.get("model", now["model"])) == short_name(now["model"])
+    if then.get("fingerprint", now["fingerprint"]) == now["fingerprint"]:
+        return True
+    if "identity" not in then:
+        return False
+    flipped = int(then["identity"]["signs"], 16) ^ int(now["identity"]["signs"], 16)
+    return 1 - flipped.bit_count() / _SIGNS > _RELATED
+
+
+def short_name(model: str | None) -> str:
+    """A Hub name without its owner, or a folder without its path."""
+    return str(model).rpartition("/")[2].lower()

@@ -1,0 +1,40 @@
+"""The text of each token of a prompt and its reply, for people to read."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from locos_tl.model.stream import Tokens
+from locos_tl.model.text import Codec, Encoded, Span
+
+
+class TokenText(NamedTuple):
+    text: str  # all of them add up to the whole text
+    span: Span  # the characters that the token covers
+    label: str  # names it also where it is a few bytes of one character
+
+
+def token_texts(codec: Codec, prompt: str, reply: Tokens) -> list[TokenText]:
+    """Spans count from the start of the prompt. A BOS that we added covers no character."""
+    encoded = codec.encode(prompt)
+    texts = _texts(encoded, 0) + _texts(codec.locate(reply), len(prompt))
+    if encoded.offsets[0] == (0, 0):
+        bos = codec.decode(encoded.tokens[:1])
+        texts[0] = TokenText(bos, (0, 0), repr(bos))
+    return texts
+
+
+def _texts(encoded: Encoded, shift: int) -> list[TokenText]:
+    parts = Counter(encoded.offsets)
+    seen: Counter[Span] = Counter()
+    texts = []
+    for piece, (start, end) in zip(encoded.pieces(), encoded.offsets, strict=True):
+        seen[start, end] += 1
+        covered = encoded.text[start:end]
+        if covered and parts[start, end] > 1:
+            label = f"{covered!r}, part {seen[start, end]} of {parts[start, end]}"
+        elif covered and not piece:
+            label = f"part of {covered!r}"
+        else:
+            label = repr(piece)
+        texts.append(TokenText(piece, (start + shift, end + shift), label))
+    return texts

@@ -1,0 +1,32 @@
+"""What an architecture does between a head's output z and the logits.
+
+The self-check finds it out by trial. Nothing here or elsewhere names an architecture.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Where a norm is and which form it has."""
+
+    path: str
+    centres: bool
+    gain_offset: float  # Gemma stores its gain less one
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """Which of the ways to skip work, in `internals.py`, give this model's own numbers."""
+
+    skip_layers: bool = False
+    fuse_attention: bool = False
+    split_attention: bool = False
+    onednn_products: bool = False
+
+
+@dataclass(frozen=True)
+class Wiring:
+    attention_norms: tuple[Norm | None, ...] = ()  # after each layer's attention, as in Gemma
+    final_norm: Norm | None = None
+    shortcuts: Shortcuts = Shortcuts()

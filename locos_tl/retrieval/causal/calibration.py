@@ -1,0 +1,81 @@
+"""What stands in for an ablated head: zero, or its mean over some prompts."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from locos_tl.errors import InputError, ModelError, one_of
+from locos_tl.model.calibrate import token_means
+from locos_tl.model.intervene import SITES, Replacement
+from locos_tl.model.network import Network
+from locos_tl.model.stream import Batching
+from locos_tl.model.text import Codec
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.runs.runner import Runner, Text
+
+MODES = ("mean", "zero")
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """Pass it as `calibrate_on`, and several experiments share one pass over its prompts."""
+
+    replacement: Replacement
+    prompts: list[Trial | str]
+
+
+Calibration = Sequence[Trial | str] | Calibrated
+
+
+def check_options(site: str, mode: str) -> None:
+    one_of("site", site, SITES)
+    one_of("mode", mode, MODES)
+
+
+def calibrate(
+    net: Network,
+    site: str,
+    mode: str,
+    calibrate_on: Calibration | None,
+    runner: Runner,
+    *,
+    bos: bool = True,
+) -> Calibrated:
+    """The mean is over tokens, then over prompts. Without `bos`, none is added to a prompt."""
+    check_options(site, mode)
+    if mode == "zero":
+        return Calibrated(Replacement(site, torch.zeros(*net.shape, net.d_head)), [])
+    if isinstance(calibrate_on, Calibrated):
+        return calibrate_on
+    codec = Codec(net)
+    items = _items(calibrate_on)
+    prompts = []
+    for index, item in enumerate(items):
+        text = item if isinstance(item, str) else item.prompt
+        tokens = (codec.encode(text) if bos else codec.plain(text)).tokens
+        codec.require_fit(f"Calibration prompt {index}", len(tokens))
+        prompts.append(Text(f"calibration prompt {index}", tokens))
+
+    def take_means(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
+        return token_means(net, batching, {i: prompts[i].tokens for i in indices}, site)
+
+    # A mean is as large as 100 trials' scores and takes one pass, so it is not worth saving.
+    means = runner.map_batches("calibration", net, prompts, take_means, save=False).results
+    if lost := [index for index in range(len(prompts)) if index not in means]:
+        raise ModelError(f"Out of memory on calibration prompts {lost}: calibrate on shorter ones.")
+    total = torch.as_tensor(sum(mean.double() for mean in means.values()))
+    return Calibrated(Replacement(site, (total / len(prompts)).float()), items)
+
+
+def _items(calibrate_on: Any) -> list[Trial | str]:
+    single = isinstance(calibrate_on, (str, Trial)) or not isinstance(calibrate_on, Iterable)
+    items = [calibrate_on] if single else list(calibrate_on)
+    if not items or not all(isinstance(x, (str, Trial)) and x != "" for x in items):
+        raise InputError(
+            "Mean ablation needs calibrate_on, a list of trials or prompts to take the mean over; "
+            "or use mode='zero'."
+        )
+    return items

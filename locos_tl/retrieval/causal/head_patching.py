@@ -1,0 +1,88 @@
+"""Activation patching: corrupt the needle, restore one head's clean output, see what returns."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from locos_tl.errors import checked_seed, one_of
+from locos_tl.model.check import connect
+from locos_tl.model.protocol import Model
+from locos_tl.model.replay import Edit, Replay, warn_if_coarse
+from locos_tl.model.text import Codec
+from locos_tl.retrieval.causal.pairs import Measurement, measure_pairs
+from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.retrieval.score.gathering import provenance
+from locos_tl.runs.runner import Runner
+from locos_tl.scores.head_scores import HeadScores, from_sample
+from locos_tl.scores.sample import Sample
+
+POSITIONS = ("answer", "all")
+
+
+def patch_heads(
+    model: Model,
+    trials: Iterable[Trial],
+    *,
+    positions: str = "answer",
+    exact: bool = True,
+    corruption: Corruption = "fact",
+    seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> HeadScores:
+    """The logit difference that each head's clean output recovers in a corrupted run.
+
+    Every trial counts, with its expected answer teacher-forced. `.trials` shows each corruption,
+    and the `gap` between the clean and the corrupted run.
+
+    Args:
+        positions: Restore the head at the "answer" positions, or at "all".
+        exact: If False, estimate every head from one gradient (attribution patching).
+        corruption: "fact" puts another fact of the same token length into a built-in needle, and
+            sets the two answers against each other. Where there is none, and with "filler", prose
+            overwrites the needle and the answer is set against the mean logit. Or give trials of
+            your own that differ from `trials` in the needle alone.
+    """
+    runner = Runner(batch_size, chunk_size, progress)
+    one_of("positions", positions, POSITIONS)
+    seed = checked_seed(seed)
+    trials = some_trials(trials)
+    codec = Codec(connect(model))
+    warn_if_coarse(codec.net)
+    method = "patching" if exact else "attribution_patching"
+    if positions == "all":
+        method += "_all"
+
+    def start(pair: Pair) -> int:
+        return pair.steps[0] if positions == "answer" else pair.changed[0]
+
+    measurement = Measurement(method, start, _exact if exact else _from_a_gradient)
+    both = pairs(codec, trials, corruption, seed)
+    per_trial, records, notes = measure_pairs(codec, trials, both, measurement, runner)
+    meta = provenance(codec.net, trials, seed, notes)
+    meta["positions"] = positions
+    meta["corruption"] = corruption if isinstance(corruption, str) else "given"
+    return from_sample(Sample(per_trial, records, "trials"), method, meta)
+
+
+def _exact(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer head"]:
+    net = clean.net
+    z = clean.record(["z"])
+    edits = [[Edit(site, z[site], head)] for site, head in product(z, range(net.n_heads))]
+    return corrupted.effects(edits).mean(-1).unflatten(0, net.shape)
+
+
+def _from_a_gradient(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer head"]:
+    gradients = corrupted.gradients()
+    restored = clean.record(["z"])
+    before = corrupted.record(["z"])
+    change = torch.stack([(z.float() - before[site]).to(gradients) for site, z in restored.items()])
+    total = einsum(gradients, change, "layer pos head d, layer pos head d -> layer head")
+    return total / len(pair.steps)

@@ -1,0 +1,83 @@
+"""What both kinds of patching share: a clean run and a corrupted one of each trial."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from locos_tl.errors import warn
+from locos_tl.model.network import Network
+from locos_tl.model.prefill import prefill
+from locos_tl.model.replay import Replay
+from locos_tl.model.stream import Batching
+from locos_tl.model.text import Codec
+from locos_tl.retrieval.data.corruption import Pair
+from locos_tl.retrieval.data.prompts import forcing_note
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.score.gathering import unscored_records
+from locos_tl.runs.runner import Runner
+from locos_tl.scores.sample import TrialRecord
+
+
+class Measurement(NamedTuple):
+    """One kind of patching."""
+
+    name: str
+    start: Callable[[Pair], int]  # the first position that it may edit
+    measure: Callable[[Pair, Replay, Replay], Tensor]  # of the clean and the corrupted run
+
+
+class Measured(NamedTuple):
+    per_trial: Float[Tensor, "trial *shape"]
+    records: list[TrialRecord]  # each with its corruption, and the `gap` that it opened
+    notes: list[str]
+
+
+def replays(net: Network, batching: Batching, pair: Pair, start: int) -> tuple[Replay, Replay]:
+    """The clean run and the corrupted one, from position `start` on."""
+    if pair.rival is None:
+        against = net.mean_unembedding
+    else:
+        against = net.unembedding(torch.tensor(pair.rival))
+    directions = net.unembedding(torch.tensor(pair.targets)) - against
+    columns = [step - start for step in pair.steps]
+    clean, corrupted = prefill(net, batching, [pair.clean[:start], pair.corrupted[:start]])
+    return (
+        Replay(clean, pair.clean[start:], columns, directions),
+        Replay(corrupted, pair.corrupted[start:], columns, directions),
+    )
+
+
+def measure_pairs(
+    codec: Codec,
+    trials: Sequence[Trial],
+    pairs: Sequence[Pair],
+    measurement: Measurement,
+    runner: Runner,
+) -> Measured:
+    def measure(index: int, batching: Batching) -> dict[str, Any]:
+        pair = pairs[index]
+        clean, corrupted = replays(codec.net, batching, pair, measurement.start(pair))
+        gap = float((clean.metric - corrupted.metric).mean())
+        return {"gap": gap, "value": measurement.measure(pair, clean, corrupted).cpu()}
+
+    prompts = [pair.prompt for pair in pairs]
+    results, notes = runner.map(measurement.name, codec.net, prompts, measure)
+    records = unscored_records(trials, prompts)
+    for index, (record, pair) in enumerate(zip(records, pairs, strict=True)):
+        record["corrupted"] = codec.decode([pair.corrupted[i] for i in pair.prompt.needle]).strip()
+        record["against"] = "the mean logit" if pair.rival is None else codec.decode([pair.rival])
+        record["gap"] = None
+        if index in results:
+            record["gap"] = results[index]["gap"]
+            record["verdict"] = "forced"
+            record["steps"] = len(pair.steps)
+    if sum(result["gap"] for result in results.values()) <= 0:
+        warn(
+            "Corrupting the needle does not lower the answer's logit on average, so patching has "
+            "nothing to recover: check that the model can do these trials."
+        )
+    per_trial = torch.stack([torch.as_tensor(result["value"]) for result in results.values()])
+    return Measured(per_trial, records, notes + forcing_note(prompts))

@@ -1,0 +1,91 @@
+"""The rankings that an experiment is given, and whether its trials are held out from them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from locos_tl.errors import InputError, warn, whole_number
+from locos_tl.heads import Head, HeadLike, as_heads
+from locos_tl.model.network import Network
+from locos_tl.retrieval.causal.controls import CONTROLS
+from locos_tl.retrieval.data.groups import related, ties
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.scores.fit import require_fit
+from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes
+
+DEFAULT_K = (0, 5, 10, 20)
+Rankings = HeadScores | Mapping[str, HeadScores | Sequence[HeadLike]]
+
+
+def named(rankings: Any) -> dict[str, Any]:
+    if isinstance(rankings, HeadScores):
+        rankings = {rankings.method: rankings}
+    if not isinstance(rankings, Mapping) or not rankings:
+        raise InputError("rankings must map at least one name to HeadScores or to a list of heads.")
+    for name in rankings:
+        if not isinstance(name, str) or name in ("none", *CONTROLS):
+            raise InputError(f"A ranking cannot be named {name!r}: use text that names no control.")
+    return dict(rankings)
+
+
+def checked_counts(k: Any, name: str = "k") -> list[int]:
+    """Numbers of heads, in order and without repeats."""
+    counts = sorted({whole_number(name, x) for x in (k if isinstance(k, Iterable) else [k])})
+    if not counts:
+        raise InputError(f"{name} is empty: give some numbers of heads, such as [0, 5, 10].")
+    return counts
+
+
+def counts_for(net: Network, k: Sequence[int] | None, name: str = "k") -> list[int]:
+    total = net.n_layers * net.n_heads
+    if k is None:
+        return sorted({min(count, total) for count in DEFAULT_K})
+    counts = checked_counts(k, name)
+    if counts[-1] > total:
+        raise InputError(f"{name}={counts[-1]} is more than the model's {total} heads: lower it.")
+    return counts
+
+
+def rank_heads(
+    net: Network, rankings: Mapping[str, Any], counts: list[int]
+) -> tuple[dict[str, list[Head]], list[str]]:
+    """Each ranking's heads, best first; and notes on ties, and on scores of a changed model."""
+    ranked = {}
+    notes = []
+    for name, ranking in rankings.items():
+        if isinstance(ranking, HeadScores):
+            notes += require_fit(net, name, ranking)
+            by_head = ranking.by_head(net.n_heads)
+            notes += tie_notes(by_head, counts)
+            ranked[name] = ranking_of(by_head)
+        else:
+            ranked[name] = as_heads(ranking, net.shape)
+        if len(ranked[name]) < counts[-1]:
+            raise InputError(
+                f"k={counts[-1]} is more than the {len(ranked[name])} heads of {name!r}: lower it."
+            )
+    return ranked, notes
+
+
+def leak_note(
+    trials: Sequence[Trial], rankings: Iterable[Any], calibration: Sequence[Trial | str] = ()
+) -> list[str]:
+    """Warn of trials that have something in common with those behind the scores or the means."""
+    used = set()
+    for ranking in rankings:
+        if isinstance(ranking, HeadScores) and ranking.sample:
+            used |= {tie for record in ranking.sample.records for tie in record.get("ties", ())}
+    texts = {item for item in calibration if isinstance(item, str)}
+    leaked = {i for i, t in enumerate(trials) if t.prompt in texts or not used.isdisjoint(ties(t))}
+    together = [*trials, *(item for item in calibration if isinstance(item, Trial))]
+    for indices in related(together):
+        if max(indices) >= len(trials):
+            leaked |= {index for index in indices if index < len(trials)}
+    if not leaked:
+        return []
+    note = (
+        f"{len(leaked)} of {len(trials)} trials are not held out: they share a needle, passage, "
+        "fact or name with those used for scoring or calibration. Trials.split() gives two sets "
+        "that do not."
+    )
+    warn(note)
+    return [note]

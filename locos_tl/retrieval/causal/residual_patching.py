@@ -1,0 +1,117 @@
+"""Residual patching: at which layer does the needle's content move to the answer's position?"""
+
+import math
+from collections.abc import Iterable
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from locos_tl.errors import checked_seed
+from locos_tl.io.display import Shown, Summary
+from locos_tl.maths.statistics import interval, numbered_groups, resampled_means
+from locos_tl.model.check import connect
+from locos_tl.model.protocol import Model
+from locos_tl.model.replay import Edit, Replay
+from locos_tl.model.text import Codec
+from locos_tl.plots import figures
+from locos_tl.retrieval.causal.pairs import Measured, Measurement, measure_pairs
+from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.runs.runner import Runner
+
+_SITES = ("needle", "answer")
+_ROWS_SHOWN = 10
+
+
+class ResidualPatching(Shown):
+    """Where the needle's content is, layer by layer.
+
+    Attributes:
+        trials: Each trial's corruption, and the `gap` that it opened.
+    """
+
+    def __init__(self, measured: Measured, seed: int) -> None:
+        self.trials = pd.DataFrame(measured.records).drop(columns=["ties", "group", "generation"])
+        self._measured = measured
+        self._seed = seed
+
+    def to_frame(self) -> pd.DataFrame:
+        """`site, layer, recovered, low, high`: the share of the mean gap that returns when the
+        layer's input is restored at the needle or at the answer, with a 95% interval."""
+        effects = self._measured.per_trial  # trial × site × layer
+        records = [record for record in self._measured.records if record["steps"]]
+        groups = numbered_groups([record["group"] for record in records])
+        gaps = torch.tensor([record["gap"] for record in records])[:, None, None]
+        resampled_effects = resampled_means(effects, self._seed, None, groups)
+        resampled_gaps = resampled_means(gaps, self._seed, None, groups)
+        recovered = effects.mean(0) / gaps.mean()
+        table = torch.cat([recovered[None], interval(resampled_effects / resampled_gaps)])
+        rows = [
+            (site, layer, *table[:, i, layer].tolist())
+            for i, site in enumerate(_SITES)
+            for layer in range(table.shape[2])
+        ]
+        return pd.DataFrame(rows, columns=["site", "layer", "recovered", "low", "high"])
+
+    def plot(self) -> Figure:
+        """Where the two lines cross, the content has moved from the needle to the answer."""
+        return figures.curves(
+            self.to_frame(),
+            "Residual patching",
+            "Bands: 95% intervals over trials",
+            "input of layer",
+            "share recovered",
+        )
+
+    def _summary(self) -> Summary:
+        table = self.to_frame().pivot(index="layer", columns="site", values="recovered")
+        ahead = table.index[table["answer"] > table["needle"]]
+        note = "The needle recovers more than the answer position at every layer's input."
+        if len(ahead):
+            note = (
+                "The answer position first recovers more than the needle at the input of layer "
+                f"{ahead[0]}."
+            )
+        shown = table[list(_SITES)].rename_axis(columns=None).reset_index()
+        every = math.ceil(len(shown) / _ROWS_SHOWN)
+        title = "Share of the logit difference that a layer's input recovers (teacher-forced)"
+        return Summary(title, shown[::every], [note, *self._measured.notes])
+
+
+def patch_residual(
+    model: Model,
+    trials: Iterable[Trial],
+    *,
+    corruption: Corruption = "fact",
+    seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> ResidualPatching:
+    """Restore each layer's input at the needle, and at the answer. Options as in `patch_heads`."""
+    runner = Runner(batch_size, chunk_size, progress)
+    seed = checked_seed(seed)
+    trials = some_trials(trials)
+    codec = Codec(connect(model))
+    measurement = Measurement("residual_patching", _first_change, _restore)
+    both = pairs(codec, trials, corruption, seed)
+    return ResidualPatching(measure_pairs(codec, trials, both, measurement, runner), seed)
+
+
+def _first_change(pair: Pair) -> int:
+    return pair.changed[0]
+
+
+def _restore(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "site layer"]:
+    inputs = clean.record(["input"])
+    positions = torch.arange(_first_change(pair), len(pair.clean))
+    needle = torch.isin(positions, torch.tensor(pair.prompt.needle))
+    at_needle = corrupted.effects([[Edit(site, x, positions=needle)] for site, x in inputs.items()])
+    skip = pair.steps[0] - _first_change(pair)
+    from_answer = corrupted.from_column(skip)
+    at_answer = from_answer.effects([[Edit(site, x[skip:])] for site, x in inputs.items()])
+    return torch.stack([at_needle, at_answer]).mean(-1)

@@ -1,0 +1,115 @@
+"""Which trials belong together: they stay on one side of a split, and are resampled as one."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from locos_tl.errors import InputError, counted, warn
+from locos_tl.io.files import digest
+from locos_tl.retrieval.data.trial import Trial, context_text, meta_of
+
+_PASSAGE = 200  # characters that make a prompt's line a passage of its own
+
+
+def text_label(text: str) -> str:
+    """The same for texts that differ only in case and spacing."""
+    return digest(" ".join(text.casefold().split()))
+
+
+def _needle_and_groups(trial: Trial) -> list[str]:
+    spans = trial.spans or [(0, len(trial.prompt))]
+    labels = [text_label(trial.prompt[start:end]) for start, end in spans]
+    groups = trial.meta.get("groups", [])
+    if not isinstance(groups, (list, tuple)):
+        groups = [groups]
+    return labels + [digest(f"group {group}") for group in groups]
+
+
+def _passages(trial: Trial) -> list[str]:
+    """Its context; or, where none is marked, each long line that holds a needle."""
+    if passage := meta_of(trial).get("passage"):
+        return [str(passage)]
+    if trial.context_span:
+        return [text_label(context_text(trial))]
+    labels = []
+    for start, end in trial.spans:
+        before = trial.prompt[:start].rpartition("\n")[2]
+        line = before + trial.prompt[start:end] + trial.prompt[end:].partition("\n")[0]
+        if len(line) >= _PASSAGE:
+            labels.append(text_label(line))
+    return labels
+
+
+def ties(trial: Trial) -> list[str]:
+    """Labels for all that a trial must not share with a held-out one."""
+    labels = _needle_and_groups(trial) + _passages(trial)
+    if pool := meta_of(trial).get("pool"):
+        labels.append(digest(f"pool {pool}"))
+    return list(dict.fromkeys(labels))
+
+
+def _dependence(trial: Trial) -> list[str]:
+    """Labels for what makes trials succeed or fail together."""
+    meta = meta_of(trial)
+    if "fact" in meta and "relation" in meta:  # its groups also hold names, which do not
+        return [digest(f"fact {meta['relation']} {meta['fact']}")]
+    return _needle_and_groups(trial) + _passages(trial)
+
+
+def _linked(
+    trials: Sequence[Trial], labels_of: Callable[[Trial], list[str]], *, by_prompt: bool
+) -> list[set[int]]:
+    """Sets of indices that a chain of shared labels joins, or else prompts that begin alike."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    linked = DisjointSet(range(len(trials)))
+    owners: dict[str, int] = {}
+    for index, trial in enumerate(trials):
+        for label in labels_of(trial):
+            linked.merge(owners.setdefault(label, index), index)
+    if by_prompt:
+        unmarked = [i for i, trial in enumerate(trials) if trial.spans and not trial.context_span]
+        for a, b in pairwise(sorted(unmarked, key=lambda i: trials[i].prompt)):
+            if _share_a_passage(trials[a], trials[b]):
+                linked.merge(a, b)
+    return linked.subsets()
+
+
+def _share_a_passage(a: Trial, b: Trial) -> bool:
+    """Two questions after one passage: the prompts are the same up to the end of both needles."""
+    end = max(a.spans[-1][1], b.spans[-1][1])
+    return a.prompt[:end] == b.prompt[:end]
+
+
+def related(trials: Sequence[Trial]) -> list[set[int]]:
+    """The sets of indices that a split must keep together."""
+    return _linked(trials, ties, by_prompt=True)
+
+
+def halves(trials: Sequence[Trial]) -> tuple[list[int], list[int]]:
+    """The indices of two sets of nearly equal size that have nothing in common."""
+    sets = related(trials)
+    if len(sets) < 2:
+        sets = _linked(trials, _needle_and_groups, by_prompt=False)
+        if len(sets) < 2:
+            raise InputError(
+                f"Cannot split {counted(len(trials), 'trial')} into two sets with no needle or "
+                "group in common: add trials with other needles."
+            )
+        warn(
+            "All of these trials share a passage or a kind of fact, so the two sets differ only "
+            "in their needles. Add other passages to hold one out."
+        )
+    sides: tuple[list[int], list[int]] = ([], [])
+    for indices in sorted(sets, key=lambda indices: (-len(indices), min(indices))):
+        min(sides, key=len).extend(indices)
+    return sorted(sides[0]), sorted(sides[1])
+
+
+def group_names(trials: Sequence[Trial]) -> list[str]:
+    """For each trial, the group that it is resampled with. No name depends on the order."""
+    names = [""] * len(trials)
+    for indices in _linked(trials, _dependence, by_prompt=True):
+        name = min(label for index in indices for label in _dependence(trials[index]))
+        for index in indices:
+            names[index] = name
+    return names

@@ -1,0 +1,120 @@
+"""A stage is one experiment as the commands run it: a name, a config, outputs and a function."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from locos_tl.model.check import connect
+from locos_tl.model.protocol import Model
+from locos_tl.retrieval.causal.calibration import Calibrated, calibrate
+from locos_tl.retrieval.data.trials import Trials
+from locos_tl.retrieval.job.configs import Asking
+from locos_tl.retrieval.job.presets import Preset
+from locos_tl.retrieval.score.scores import Scores
+from locos_tl.runs.report import Section
+from locos_tl.runs.runner import Pace, Runner
+from locos_tl.scores.head_scores import HeadScores
+
+
+@dataclass
+class Materials:
+    """What a stage works on."""
+
+    model: Model
+    sets: Mapping[str, Trials]  # "fit" and "held_out", or the one that is needed
+    transfer: Mapping[str, Trials]
+    scores: Scores  # those that the user gave, until the scoring stage makes some
+    chosen: Sequence[str]  # the methods whose rankings are tested
+    asking: Asking
+    preset: Preset
+    pace: Pace  # pass it on to an experiment, as `**pace`
+    _means: dict[tuple[str, str], Calibrated] = field(default_factory=dict)
+
+    @property
+    def lead(self) -> HeadScores:
+        """LOCOS, or else the first ranking."""
+        rankings = self.rankings()
+        return rankings.get("locos") or next(iter(rankings.values()))
+
+    def rankings(self, most: int | None = None) -> dict[str, HeadScores]:
+        """A costly experiment takes the first few of a run's, and all that the user gave."""
+        names = [name for name in self.chosen if name in self.scores] or list(self.scores)
+        if "score" in self.preset.stages:
+            names = names[:most]
+        return {name: self.scores[name] for name in names}
+
+    def sample(self, count: int) -> Trials:
+        """A seeded sample of the scoring trials, for what is too costly to run on them all."""
+        fit = self.sets["fit"]
+        chosen = random.Random(self.asking.seed).sample(range(len(fit)), min(count, len(fit)))
+        return Trials(fit[index] for index in sorted(chosen))
+
+    def calibrated(self, site: str, mode: str) -> Calibrated:
+        """The means are taken once, for all stages."""
+        if (site, mode) not in self._means:
+            prompts = self.sets.get("calibration") or self.sets.get("fit")
+            if self.preset.calibration_sample:
+                prompts = self.sample(self.preset.calibration_sample)
+            net = connect(self.model)
+            bos = self.preset.calibration_bos
+            runner = Runner(**self.pace)
+            self._means[site, mode] = calibrate(net, site, mode, prompts, runner, bos=bos)
+        return self._means[site, mode]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a stage has to show."""
+
+    files: Mapping[str, Any]  # from a file's name to a DataFrame, or to a result that can `save`
+    printed: Sequence[Any]
+    sections: Sequence[Section]
+
+
+@dataclass(frozen=True)
+class NoConfig:
+    """For a stage with no options."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`run` gets the materials and the stage's config. It returns `Findings`, or simply a result
+    with `to_frame` and `plot`, which is then printed, saved as CSV and given a section.
+
+    Attributes:
+        config: A dataclass, filled in from the options of its fields' names. It may check them in
+            `__post_init__`; have `check_against(net)`; and have `recorded()`, to say how its
+            fields stand in `run.json`.
+        outputs: The files that it writes, if not `<name>.csv`. The last shows that it has run.
+        journal_file: From a computation's name, and how often the stage has used that name
+            before, to the file that keeps its progress.
+    """
+
+    name: str
+    title: str
+    run: Callable[[Materials, Any], Any]
+    config: type = NoConfig
+    outputs: tuple[str, ...] = ()
+    journal_file: Callable[[str, int], str] | None = None
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.outputs or (f"{self.name}.csv",)
+
+    def file_for(self, computation: str, use: int) -> str:
+        if self.journal_file:
+            return self.journal_file(computation, use)
+        return f"{self.name}-{computation}-{use}"
+
+    def findings(self, materials: Materials, config: Any) -> Findings:
+        result = self.run(materials, config)
+        if isinstance(result, Findings):
+            return result
+        section = Section(self.title, [result, result.plot()])
+        return Findings({self.files[0]: result.to_frame()}, [result], [section])
+
+
+def own_name(computation: str, use: int) -> str:
+    """As `journal_file`, for a stage whose computations have names that no other stage uses."""
+    return computation

@@ -1,0 +1,83 @@
+"""The ablation sweep on held-out trials."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from locos_tl.model.network import Network
+from locos_tl.retrieval.causal.ablation_curve import ablation_curve
+from locos_tl.retrieval.causal.calibration import check_options
+from locos_tl.retrieval.causal.curve import METRICS, rows_of
+from locos_tl.retrieval.causal.rankings import checked_counts, counts_for
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.runs.report import Section
+
+_TITLE = "Do they matter"
+_METHOD = (
+    "Each ranking's top k heads are ablated, and the model answers again. The controls ablate as "
+    "many other heads: drawn at random, drawn from the same layers, or from the bottom of the "
+    "ranking. With no needle in the prompt, the model can only guess. Accuracy is the share of "
+    "replies that hold the answer. ROUGE-L, the paper's measure, is the overlap of their words, "
+    "which also falls if a right reply is wordy."
+)
+
+
+@dataclass(frozen=True)
+class AblationConfig:
+    k: list[int] | None = None
+    site: str = "query"
+    mode: str = "mean"
+
+    def __post_init__(self) -> None:
+        check_options(self.site, self.mode)
+
+    def recorded(self) -> dict[str, Any]:
+        return asdict(self) | {"k": None if self.k is None else checked_counts(self.k)}
+
+    def check_against(self, net: Network) -> None:
+        counts_for(net, self.k)
+
+
+def sweep_options(materials: Materials, config: AblationConfig) -> dict[str, Any]:
+    """The options that `ablation_curve` and `specificity` have in common."""
+    preset = materials.preset
+    limits = materials.asking.limits(preset.ablation_tokens)
+    k = config.k
+    if k is None and preset.k:
+        k = [count for count in preset.k if count <= materials.lead.values.numel()]
+    return {
+        "k": k,
+        "site": config.site,
+        "mode": config.mode,
+        "calibrate_on": materials.calibrated(config.site, config.mode),
+        "random_draws": preset.random_draws,
+        "max_new_tokens": limits.max_new_tokens,
+        "thinking_budget": limits.thinking_budget,
+        "end_at": preset.end_at,
+        "seed": materials.asking.seed,
+        **materials.pace,
+    }
+
+
+def _ablate(materials: Materials, config: AblationConfig) -> Findings:
+    curve = ablation_curve(
+        materials.model,
+        materials.sets["held_out"],
+        materials.rankings(),
+        **sweep_options(materials, config),
+    )
+    other_metrics = [curve.plot(metric) for metric in METRICS if metric != curve.meta["metric"]]
+    unablated = rows_of(curve.trials, "none")[["id", "answer", "generation", "verdict", "score"]]
+    items = [
+        _METHOD,
+        curve,
+        curve.plot(),
+        Section("Other metrics", other_metrics),
+        Section("The test trials, with no ablation", [unablated]),
+    ]
+    files = {"ablation.csv": curve.to_frame(), "generations.csv": curve.trials}
+    return Findings(files, [curve], [Section(_TITLE, items)])
+
+
+STAGE = Stage(
+    "ablate", _TITLE, _ablate, AblationConfig, ("ablation.csv", "generations.csv"), own_name
+)

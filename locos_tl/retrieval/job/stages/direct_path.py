@@ -1,0 +1,60 @@
+"""Direct against total effects, and one head's paths."""
+
+from dataclasses import dataclass
+
+from locos_tl.errors import counted, whole_number
+from locos_tl.heads import as_head
+from locos_tl.model.network import Network
+from locos_tl.retrieval.causal.direct_path import direct_path_check
+from locos_tl.retrieval.causal.paths import patch_paths
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage
+from locos_tl.runs.report import Section
+from locos_tl.scores.head_scores import ranking_of
+
+_TITLE = "Are late layers real"
+_EFFECTS = ("direct", "linearized", "total")
+
+
+@dataclass(frozen=True)
+class DirectPathConfig:
+    check_trials: int = 16
+    sender: str | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("--check-trials", self.check_trials, 1)
+
+    def check_against(self, net: Network) -> None:
+        if self.sender:
+            as_head(self.sender, net.shape)
+
+
+def _direct_path(materials: Materials, config: DirectPathConfig) -> Findings:
+    model = materials.model
+    trials = materials.sample(config.check_trials)
+    seed = materials.asking.seed
+    locos = materials.scores.get("locos")
+    check = direct_path_check(model, trials, locos=locos, seed=seed, **materials.pace)
+    sender = config.sender or [*check.missed(), *ranking_of(check.scores["total"])][0]
+    paths = patch_paths(model, trials, sender, seed=seed, **materials.pace)
+    method = (
+        "One head's write from the needle is removed at the answer. The direct effect freezes "
+        "every later head and MLP; the total effect lets them respond; the linearized effect "
+        "estimates the total from one gradient. These are measured on a sample of "
+        f"{counted(len(trials), 'scoring trial')}, each with its expected answer teacher-forced, "
+        "whether or not the model would give it."
+    )
+    if locos is not None:
+        method += " Whether LOCOS misses a head is judged by the run's own scores, above."
+    agreement = Section("Rank agreement on this sample", [check.agreement()])
+    items = [method, check, check.plot(), check.plot_heads(), agreement, paths.plot()]
+    files = {f"{effect}.json": check.scores[effect] for effect in _EFFECTS}
+    tables = {"direct_path.csv": check.to_frame(), "paths.csv": paths.to_frame()}
+    return Findings(files | tables, [check, paths], [Section(_TITLE, items)])
+
+
+def _journal_file(computation: str, use: int) -> str:
+    return "direct_path" if computation == "scoring" else computation
+
+
+_OUTPUTS = (*(f"{effect}.json" for effect in _EFFECTS), "direct_path.csv", "paths.csv")
+STAGE = Stage("direct-path", _TITLE, _direct_path, DirectPathConfig, _OUTPUTS, _journal_file)

@@ -1,0 +1,123 @@
+"""Scoring, and the report's sections on any scores."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from locos_tl.model.memory import out_of_memory
+from locos_tl.model.network import Network
+from locos_tl.retrieval.job.presets import Preset
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.retrieval.score.attribution import attribute
+from locos_tl.retrieval.score.detectors import Detector
+from locos_tl.retrieval.score.lens import TunedLens, require_lens_fit
+from locos_tl.retrieval.score.methods import resolve
+from locos_tl.retrieval.score.scores import Scores
+from locos_tl.retrieval.score.scoring import score_heads
+from locos_tl.runs.report import Section
+from locos_tl.scores.comparison import compare
+from locos_tl.scores.head_scores import ranking_of
+
+_HEADS_IN_THE_EXAMPLE = 10
+
+
+@dataclass(frozen=True)
+class ScoreConfig:
+    methods: list[str] | None = None
+    teacher_force: bool = False
+    lens: Path | None = None
+
+    @cached_property
+    def loaded_lens(self) -> TunedLens | None:
+        return TunedLens.load(self.lens) if self.lens else None
+
+    def detectors(self, preset: Preset) -> dict[str, Detector]:
+        usual = [x for x in preset.methods if not (self.teacher_force and x == "contrastive")]
+        chosen = resolve(usual if self.methods is None else self.methods, self.teacher_force)
+        chosen |= {name: variant for name, variant in preset.variants.items() if name in chosen}
+        if self.loaded_lens:
+            chosen[self.loaded_lens.__name__] = partial(preset.lens_score, self.loaded_lens)
+        return chosen
+
+    def recorded(self) -> dict[str, Any]:
+        lens = self.loaded_lens
+        content = sha256(lens.weights.numpy().tobytes()).hexdigest()[:12] if lens else None
+        return asdict(self) | {"lens": content}
+
+    def check_against(self, net: Network) -> None:
+        if self.loaded_lens:
+            require_lens_fit(net, self.loaded_lens)
+
+
+def _score(materials: Materials, config: ScoreConfig) -> Findings:
+    limits = materials.asking.limits()
+    materials.scores = score_heads(
+        materials.model,
+        materials.sets["fit"],
+        methods=config.detectors(materials.preset),
+        teacher_force=config.teacher_force,
+        max_new_tokens=limits.max_new_tokens,
+        thinking_budget=limits.thinking_budget,
+        end_at=materials.preset.end_at,
+        seed=materials.asking.seed,
+        **materials.pace,
+    )
+    files = {f"{name}.json": scores for name, scores in materials.scores.items()}
+    example = Section("One prompt", [_example(materials, config)], appendix=True)
+    return Findings(files, [materials.lead], [example, *describe_scores(materials)])
+
+
+def _example(materials: Materials, config: ScoreConfig) -> str:
+    """The shortest prompt that was scored."""
+    steps = materials.lead.trials["steps"]
+    scored = [trial for trial, count in zip(materials.sets["fit"], steps, strict=True) if count]
+    limits = materials.asking.limits()
+    try:
+        view = attribute(
+            materials.model,
+            min(scored, key=lambda trial: len(trial.prompt)),
+            teacher_force=config.teacher_force,
+            max_new_tokens=limits.max_new_tokens,
+            thinking_budget=limits.thinking_budget,
+        )
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        return "Out of memory on the shortest prompt."
+    return Markup(view.to_html(heads=ranking_of(materials.lead)[:_HEADS_IN_THE_EXAMPLE]))
+
+
+def describe_scores(materials: Materials) -> list[Section]:
+    lead = materials.lead
+    items = [lead, lead.plot(), lead.plot_layers()]
+    if lead.meta.get("kv_heads", lead.values.shape[1]) < lead.values.shape[1]:
+        items.append(Section("By KV group", [lead.by_kv_group(), lead.by_kv_group().plot()]))
+    if lead.sample:
+        items.append(Section("Scoring trials", [lead.trials]))
+    sections = [Section("Which heads", items)]
+    if len(materials.scores) > 1:
+        sections.append(_other_methods(materials))
+    return sections
+
+
+def _other_methods(materials: Materials) -> Section:
+    scores = materials.scores
+    n_heads = materials.model.cfg.n_heads
+    by_head = Scores({name: one.by_head(n_heads) for name, one in scores.items()})
+    agreement = compare(scores)
+    maps = [one.plot() for one in scores.values() if one is not materials.lead]
+    items = [
+        by_head,
+        by_head.plot(),
+        agreement.plot(),
+        Section("Every pair", [agreement]),
+        Section("The map of each method", maps),
+    ]
+    return Section("Other methods", items, appendix=True)
+
+
+STAGE = Stage("score", "Which heads", _score, ScoreConfig, ("trials",), own_name)

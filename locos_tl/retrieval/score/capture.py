@@ -1,0 +1,83 @@
+"""What a detector sees of one trial."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from locos_tl.maths.contribution import phi, weighted_values
+from locos_tl.model.capture import Rows
+from locos_tl.model.replay import Replay
+
+PROMPT_ROWS = 8  # HeadKV's observation window
+
+PerKey = Float[Tensor, "layer head step key"]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Capture:
+    """One trial's answer steps. A step is the position that predicts one token of the answer.
+
+    Attributes:
+        tokens: The ids at the key positions: the prompt, then the reply so far.
+        targets: The answer's token at each step.
+        needle: Which keys are the needle's.
+        visible: Which keys exist at each step.
+        prompt_pattern: Attention from the last 8 prompt tokens.
+        other_pattern: Attention at the reply's other steps, and `other_targets` their tokens. They
+            are recorded only for a detector that has the attribute `whole_reply = True`.
+        rows: The recorded pass, and `replay` a way to run its last tokens again under edits.
+    """
+
+    tokens: Int[Tensor, " key"]
+    targets: Int[Tensor, " step"]
+    needle: Bool[Tensor, " key"]
+    visible: Bool[Tensor, "step key"]
+    prompt_pattern: Float[Tensor, "layer head row key"]
+    other_pattern: Float[Tensor, "layer head other key"]
+    other_targets: Int[Tensor, " other"]
+    rows: Rows
+    _make_replay: Callable[[], Replay]
+
+    @property
+    def pattern(self) -> PerKey:
+        """Attention at the steps."""
+        return self.rows.pattern
+
+    @property
+    def unembedding(self) -> Float[Tensor, "step d_model"]:
+        """u: each target's raw row of W_U."""
+        return self.rows.net.unembedding(self.targets)
+
+    @cached_property
+    def phi(self) -> PerKey:
+        """What each head writes from each key along the target's raw unembedding."""
+        return self.phi_toward([self.unembedding] * self.rows.net.n_layers)
+
+    @cached_property
+    def phi_logit(self) -> PerKey:
+        """The same in logit units: through the norms on the way, their scales frozen."""
+        return self.phi_toward(self.rows.through_norms(self.unembedding))
+
+    def phi_toward(self, directions: Sequence[Float[Tensor, "step d_model"]]) -> PerKey:
+        """φ along directions of your own in the residual stream, one tensor for each layer."""
+        layers = []
+        for layer, u in enumerate(directions):
+            pattern, v = self.rows.layer(layer)
+            layers.append(phi(pattern, v, self.rows.net.W_O(layer), u.to(v.device)))
+        return self.rows.stacked(layers)
+
+    @cached_property
+    def phi_total(self) -> PerKey:
+        """Through every later path, to first order, toward the logit less the mean logit."""
+        layers = []
+        for layer, gradient in enumerate(self.replay.gradients()[:, self.replay.columns]):
+            pattern, v = self.rows.layer(layer)
+            layers.append(weighted_values(pattern, v, gradient.transpose(0, 1).to(v.device)))
+        return self.rows.stacked(layers)
+
+    @cached_property
+    def replay(self) -> Replay:
+        return self._make_replay()

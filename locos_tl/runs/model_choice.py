@@ -1,0 +1,43 @@
+"""The model that a command is asked for."""
+
+from dataclasses import dataclass
+
+from locos_tl.errors import InputError
+from locos_tl.model.loading import load
+from locos_tl.model.protocol import Model
+from locos_tl.runs.ranks import ranks
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    model: str | None = None
+    revision: str | None = None
+    dtype: str = "float32"
+    device: str | None = None
+    device_map: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.model or DEFAULT_MODEL
+
+    def recorded(self) -> dict[str, str | None]:
+        """Where the model runs changes no result, so a run may resume elsewhere."""
+        return {"model": self.name, "revision": self.revision, "dtype": self.dtype}
+
+    def load(self) -> Model:
+        device = self.device
+        if group := ranks():
+            if self.device_map or device not in (None, group.device.type):
+                raise InputError(
+                    "The launcher gives each process its device: drop --device and --device-map."
+                )
+            device = group.device.type
+        return load(
+            self.name,
+            device=device,
+            dtype=self.dtype,
+            revision=self.revision,
+            device_map=self.device_map,
+        )

@@ -1,0 +1,33 @@
+"""Whether a result that was made with one model may be used on the model at hand."""
+
+from locos_tl.errors import InputError, warn
+from locos_tl.model.identity import ModelInfo, changed_parts, describe, is_related
+from locos_tl.model.network import Network
+from locos_tl.scores.head_scores import HeadScores, unit_of
+from locos_tl.scores.sample import KV_GROUP
+
+
+def require_fit(net: Network, name: str, scores: HeadScores) -> list[str]:
+    """Refuse a stranger's scores. Returns a note if they are those of a changed model."""
+    layers, columns = scores.values.shape
+    width = net.n_kv_heads if unit_of(scores) == KV_GROUP else net.n_heads
+    if (layers, columns) != (net.n_layers, width) or not is_related(scores.meta, describe(net)):
+        raise InputError(
+            f"The {name!r} scores are from another model ({scores.meta.get('model', 'unnamed')}, "
+            f"{layers} × {columns} {unit_of(scores)}s) than {net.name} ({net.n_layers} × {width}): "
+            "score this one, or pass scores.top(k) to transfer heads on purpose."
+        )
+    return warn_of_changes(net, scores.meta, f"the {name!r} scores were")
+
+
+def warn_of_changes(net: Network, then: ModelInfo, what: str) -> list[str]:
+    """A base model's heads on its fine-tune are a fair experiment, but not by accident."""
+    changed = changed_parts(then, describe(net))
+    if not changed:
+        return []
+    note = (
+        f"{net.name} differs in its {' and '.join(changed)} from the model that {what} made with "
+        f"({then.get('model', 'unnamed')})."
+    )
+    warn(note)
+    return [note]

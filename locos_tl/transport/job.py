@@ -1,0 +1,58 @@
+"""The `transport` command: from a file of labelled responses to a folder of results."""
+
+from locos_tl.io.files import digest
+from locos_tl.model.check import connect
+from locos_tl.model.identity import describe
+from locos_tl.model.protocol import Model
+from locos_tl.model.text import Codec
+from locos_tl.runs.folder import RunFolder
+from locos_tl.runs.model_choice import ModelChoice
+from locos_tl.runs.output import Output
+from locos_tl.runs.report import Report, Section
+from locos_tl.runs.runner import resumable
+from locos_tl.scores.head_scores import ranking_of
+from locos_tl.transport.diagnosis import diagnose, encode
+from locos_tl.transport.evaluation import evaluate
+from locos_tl.transport.examples import Example
+
+_LEAD = (
+    "Each response is teacher-forced, and every head's attention is measured as a transport "
+    "between queries and keys. Hallucinated responses are often longer, and these measures move "
+    "with length, so read the length-controlled AUROC beside that of length alone."
+)
+
+
+def run_job(
+    examples: list[Example], choice: ModelChoice, seed: int, output: Output, progress: bool
+) -> None:
+    content = digest(repr([example[1:] for example in examples]))  # but for where each row is
+    settings = {"command": "transport", **choice.recorded(), "examples": content, "seed": seed}
+    folder = RunFolder(output.folder, settings, ["transport.csv", "examples.csv"])
+    model = choice.load()
+    codec = Codec(connect(model))
+    lengths = [len(encode(codec, x.prompt, x.response, x.where).tokens) for x in examples]
+    about = describe(codec.net)
+    with folder.claimed(about) as journal:
+        with resumable(journal):
+            result = evaluate(model, examples, seed=seed, progress=progress)
+        output.keep("transport.csv", result.to_frame())
+        output.keep("examples.csv", result.examples)
+        output.show(result)
+        shortest = examples[lengths.index(min(lengths))]
+        sections = [Section("Detection", [result, result.plot()]), _one_text(model, shortest)]
+        title = f"Attention as transport in {choice.name}"
+        output.publish(Report(title, _LEAD, sections, {**settings, **about}))
+
+
+def _one_text(model: Model, example: Example) -> Section:
+    found = diagnose(model, example.prompt, example.response)
+    ranked = ranking_of(found.scores("prefix_conductance"))
+    items = [
+        f"The shortest text: {example.prompt} {example.response}",
+        found,
+        found.plot(),
+        found.plot("sink_mass"),
+        "The heads with the least, the median and the greatest prefix conductance:",
+        found.plot_landscape([ranked[-1], ranked[len(ranked) // 2], ranked[0]]),
+    ]
+    return Section("One text", items)
