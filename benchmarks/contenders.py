@@ -92,7 +92,8 @@ def authors(checkout: str) -> Timed:
     from locos.detectors.logit_contrib import detect_single_trial_logit_contrib as detect
 
     model, tokenizer = plain("eager")
-    config, W_U = model.config, model.lm_head.weight.detach()
+    config = model.config
+    W_U = model.lm_head.weight.detach()
     sizes = (
         config.num_hidden_layers,
         config.num_attention_heads,
@@ -108,7 +109,8 @@ def authors(checkout: str) -> Timed:
         for trial in trials:
             text = tokenizer(trial.prompt, return_offsets_mapping=True)
             needle = Encoded(text["input_ids"], text["offset_mapping"]).overlapping(*trial.spans)
-            ids, stops = torch.tensor([text["input_ids"]]), {tokenizer.eos_token_id}
+            ids = torch.tensor([text["input_ids"]])
+            stops = {tokenizer.eos_token_id}
             detect(
                 model,
                 tokenizer,
@@ -126,7 +128,8 @@ def authors(checkout: str) -> Timed:
     return run
 
 
-_K, _REPLY = [2, 4, 6, 8, 10], 8
+_K = [2, 4, 6, 8, 10]
+_REPLY = 8
 _LATE = [(layer, head) for head in range(4) for layer in (23, 25, 27)]
 
 
@@ -200,13 +203,12 @@ def transport() -> Timed:
 def _training(preset: str, generate: bool) -> Timed:
     """The traces for a round of steps, or some of that round's steps."""
     recipe = PRESETS[preset]
-    board, count = board_of(recipe.size), {"small": 96, "paper": 16}[preset]
+    board = board_of(recipe.size)
+    count = {"small": 96, "paper": 16}[preset]
     if generate:
         return lambda _: training.round_of_traces(recipe, board, training.ROUND * count, stream(0))
-    model, [traces, _] = (
-        recipe.untrained(),
-        training.round_of_traces(recipe, board, count, stream(0)),
-    )
+    model = recipe.untrained()
+    [traces, _] = training.round_of_traces(recipe, board, count, stream(0))
     optimisers = training.make_optimisers(recipe, model)
     return lambda _: training.take_step(recipe, board, model, optimisers, traces, 0)
 
@@ -230,7 +232,8 @@ def _reading(count: int) -> Timed:
     return lambda _: lt.read_trials(path)
 
 
-read_10_000, read_100_000 = partial(_reading, 10_000), partial(_reading, 100_000)
+read_10_000 = partial(_reading, 10_000)
+read_100_000 = partial(_reading, 100_000)
 
 # These do one part in so many of their work, all parts being alike, and their time is multiplied.
 SCALED = {"forward_per_head": 15, "small_steps": training.ROUND, "paper_steps": training.ROUND}

@@ -53,7 +53,8 @@ def _watching_memory() -> Iterator[Callable[[], float]]:
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):  # or what loading freed would hide the peak
         ctypes.CDLL("libc.so.6").malloc_trim(0)
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     start = peak = process.memory_info().rss
 
     def watch() -> None:
@@ -74,7 +75,8 @@ def _measure(
     transformers.logging.disable_progress_bar()
     run = getattr(contenders, name)(*arguments)
     run(warm_up)
-    times, peaks = [], []
+    times = []
+    peaks = []
     for _ in range(repeats):
         with _watching_memory() as megabytes:
             start = time.perf_counter()
@@ -108,10 +110,8 @@ def main() -> None:
             if name == "authors" and not options.authors:
                 continue
             arguments = [options.authors] if name == "authors" else []
-            trials, repeats = (
-                lt.make_trials(model, **shape),
-                1 if case in _ONCE else options.repeats,
-            )
+            trials = lt.make_trials(model, **shape)
+            repeats = 1 if case in _ONCE else options.repeats
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 seconds, peak = pool.submit(
                     _measure, name, arguments, warm_up, trials, repeats

@@ -36,7 +36,8 @@ def ending(script, answer="Italian", needle=ROME):
 
 def assert_close(got, want, tolerance=1e-4):
     """To a share of the largest value, as scores are compared."""
-    got, want = torch.as_tensor(got).double().cpu(), torch.as_tensor(want).double()
+    got = torch.as_tensor(got).double().cpu()
+    want = torch.as_tensor(want).double()
     torch.testing.assert_close(got, want, rtol=0, atol=tolerance * float(want.abs().max()) + 1e-12)
 
 

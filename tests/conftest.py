@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("TQDM_DISABLE", "1")
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
-BACKENDS = ["bridge"] + ["hooked"] * version("transformer-lens").startswith("3.")
+BACKENDS = ["bridge", "hooked"] if version("transformer-lens").startswith("3.") else ["bridge"]
 
 
 @pytest.fixture(autouse=True)
@@ -36,11 +36,12 @@ def no_installs(monkeypatch):
 def checkpoint(tmp_path_factory):
     @functools.cache
     def make(family, **options):
-        folder = tmp_path_factory.mktemp(family)
-        special = {"scripted": tiny.save_scripted, "hand_set": tiny.save_hand_set}
-        return (
-            special[family](folder) if family in special else tiny.save(folder, family, **options)
-        )
+        folder = tmp_path_factory.mktemp(family.replace("/", "_"))
+        if family == "scripted":
+            return tiny.save_scripted(folder)
+        if family == "hand_set":
+            return tiny.save_hand_set(folder)
+        return tiny.save(folder, family, **options)
 
     return make
 
@@ -98,10 +99,8 @@ def page():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        page, trouble = (
-            playwright.chromium.launch(executable_path=browser).new_page(offline=True),
-            [],
-        )
+        page = playwright.chromium.launch(executable_path=browser).new_page(offline=True)
+        trouble = []
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
         yield page

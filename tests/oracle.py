@@ -6,16 +6,16 @@ import torch
 import transformers
 from torch.nn.functional import linear
 
+STOP_TOKENS = (2, 3)
+
 
 class Plain:
     def __init__(self, folder):
         load = transformers.AutoModelForCausalLM.from_pretrained
         self.model = load(folder, attn_implementation="eager").eval().requires_grad_(False)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.family, self.n_heads = (
-            self.model.config.model_type,
-            self.model.config.num_attention_heads,
-        )
+        self.family = self.model.config.model_type
+        self.n_heads = self.model.config.num_attention_heads
         base = self.model.base_model
         self.layers = base.h if hasattr(base, "h") else base.layers
         self.final_norm = _child(base, "norm", "ln_f", "final_layer_norm")
@@ -29,7 +29,8 @@ class Plain:
 
     def projection(self, layer, which):
         """The module that computes q or v, and a view of that part of its output by head."""
-        attention, index = self.attention(layer), "qkv".index(which)
+        attention = self.attention(layer)
+        index = "qkv".index(which)
         d_head = self.W_O(layer).shape[1]
         if hasattr(attention, "v_proj"):
             return getattr(attention, f"{which}_proj"), lambda x: x[0].unflatten(-1, (-1, d_head))
@@ -114,7 +115,8 @@ class Plain:
                     values[:, head // (self.n_heads // values.shape[1])] @ self.W_O(layer)[head]
                 )
                 for s, step in enumerate(steps):
-                    n_visible, token = len(prompt) + step, reply[step]
+                    n_visible = len(prompt) + step
+                    token = reply[step]
                     alpha = patterns[0, head, n_visible - 1, :n_visible]
                     weighted = alpha[:, None] * writes[:n_visible]
                     phi = weighted @ self.model.get_output_embeddings().weight[token]
@@ -181,16 +183,18 @@ class Plain:
 
     def greedy(self, prompt, limit):
         """With a full pass for every token."""
-        ids, reply = self.tokenizer.encode(prompt), []
-        while len(reply) < limit and (token := int(self.logits(ids + reply)[-1].argmax())) not in (
-            2,
-            3,
-        ):
+        ids = self.tokenizer.encode(prompt)
+        reply = []
+        while len(reply) < limit:
+            token = int(self.logits(ids + reply)[-1].argmax())
+            if token in STOP_TOKENS:
+                break
             reply.append(token)
         return self.tokenizer.decode(reply).strip().partition("\n")[0].strip()
 
     def logprob(self, trial):
-        ids, (reply, _) = self.tokenizer.encode(trial.prompt), self.forced(trial)
+        ids = self.tokenizer.encode(trial.prompt)
+        (reply, _) = self.forced(trial)
         logprobs = self.logits(ids + reply).log_softmax(-1)
         return sum(float(logprobs[len(ids) - 1 + t, token]) for t, token in enumerate(reply))
 

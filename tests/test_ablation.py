@@ -21,7 +21,8 @@ def parsed(text):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 @pytest.mark.parametrize("site", ["query", "output"])
 def test_every_cell_of_a_sweep_matches_a_plain_loop(models, checkpoint, family, site):
-    model, plain = models(family), Plain(checkpoint(family))
+    model = models(family)
+    plain = Plain(checkpoint(family))
     scores = lt.score_heads(model, FIT, methods="locos", teacher_force=True)
     options = {"k": [0, 1, 3], "site": site, "calibrate_on": FIT[:2], "max_new_tokens": 4}
     curve = lt.ablation_curve(model, HELD_OUT, {**scores, **LATE}, **options)
@@ -37,7 +38,8 @@ def test_every_cell_of_a_sweep_matches_a_plain_loop(models, checkpoint, family, 
     for row in curve.trials.query(
         "method != 'no_needle' and (k > 0 or method == 'none')"
     ).itertuples():
-        trial, heads = HELD_OUT[int(row.id)], parsed(row.heads)
+        trial = HELD_OUT[int(row.id)]
+        heads = parsed(row.heads)
         assert len(set(heads)) == row.k
         with plain.ablated(heads, site, "mean", [t.prompt for t in FIT[:2]]):
             assert row.generation == plain.greedy(trial.prompt, 4)
@@ -67,6 +69,18 @@ def test_the_curve_in_closed_form(scripted):
     assert curve.plot("logprob").layout.title.text == "Zero ablation of the output"
 
 
+def test_the_change_is_paired_with_the_unablated_model(models):
+    model = models("hand_set")  # which needs L0H1 or L2H2 to answer
+    trials = [lt.Trial(f"{i} # is\n", "#", answer) for i, answer in enumerate("AAAB" * 10)]
+    options = {"mode": "zero", "site": "output", "controls": [], "max_new_tokens": 1}
+    frame = lt.ablation_curve(
+        model, trials, {"x": ["L2H2", "L0H1"]}, k=[0, 2], **options
+    ).to_frame()
+    assert frame["score"].tolist() == [0.75, 0]
+    assert frame["change"].tolist() == [0, -0.75]
+    assert frame["change_low"][1] == pytest.approx(-frame["high"][0], abs=0.01)
+
+
 def test_controls():
     ranking = [lt.Head(*pair) for pair in [(5, 0), (5, 1), (2, 3), (5, 2)]]
     matched = [control_heads("layer_matched", ranking, 3, (8, 4), str(i)) for i in range(50)]
@@ -85,10 +99,8 @@ def test_controls():
 
 
 def test_the_hooks_as_a_list_and_under_generate(llama, checkpoint):
-    plain, ablation = (
-        Plain(checkpoint("llama")),
-        lt.ablate(llama, ["L0H1", "1.2"], calibrate_on=FIT),
-    )
+    plain = Plain(checkpoint("llama"))
+    ablation = lt.ablate(llama, ["L0H1", "1.2"], calibrate_on=FIT)
     ids = plain.tokenizer.encode(HELD_OUT[0].prompt)
     with plain.ablated([(0, 1), (1, 2)], "query", "mean", [trial.prompt for trial in FIT]):
         assert_close(
@@ -114,7 +126,8 @@ def test_an_ablation_outlasts_the_users_own_hook_calls(llama):
 
 @pytest.mark.parametrize("fail_at", [1, 2, 4, 7])
 def test_an_interrupt_leaves_the_model_with_its_own_hooks_and_none_of_ours(llama, fail_at):
-    calls, clean = [], llama(TOKENS)
+    calls = []
+    clean = llama(TOKENS)
 
     def theirs(x, hook):
         calls.append(hook)

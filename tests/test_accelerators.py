@@ -40,9 +40,7 @@ def test_scores_and_sweeps(checkpoint, place, dtype, tolerance):
         )
 
     for family in tiny.FAMILIES if "device" in place else ["llama", "gemma3_text"]:
-        there, here = (
-            lt.load(checkpoint(family), dtype=dtype, **place),
-            lt.load(checkpoint(family), device="cpu"),
-        )
+        there = lt.load(checkpoint(family), dtype=dtype, **place)
+        here = lt.load(checkpoint(family), device="cpu")
         for got, want in zip(results(there), results(here), strict=True):
             assert_close(got, want, tolerance)

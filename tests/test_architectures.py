@@ -7,7 +7,6 @@ from cases import FIT, HELD_OUT, MILL, ROME, assert_close
 from oracle import Plain
 
 import locos_tl as lt
-from locos_tl.model.check import connect
 
 families = pytest.mark.parametrize("family", tiny.FAMILIES)
 
@@ -22,9 +21,11 @@ def test_scores_match_plain_transformers(models, checkpoint, family):
 
 @families
 def test_writes_in_logit_units_rebuild_the_logit(models, checkpoint, family):
-    plain, trial = Plain(checkpoint(family)), FIT[1]
+    plain = Plain(checkpoint(family))
+    trial = FIT[1]
     view = lt.attribute(models(family), trial, teacher_force=True)
-    (prompt, _), (reply, steps) = plain.encode(trial), plain.forced(trial)
+    (prompt, _) = plain.encode(trial)
+    (reply, steps) = plain.forced(trial)
     for column, step in enumerate(steps):
         logit, rest = plain.logit_without_heads(prompt + reply, len(prompt) + step - 1, reply[step])
         assert float(view.phi_logit[:, :, column].sum() + rest) == pytest.approx(
@@ -36,7 +37,9 @@ def test_writes_in_logit_units_rebuild_the_logit(models, checkpoint, family):
 @pytest.mark.parametrize("site", ["query", "output"])
 @pytest.mark.parametrize("mode", ["mean", "zero"])
 def test_ablation_matches_plain_hooks(models, checkpoint, family, site, mode):
-    model, plain, heads = models(family), Plain(checkpoint(family)), [(0, 1), (2, 0), (2, 3)]
+    model = models(family)
+    plain = Plain(checkpoint(family))
+    heads = [(0, 1), (2, 0), (2, 3)]
     ids = plain.tokenizer.encode(HELD_OUT[0].prompt)
     with plain.ablated(heads, site, mode, [trial.prompt for trial in FIT]):
         want = plain.logits(ids)
@@ -94,19 +97,13 @@ def test_longrope_is_refused_past_the_length_where_it_changes(tmp_path):
         lt.score_heads(model, [lt.Trial(MILL * 12 + ROME, ROME, "x")], teacher_force=True)
 
 
-@families
-def test_the_shortcuts_verify_where_they_should(models, family):
-    net = connect(models(family))
-    assert net.wiring.shortcuts.skip_layers
-    assert (
-        net.wiring.shortcuts.fuse_attention or net.inner is None or family in ("gpt2", "gpt_neox")
-    )
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 def test_phi_from_the_users_own_cache(models, checkpoint, family):
-    model, plain, trial = models(family), Plain(checkpoint(family)), FIT[1]
-    (prompt, needle), (reply, steps) = plain.encode(trial), plain.forced(trial)
+    model = models(family)
+    plain = Plain(checkpoint(family))
+    trial = FIT[1]
+    (prompt, needle) = plain.encode(trial)
+    (reply, steps) = plain.forced(trial)
     _, cache = model.run_with_cache(torch.tensor([prompt + reply[:-1]] * 2))
     phi = lt.phi_from_cache(model, cache, [reply[step] for step in steps])
     keys = torch.arange(phi.shape[-1])

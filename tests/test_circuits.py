@@ -16,7 +16,8 @@ def noise(*shape):
 
 def test_probes_are_scikit_learns():
     x = noise(300, 6) * torch.arange(1, 7) + 5
-    classes, mask = (x[:, :3] + 2 * noise(300, 3)).argmax(-1), noise(300) > -1
+    classes = (x[:, :3] + 2 * noise(300, 3)).argmax(-1)
+    mask = noise(300) > -1
     scale = (x - x.mean(0)).square().mean().sqrt()
     for labels in (classes, classes == 1):
         theirs = LogisticRegression(tol=1e-8, max_iter=999).fit(x[mask] / scale, labels[mask])
@@ -27,10 +28,13 @@ def test_probes_are_scikit_learns():
 
 
 def test_direction_patching(llama):
-    name, directions, source = "blocks.1.hook_resid_post", noise(2, 3, 32), noise(2, 32)
+    name = "blocks.1.hook_resid_post"
+    directions = noise(2, 3, 32)
+    source = noise(2, 32)
     want = circuits.record(llama, TOKENS, name)[name]
     for row, position in enumerate([2, 6]):
-        units, x = [w / w.norm() for w in directions[row]], want[row, position].clone()
+        units = [w / w.norm() for w in directions[row]]
+        x = want[row, position].clone()
         want[row, position] += sum((w @ source[row] - w @ x) * w for w in units)
     hooks = circuits.patch_directions(name, directions, source, torch.tensor([2, 6]))
     got = circuits.record(llama, TOKENS, name, fwd_hooks=hooks)
@@ -43,7 +47,9 @@ def test_direction_patching(llama):
 
 
 def test_neuron_ablation(llama):
-    name, out, means = "blocks.1.mlp.hook_post", "blocks.1.hook_mlp_out", noise(48)
+    name = "blocks.1.mlp.hook_post"
+    out = "blocks.1.hook_mlp_out"
+    means = noise(48)
     activations = circuits.record(llama, TOKENS, name)[name]
     activations[..., [3, 7]] = means[[3, 7]]
     got = circuits.record(

@@ -65,7 +65,8 @@ def test_score_then_ablate_is_run(command):
 )
 def test_a_folder_is_never_mixed_with_other_settings(command, change, message):
     command(RUN)
-    line, before = change(), contents("out")
+    line = change()
+    before = contents("out")
     status, _, err = command(line)
     assert (status, err.count("\n"), contents("out")) == (1, 1, before)
     assert "holds a run with other settings" in err

@@ -26,17 +26,20 @@ ROWS = [
 
 def test_the_exact_case():
     lengths = np.repeat([10, 20], 8)
-    labels, scores = [1] * 2 + [0] * 6 + [1] * 6 + [0] * 2, lengths + np.tile([1, -1], 8)
+    labels = [1] * 2 + [0] * 6 + [1] * 6 + [0] * 2
+    scores = lengths + np.tile([1, -1], 8)
     assert (roc_auc_score(labels, scores), lc_auroc(scores, labels, lengths)) == (0.75, 0.5)
 
 
 @given(st.integers(0, 999), st.sampled_from([4, 300]))
 def test_against_scikit_learn_bin_by_bin(seed, longest):
     rng = np.random.default_rng(seed)
-    lengths, labels = rng.integers(1, longest, 200), rng.integers(0, 2, 200)
+    lengths = rng.integers(1, longest, 200)
+    labels = rng.integers(0, 2, 200)
     scores = rng.normal(size=200) + labels + lengths / 50
     edges = [-np.inf, *np.unique(np.quantile(lengths, np.arange(1, 10) / 10).round(9)), np.inf]
-    aurocs, pairs = [], []
+    aurocs = []
+    pairs = []
     for _, rows in pd.DataFrame({"s": scores, "y": labels, "n": lengths}).groupby(
         pd.cut(lengths, edges), observed=True
     ):
@@ -65,7 +68,9 @@ def test_a_function_of_length_is_chance(dtype):
 
 def test_a_questions_responses_are_resampled_together():
     rng = np.random.default_rng(0)
-    scores, labels, ones = rng.normal(size=40).repeat(2), [0, 1] * 40, np.ones(80)
+    scores = rng.normal(size=40).repeat(2)
+    labels = [0, 1] * 40
+    ones = np.ones(80)
     assert lc_auroc_interval(scores, labels, ones, groups=np.arange(80) // 2) == (0.5, 0.5)
     low, high = lc_auroc_interval(scores, labels, ones)
     assert high - low == pytest.approx(2 * 1.96 * (81 / (12 * 40 * 40)) ** 0.5, rel=0.1)
@@ -105,11 +110,10 @@ def test_baselines():
 
 
 def test_nothing_is_fitted_on_the_questions_it_is_tested_on():
-    generator, labels = torch.Generator().manual_seed(0), torch.arange(200) % 2 == 1
-    questions, lengths = (
-        np.arange(200) // 2,
-        torch.randint(1, 9, (200,), generator=generator) + 3 * labels,
-    )
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.arange(200) % 2 == 1
+    questions = np.arange(200) // 2
+    lengths = torch.randint(1, 9, (200,), generator=generator) + 3 * labels
     for held_out in folds(questions.tolist(), labels, 0):
         assert not set(questions[held_out]) & set(questions[~held_out])
     noise = torch.randn(200, 150, generator=generator)
@@ -151,7 +155,9 @@ def test_a_users_table_is_halueval(llama):
 
 def test_the_command_resumes(command, monkeypatch):
     pd.DataFrame(ROWS).to_csv("rows.csv", index=False)
-    line, features, calls = "transport rows.csv --model model --out ", evaluation.features, []
+    line = "transport rows.csv --model model --out "
+    features = evaluation.features
+    calls = []
 
     def interrupted(*arguments):
         calls.append(1)

@@ -138,7 +138,8 @@ def test_nolima(tmp_path, scripted):
         write_nolima(tmp_path), model=scripted, lengths=[200, 300], depths=[0, 1]
     )
     assert len(trials) == 3 * 2 * 2
-    first, name = trials[0], trials[0].answer
+    first = trials[0]
+    name = trials[0].answer
     assert (name in ("Ada", "Bo"), first.needle) == (True, f"{name} lives beside the Louvre.")
     assert first.prompt.startswith("Read with care.\n\nText: ")
     assert first.prompt.endswith("\nAsk: Who has been to Paris?")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import oracle
 import pytest
 import torch
@@ -26,7 +27,8 @@ def their_file(folder, layers=3):
 
 
 def test_a_head_is_read_through_the_next_blocks_translator(llama, checkpoint, tmp_path):
-    state, plain = their_file(tmp_path), oracle.Plain(checkpoint("llama"))
+    state = their_file(tmp_path)
+    plain = oracle.Plain(checkpoint("llama"))
     W_O = plain.W_O
 
     def translated(layer):
@@ -40,6 +42,22 @@ def test_a_head_is_read_through_the_next_blocks_translator(llama, checkpoint, tm
     plain.W_O = translated
     got = lt.score_heads(llama, FIT, methods=lt.TunedLens.load(tmp_path), teacher_force=True)
     assert_close(got["locos_lens"].values, plain.pooled(FIT)["locos"])
+
+
+def test_every_published_layout_is_the_same_lens(tmp_path):
+    state = their_file(tmp_path)
+    want = lt.TunedLens.load(tmp_path)
+    whole_maps = {
+        i: {"A": torch.eye(32) + state[f"{i}.weight"], "b": state[f"{i}.bias"]} for i in range(3)
+    }
+    for layout in (
+        {f"layer_translators.{name}": tensor for name, tensor in state.items()},
+        {"translators": whole_maps, "losses": [np.float64(0.5)]},
+    ):
+        torch.save(layout, tmp_path / "translators.pt")
+        got = lt.TunedLens.load(tmp_path / "translators.pt")
+        assert_close(got.weights, want.weights)
+        assert_close(got.biases, want.biases)
 
 
 def test_fitting_brings_layers_closer_to_the_output(llama, models, tmp_path):

@@ -21,10 +21,8 @@ def test_phi_is_the_papers_product_with_grouped_heads():
 
 
 def test_contrast_by_hand():
-    needle, visible = (
-        torch.tensor([0, 1, 1, 0, 0]).bool(),
-        torch.arange(5) < torch.tensor([[4], [5]]),
-    )
+    needle = torch.tensor([0, 1, 1, 0, 0]).bool()
+    visible = torch.arange(5) < torch.tensor([[4], [5]])
     x = torch.tensor([[1.0, 2, 3, 4, 99], [1, 2, 3, 4, 7]])
     assert_close(spatial_contrast(x, needle, visible), [5 - 2 / 2 * 5, 5 - 2 / 3 * 12])
     assert spatial_contrast(torch.ones(2, 5), needle, visible).abs().max() < 1e-6
@@ -46,12 +44,14 @@ def test_the_interval_covers_the_weighted_mean_95_times_in_100():
 
 def test_ties_fall_by_the_seed():
     values = torch.tensor([0.0] * 30 + [1.0])
-    first, second = ranking(values, seed=0), ranking(values, seed=1)
+    first = ranking(values, seed=0)
+    second = ranking(values, seed=1)
     assert first[0] == second[0] == 30
     assert first.tolist() == ranking(values, seed=0).tolist() != second.tolist()
 
 
 def test_stability_is_one_for_a_clear_signal_and_chance_for_none():
-    weights, signal = torch.ones(20), torch.arange(100.0).expand(20, 100)
+    weights = torch.ones(20)
+    signal = torch.arange(100.0).expand(20, 100)
     assert split_half_overlap(signal, weights, 10, seed=0) == 1
     assert split_half_overlap(signal * 0, weights, 10, seed=0) == pytest.approx(0.1, abs=0.05)

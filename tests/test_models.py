@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import tiny
@@ -13,6 +13,7 @@ from conftest import BACKENDS
 from huggingface_hub import errors as hub
 from oracle import Plain
 from transformer_lens.model_bridge import TransformerBridge
+from transformers import PreTrainedModel
 
 import locos_tl as lt
 
@@ -104,9 +105,12 @@ def test_a_multimodal_gemma_loads_as_its_text_model(tmp_path):
     assert_close(lt.load(tmp_path, device="cpu")(tokens), whole(tokens).logits.detach())
 
 
-def test_device_map(checkpoint):
-    model = lt.load(checkpoint("llama"), device_map="auto")
+def test_a_device_map_places_the_weights(checkpoint):
+    with patch.object(PreTrainedModel, "to", side_effect=AssertionError("moved after loading")):
+        model = lt.load(checkpoint("llama"), device_map={"": "cpu"})
     assert_close(locos(model).values, Plain(checkpoint("llama")).pooled(FIT)["locos"])
+    with pytest.raises(ValueError, match="meta"):  # the one other device that every machine has
+        lt.load(checkpoint("llama"), device_map={"": "meta"})
 
 
 def test_incomplete_folders(checkpoint, tmp_path):

@@ -93,7 +93,8 @@ def test_each_data_set_has_its_own_metric(row, reply, right):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 def test_a_limited_cache_is_a_mask_in_plain_transformers(models, checkpoint, family):
-    plain, size = oracle.Plain(checkpoint(family)), 1 if family == "gpt2" else 2
+    plain = oracle.Plain(checkpoint(family))
+    size = 1 if family == "gpt2" else 2
     curve = lt.cache_curve(
         models(family), HELD_OUT, SCORES, keep=[0, 1 / 3, 1], sink=2, recent=5, max_new_tokens=4
     )

@@ -24,10 +24,8 @@ def signed(sign, answer, filler=MILL):
     return lt.Trial(f"{filler}{ROAD}7{sign}7 It is:\n", sign, answer)
 
 
-CLEAN, CORRUPTED = (
-    [signed("#", "A"), signed("%", "B", ROAD)],
-    [signed("%", "B"), signed("#", "A", ROAD)],
-)
+CLEAN = [signed("#", "A"), signed("%", "B", ROAD)]
+CORRUPTED = [signed("%", "B"), signed("#", "A", ROAD)]
 
 
 def with_z(plain, ids, layer, edit):
@@ -45,7 +43,8 @@ def z_of(plain, ids, layer):
 @pytest.mark.parametrize("positions", ["answer", "all"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exact_patching_is_a_loop_of_hooks(models, checkpoint, family, positions):
-    plain, want = oracle.Plain(checkpoint(family)), torch.zeros(3, 4)
+    plain = oracle.Plain(checkpoint(family))
+    want = torch.zeros(3, 4)
     clean, corrupted = (plain.encode(trials[0])[0] for trials in (CLEAN, CORRUPTED))
     a, b = plain.tokenizer.convert_tokens_to_ids(["A", "B"])
     at = slice(-1 if positions == "answer" else 0, None)
@@ -80,7 +79,8 @@ def test_residual_patching_is_a_loop_of_hooks(models, checkpoint, family):
     plain = oracle.Plain(checkpoint(family))
     (clean, needle), (corrupted, _) = (plain.encode(trials[0]) for trials in (CLEAN, CORRUPTED))
     a, b = plain.tokenizer.convert_tokens_to_ids(["A", "B"])
-    seen, want = plain.run(clean)[1], []
+    seen = plain.run(clean)[1]
+    want = []
 
     def difference(ids):
         change = (plain.logits(ids) - base)[-1]
@@ -102,13 +102,13 @@ def test_residual_patching_is_a_loop_of_hooks(models, checkpoint, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_total_and_linearized_effects(models, checkpoint, family):
-    plain, trial = oracle.Plain(checkpoint(family)), FIT[1]
-    (prompt, needle), (reply, steps) = plain.encode(trial), plain.forced(trial)
-    ids, rows, targets = (
-        prompt + reply,
-        [len(prompt) - 1 + s for s in steps],
-        [reply[s] for s in steps],
-    )
+    plain = oracle.Plain(checkpoint(family))
+    trial = FIT[1]
+    (prompt, needle) = plain.encode(trial)
+    (reply, steps) = plain.forced(trial)
+    ids = prompt + reply
+    rows = [len(prompt) - 1 + s for s in steps]
+    targets = [reply[s] for s in steps]
     assert len(steps) > 1
     plain.model.double()
     out, seen = plain.run(ids)
@@ -161,7 +161,9 @@ def test_paths_add_up_to_a_small_total(llama):
 
 
 def test_each_check_names_the_right_head_of_a_hand_set_model(models):
-    model, early, late = models("hand_set"), lt.Head(0, 1), lt.Head(2, 2)
+    model = models("hand_set")
+    early = lt.Head(0, 1)
+    late = lt.Head(2, 2)
 
     def named(scores):
         return {
@@ -209,7 +211,8 @@ def test_gradients_leave_the_model_alone_in_any_mode(llama):
 
 @pytest.mark.parametrize("task", ["inference", "association", "literal"])
 def test_corruptions_are_aligned_seeded_and_tell_another_story(scripted, task):
-    codec, trials = Codec(connect(scripted)), lt.make_trials(scripted, task, n=8, lengths=[250])
+    codec = Codec(connect(scripted))
+    trials = lt.make_trials(scripted, task, n=8, lengths=[250])
     both = pairs(codec, trials, "fact", 0)
     for trial, pair in zip(trials, both, strict=True):
         assert set() < set(pair.changed) <= set(pair.prompt.needle)

@@ -109,6 +109,18 @@ def test_a_half_finished_run_still_refuses_other_trials(as_released):
     assert "other settings (trials" in as_released(RUN)[2]
 
 
+def test_a_reply_that_the_first_release_cut_at_a_blank_line_is_asked_again(as_released):
+    shutil.copytree(RELEASE / "half_run", "out")
+    journal = Path("out/state/progress/ablation.0.jsonl")
+    first, *rest = journal.read_text().splitlines(keepends=True)
+    key, result = json.loads(first)
+    emptied = json.dumps([key, result | {"generation": ""}]) + "\n"
+    journal.write_text("".join([emptied, *rest]))
+    assert as_released(RUN)[0] == 0
+    again = dict(map(json.loads, journal.with_suffix(".v2.jsonl").read_text().splitlines()))
+    assert again[key]["generation"] == result["generation"] != ""
+
+
 def test_scores_trials_and_a_lens_open_whole(checkpoint):
     model = lt.load(checkpoint("llama"), device="cpu")
     fit = lt.read_trials(RELEASE / "half_run/trials/fit.jsonl")

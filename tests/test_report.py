@@ -1,11 +1,11 @@
-"""The reports and the attribution view in a real browser, with no network."""
+"""The reports in a real browser, with no network."""
 
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from cases import ROAD, ROME, ending
+from cases import ending
 
 import locos_tl as lt
 
@@ -47,36 +47,3 @@ def test_the_other_studies_reports(page, command):
     assert command("sudoku study --n 10")[0] == command("transport rows.csv --model model")[0] == 0
     assert (open_report(page, "locos-sudoku"), open_report(page, "locos-transport")) == (10, 4)
     assert page.locator("p", has_text=SCRIPT).count() == 1
-
-
-def test_the_view_shows_the_librarys_numbers_at_8000_tokens(page, checkpoint, tmp_path):
-    model = lt.load(checkpoint("llama", max_position_embeddings=9000), device="cpu")
-    filler = ROAD * (4000 // len(model.tokenizer.encode(ROAD * 100)) * 100 + 100)
-    view = lt.attribute(
-        model, lt.Trial(f"{filler}{ROME} {filler}It is", ROME, "marmalade"), teacher_force=True
-    )
-    assert len(view.tokens) > 8000
-    html = view.to_html(heads=["L1H2", "L2H0"])
-    (tmp_path / "v.html").write_text(f'<meta charset="utf-8">{html}{html}', encoding="utf-8")
-    page.goto((tmp_path / "v.html").as_uri())
-    second = page.locator(".locos-view").nth(1)
-    assert (
-        second.locator(".needle").evaluate_all("s => s.map(x => x.textContent).join('')").strip()
-        == ROME
-    )
-    needle, position = second.locator(".needle").first, int(view.needle.nonzero()[0])
-    for head, step, options in (
-        (0, 0, {"heads": ["L1H2", "L2H0"]}),
-        (2, 2, {"heads": "L2H0", "step": 1}),
-    ):
-        second.locator("[name=head]").select_option(index=head)
-        second.locator("[name=step]").select_option(index=step)
-        second.locator("canvas").hover()
-        needle.hover()
-        shown = second.locator(".readout").inner_text().rpartition(":")[2].replace(",", "").split()
-        want = view.to_frame(**options).loc[position, ["phi", "attention"]].tolist()
-        assert [float(x) for x in shown[1::2]] == pytest.approx(want, rel=0.01)
-    second.locator("[name=measure]").select_option("attention")
-    top = float(second.locator(".legend span").last.inner_text())
-    assert top == pytest.approx(float(view.pattern[2, 0, 1, 1:].max()), rel=0.01)
-    assert page.locator("[name=measure]").first.input_value() == "φ"

@@ -70,7 +70,8 @@ def test_a_template_may_open_the_thinking_block(scripted):
 
 
 def test_an_answer_given_at_once_is_not_decoded(scripted, monkeypatch):
-    calls, step = [], Network.step
+    calls = []
+    step = Network.step
     monkeypatch.setattr(
         Network, "step", lambda *args, **k: calls.append(args[4]) or step(*args, **k)
     )
@@ -184,7 +185,8 @@ def test_a_prompt_may_fill_the_context_or_be_shorter_than_the_window(checkpoint)
     room = len(plain.encode(FIT[0])[0]) + len(plain.forced(FIT[0])[0])
     folder = checkpoint("gpt2", max_position_embeddings=room)
     trials = [FIT[0], lt.Trial("Rome is", "Rome", "a very old city indeed")]
-    want, model = Plain(folder).pooled(trials), lt.load(folder)
+    want = Plain(folder).pooled(trials)
+    model = lt.load(folder)
     for method, scores in lt.score_heads(model, trials, teacher_force=True).items():
         assert_close(scores.values, want[method])
     curve = lt.ablation_curve(model, trials[:1], {"x": [(0, 0)]}, k=[1], mode="zero")
@@ -194,7 +196,8 @@ def test_a_prompt_may_fill_the_context_or_be_shorter_than_the_window(checkpoint)
 
 
 def test_scoring_under_ablation(llama, checkpoint):
-    plain, heads = Plain(checkpoint("llama")), [(1, 2)]
+    plain = Plain(checkpoint("llama"))
+    heads = [(1, 2)]
     for site in ("query", "output"):
         with plain.ablated(heads, site, "mean", [FIT[0].prompt]):
             want = plain.pooled(FIT)["locos"]

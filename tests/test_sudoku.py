@@ -42,7 +42,8 @@ def options(grid):
 
 
 def singles(grid):
-    places, of = {}, units(isqrt(len(grid)))
+    places = {}
+    of = units(isqrt(len(grid)))
     for cell, digits in options(grid).items():
         for digit in digits:
             for key in (cell, *((unit, digit) for unit in of[cell])):
@@ -73,11 +74,14 @@ def is_solved(grid, puzzle):
 
 def play(trace, n):
     """Every placement must be legal, and one that follows no push or pop a single."""
-    grid, stack, end = [0] * n * n, [], trace.index(n**3)
+    grid = [0] * n * n
+    stack = []
+    end = trace.index(n**3)
     assert trace[-1] == n**3 + 4
     for place, token in enumerate(trace[:-1]):
         if token < n**3:
-            cell, digit = token // n, token % n + 1
+            cell = token // n
+            digit = token % n + 1
             if place > end and len(trace) < 150:
                 assert digit in options(grid)[cell]
                 assert n**3 + 2 in trace[:place] or (cell, digit) in singles(grid)
@@ -185,8 +189,10 @@ def test_orthogonalise():
 
 
 def test_steps_lower_the_loss():
-    recipe, board = presets.recipe_for("small", 4, 100, 8, 0), board_of(4)
-    model, (traces, _) = recipe.untrained(), training.round_of_traces(recipe, board, 8, stream(0))
+    recipe = presets.recipe_for("small", 4, 100, 8, 0)
+    board = board_of(4)
+    model = recipe.untrained()
+    (traces, _) = training.round_of_traces(recipe, board, 8, stream(0))
     optimisers = training.make_optimisers(recipe, model)
     losses = [training.take_step(recipe, board, model, optimisers, traces, i) for i in range(15)]
     assert losses[-1] < losses[0] / 2

@@ -73,7 +73,9 @@ def test_a_planted_head_is_found(model):
 
 
 def test_the_lens_ends_at_the_models_own_logits(model):
-    data, leads, margins = sample(model, 10, "lens", 0), [], []
+    data = sample(model, 10, "lens", 0)
+    leads = []
+    margins = []
     for trace, logits in zip(data.traces.tolist(), model(data.traces).detach(), strict=True):
         grid = [0] * 36
         for position, token in enumerate(trace):

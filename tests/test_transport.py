@@ -27,7 +27,8 @@ def operator(A):
 
 
 def conductance(A, side):
-    queries, keys = side[: len(A)], side[len(A) :]
+    queries = side[: len(A)]
+    keys = side[len(A) :]
     cut = A[queries][:, ~keys].sum() + A[~queries][:, keys].sum()
     return cut / min(A[q].sum() + A[:, k].sum() for q, k in ((queries, keys), (~queries, ~keys)))
 
@@ -48,10 +49,8 @@ def slow_sweep(pattern):
 @st.composite
 def patterns(draw, sizes=(2, 3, 5, 17, 130), square=False):
     n = draw(st.sampled_from(sizes))
-    shape, sharpness = (
-        (n, n if square else draw(st.sampled_from(sizes))),
-        draw(st.sampled_from([0.5, 2, 5])),
-    )
+    shape = (n, n if square else draw(st.sampled_from(sizes)))
+    sharpness = draw(st.sampled_from([0.5, 2, 5]))
     scores = sharpness * torch.randn(
         shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 999)))
     )
@@ -81,7 +80,8 @@ def test_reference_values(n, w, want, t):
 
 
 def test_closed_forms():
-    t, harmonic = np.arange(1, 40), np.cumsum(1 / np.arange(1, 41))
+    t = np.arange(1, 40)
+    harmonic = np.cumsum(1 / np.arange(1, 41))
     c = t * (harmonic[-1] - harmonic[:-1])
     assert_close(window_landscape(40, 40), c / np.minimum(2 * t + c, 2 * (40 - t) - c), 1e-12)
     assert float(window_landscape(64, 4).min()) == pytest.approx(3 / 127)
@@ -98,7 +98,8 @@ def test_brute_force_minima(n, least):
 
 @given(patterns())
 def test_sigma2_the_sweep_and_its_cheeger_bounds(A):
-    m, transposed = transport.measure(A), transport.measure(A.T)
+    m = transport.measure(A)
+    transposed = transport.measure(A.T)
     sigma, swept = slow_sweep(A)
     assert float(m.sigma2) == pytest.approx(sigma, abs=2e-6) == float(transposed.sigma2)
     assert m.cheeger_low - 1e-6 <= m.conductance <= m.cheeger_high + 1e-6
@@ -117,13 +118,16 @@ def test_no_cut_is_below_the_bound_and_the_sweep_is_a_cut(A):
 
 @given(patterns(square=True))
 def test_orthogonal_parts_and_the_degree_bound(A):
-    m, transposed, M = transport.measure(A), transport.measure(A.T), operator(A)[1]
+    m = transport.measure(A)
+    transposed = transport.measure(A.T)
+    M = operator(A)[1]
     assert_close(m.symmetric + m.antisymmetric, M, 1e-5)
     assert abs(float((m.symmetric * m.antisymmetric).sum())) < 1e-5
     assert_close(transposed.antisymmetric, -m.antisymmetric, 1e-3)
     G = np.linalg.norm(M - M.T) / 2 / np.linalg.norm(M)
     assert float(m.asymmetry) == pytest.approx(G, abs=1e-5) == float(transposed.asymmetry)
-    degrees, raw = A.double().sum(0), torch.linalg.svdvals(A.double())[1]
+    degrees = A.double().sum(0)
+    raw = torch.linalg.svdvals(A.double())[1]
     assert raw / degrees.max().sqrt() - 1e-5 <= m.sigma2 <= raw / degrees.min().sqrt() + 1e-5
     assert float(m.kappa) == pytest.approx(float(degrees.max() / degrees.min()), rel=1e-4)
 
@@ -179,7 +183,8 @@ def test_bad_patterns(pattern, message):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 def test_diagnose(models, checkpoint, family):
-    plain, model = oracle.Plain(checkpoint(family)), models(family)
+    plain = oracle.Plain(checkpoint(family))
+    model = models(family)
     attentions = plain.run(plain.tokenizer.encode(MILL + ROAD + "It was"))[0].attentions
     found = transport.diagnose(model, MILL + ROAD.strip(), "It was")
     want = torch.tensor([[slow_sweep(A) for A in layer[0]] for layer in attentions])

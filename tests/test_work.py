@@ -57,10 +57,14 @@ TRIALS = st.lists(
 @pytest.fixture
 def steps(monkeypatch):
     """The shape of the tokens of every forward pass."""
-    shapes, step = [], Network.step
-    monkeypatch.setattr(
-        Network, "step", lambda *args, **k: shapes.append(args[1].shape) or step(*args, **k)
-    )
+    shapes = []
+    step = Network.step
+
+    def counting(net, tokens, *rest, **options):
+        shapes.append(tokens.shape)
+        return step(net, tokens, *rest, **options)
+
+    monkeypatch.setattr(Network, "step", counting)
     return shapes
 
 
@@ -187,7 +191,8 @@ def test_out_of_memory_is_retried_smaller(llama, monkeypatch):
 
 
 def test_a_trial_that_never_fits_is_reported(llama, monkeypatch):
-    trials, options = [*HELD_OUT, at_depth(9, 0)], {"k": [1], "mode": "zero", "max_new_tokens": 2}
+    trials = [*HELD_OUT, at_depth(9, 0)]
+    options = {"k": [1], "mode": "zero", "max_new_tokens": 2}
     want = lt.ablation_curve(llama, HELD_OUT, {"x": ["L1H1"]}, **options).to_frame()
     limit_memory(monkeypatch, lambda tokens, real: real.shape[1] < 120)
     with pytest.warns(UserWarning, match=r"Out of memory on 1 of 4 trials.*: 3\."):

@@ -77,7 +77,8 @@ def patch_directions(
             raise InputError(
                 f"{name} has shape {tuple(x.shape)}, and the patch is for {tuple(source.shape)}."
             )
-        at, w = (torch.arange(len(x), device=x.device), positions.to(x.device)), units.to(x.device)
+        at = (torch.arange(len(x), device=x.device), positions.to(x.device))
+        w = units.to(x.device)
         amounts = einsum(w, source.to(w) - x[at], "batch w d, batch d -> batch w")
         return x.index_put(
             at, einsum(w, amounts, "batch w d, batch w -> batch d").to(x), accumulate=True

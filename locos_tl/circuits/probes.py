@@ -50,7 +50,7 @@ def fit_probe(
         or len(x) < 2
     ):
         raise InputError(
-            f"Give activations as item × d and labels (and a mask) as item × target, for several "
+            "Give activations as item × d and labels (and a mask) as item × target, for several "
             f"items, not {tuple(x.shape)} and {tuple(labels.shape)}."
         )
     if labels.is_floating_point() or (labels[mask] < 0).any() or not x.isfinite().all():

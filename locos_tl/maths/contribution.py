@@ -39,7 +39,8 @@ def spatial_contrast(
 
     `visible` marks the N keys that exist at each step.
     """
-    inside, outside = (visible & needle).float(), (visible & ~needle).float()
+    inside = (visible & needle).float()
+    outside = (visible & ~needle).float()
     weight = inside - outside * inside.sum(-1, keepdim=True) / outside.sum(-1, keepdim=True)
     return einsum(x.float(), weight, "... step key, step key -> ... step")
 

@@ -15,7 +15,8 @@ def sweep(
     """
     query_rank, key_rank = order.argsort(-1).int().split(list(A.shape[1:]), dim=-1)
     backward = torch.where(query_rank[:, :, None] > key_rank[:, None], A, 0)
-    query_degree, key_degree = A.sum(-1), A.sum(-2)
+    query_degree = A.sum(-1)
+    key_degree = A.sum(-2)
     # What a vertex adds to the cut as it joins S: its weight to later ones, less that to earlier.
     gain = torch.cat([query_degree - 2 * backward.sum(-1), 2 * backward.sum(-2) - key_degree], -1)
     both = torch.stack([gain, torch.cat([query_degree, key_degree], -1)]).double()
@@ -41,7 +42,8 @@ def window_landscape(n: int, window: int) -> Float[Tensor, " t"]:
     Query i ≥ t sends max(0, t − i + seen − 1) / seen across the cut, where seen = min(i + 1,
     window). For window = n these add up to c = t (H_n − H_t).
     """
-    t, i = torch.arange(1.0, n).double(), torch.arange(n).double()
+    t = torch.arange(1.0, n).double()
+    i = torch.arange(n).double()
     seen = (i + 1).clamp(max=window)
     c = torch.stack([((x - i + seen - 1).clamp(min=0) / seen)[int(x) :].sum() for x in t])
     return c / torch.minimum(2 * t + c, 2 * (n - t) - c)

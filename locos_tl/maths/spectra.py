@@ -35,23 +35,32 @@ def transport_operator(A: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*
 
 def second_pair(M: Matrices, first: Float[Tensor, "batch key"]) -> Second:
     """σ₂ and its vectors, given the first right vector. Lanczos where it proves its answer."""
-    right, degenerate = torch.zeros_like(first), torch.zeros_like(first[:, 0], dtype=torch.bool)
-    rest = _lanczos(M, first, right) if min(M.shape[1:]) > SMALL else torch.arange(len(M))
+    right = torch.zeros_like(first)
+    degenerate = torch.zeros_like(first[:, 0], dtype=torch.bool)
+    rest = torch.arange(len(M))
+    if min(M.shape[1:]) > SMALL:
+        rest = _lanczos(M, first, right)
     if len(rest):
         dense, degenerate[rest] = _dense(M[rest].double(), first[rest].double())
         right[rest] = dense.to(right)
     right = right - first * (first * right).sum(-1, keepdim=True)
     left = (right[:, None] @ M.mT)[:, 0]
-    sigma, left = left.norm(dim=-1).clamp(max=1), normalize(left, dim=-1)
+    sigma = left.norm(dim=-1).clamp(max=1)
+    left = normalize(left, dim=-1)
     # One more half step makes every entry accurate for its size, as dividing by √d needs.
     return Second(sigma, left, normalize((left[:, None] @ M)[:, 0], dim=-1), degenerate)
 
 
 def _dense(M: Matrices, first: Float[Tensor, "batch key"]) -> tuple[Tensor, Tensor]:
     first = normalize(first, dim=-1)[..., None]
-    deflated, wide = M - (M @ first) @ first.mT, M.shape[1] < M.shape[2]
-    values, vectors = torch.linalg.eigh(deflated @ deflated.mT if wide else deflated.mT @ deflated)
-    right = normalize((vectors[..., -1:].mT @ deflated)[:, 0], dim=-1) if wide else vectors[..., -1]
+    deflated = M - (M @ first) @ first.mT
+    wide = M.shape[1] < M.shape[2]
+    if wide:  # the smaller of the two Gram matrices
+        values, vectors = torch.linalg.eigh(deflated @ deflated.mT)
+        right = normalize((vectors[..., -1:].mT @ deflated)[:, 0], dim=-1)
+    else:
+        values, vectors = torch.linalg.eigh(deflated.mT @ deflated)
+        right = vectors[..., -1]
     sigmas = torch.nn.functional.pad(values.clamp(min=0).sqrt(), (1, 0))
     return right, sigmas[:, -1] - sigmas[:, -2] < _REPEATED
 
@@ -62,16 +71,19 @@ def _lanczos(M: Matrices, first: Float[Tensor, "batch key"], found: Tensor) -> T
     Two runs from different starts share each pass over M. One run cannot see a repeated value, and
     can settle on the wrong one of a close pair; two that agree, with small residuals, have not.
     """
-    rows, width = torch.arange(len(M), device=M.device), M.shape[2]
+    rows = torch.arange(len(M), device=M.device)
+    width = M.shape[2]
     basis = M.new_zeros(len(M), 2, _CHECKS[-1] + 2, width)
     basis[:, :, 0] = first[:, None]
-    diagonal, lengths = M.new_zeros(2, len(M), 2, _CHECKS[-1] + 1)
+    diagonal = M.new_zeros(len(M), 2, _CHECKS[-1] + 1)
+    lengths = torch.zeros_like(diagonal)
     w = torch.randn(2, width, generator=seeded(0)).to(M).expand(len(M), -1, -1)
     for step in range(_CHECKS[-1] + 1):
         known = basis[:, :, : step + 1]
         for _ in range(2):
             w = w - (w[:, :, None] @ known.mT @ known)[:, :, 0]
-        lengths[..., step] = length = w.norm(dim=-1)
+        length = w.norm(dim=-1)
+        lengths[..., step] = length
         if step in _CHECKS:
             T = diagonal[..., :step].diag_embed() + lengths[..., 1:step].diag_embed(-1)
             values, vectors = torch.linalg.eigh(T.double())
@@ -86,7 +98,8 @@ def _lanczos(M: Matrices, first: Float[Tensor, "batch key"], found: Tensor) -> T
                 rows, M, basis, diagonal, lengths, w, length = (x[~done] for x in state)
             if not len(rows) or step == _CHECKS[-1]:
                 break
-        q = basis[:, :, step + 1] = normalize(w, dim=-1) * (length > 1e-10)[..., None]
+        q = normalize(w, dim=-1).masked_fill(length[..., None] <= 1e-10, 0)
+        basis[:, :, step + 1] = q
         w = q @ M.mT @ M
         diagonal[..., step] = (w * q).sum(-1)
     return rows

@@ -12,6 +12,8 @@ from torch import Tensor
 
 RESAMPLES = 2000
 SPLITS = 50
+SIGN_FLIPS = 9999
+_ROUNDING = 1e-12
 _Z = 1.959964  # the normal quantile of a 95% interval
 
 Groups = Int[Tensor, " trial"]
@@ -120,6 +122,29 @@ def share_interval(
     mean = torch.tensordot(counts.double(), per_trial.double(), dims=1) / counts.sum()
     bounds = bootstrap_interval(per_trial, weights, seed, groups)
     return allow_for_unseen(bounds, mean, count_groups(len(per_trial), groups), limits)
+
+
+def paired_test(
+    differences: Float[Tensor, " trial"], seed: int, groups: Groups | None = None
+) -> tuple[float, float, float]:
+    """The 95% interval of a mean difference, and the two-sided p that it is 0.
+
+    If two methods are alike, each group's differences could as well have had the other sign. To
+    flip some groups makes the mean no smaller exactly when their own mean is at most 0. So the
+    means of random subsets of the groups give both p and the interval (Hartigan, 1969). With fewer
+    than six groups no difference can be shown, and the interval has no end.
+    """
+    n_groups = count_groups(len(differences), groups)
+    chosen = torch.randint(2, (SIGN_FLIPS, n_groups), generator=seeded(seed)).double()
+    if groups is not None:
+        chosen = chosen[:, groups]
+    means = chosen @ differences.double() / chosen.sum(1)  # NaN for the empty subset
+    from_below = means.masked_fill(means.isnan(), -torch.inf).sort().values
+    from_above = means.masked_fill(means.isnan(), torch.inf).sort(descending=True).values
+    as_extreme = min(int((from_below <= _ROUNDING).sum()), int((from_above >= -_ROUNDING).sum()))
+    p = min(1.0, 2 * (as_extreme + 1) / (SIGN_FLIPS + 1))
+    tail = (SIGN_FLIPS + 1) // 40 - 1
+    return float(from_below[tail]), float(from_above[tail]), p
 
 
 def spearman(a: Tensor, b: Tensor) -> float:

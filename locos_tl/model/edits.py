@@ -5,8 +5,8 @@ stream. A hook before that, on q, k, v or the pattern, changes φ as it changes 
 after it could change the write and leave φ as it was, so each step is checked against the pass.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -23,6 +23,7 @@ from locos_tl.model.protocol import Hook
 
 _warned_of_processing: WeakSet[Any] = WeakSet()
 _warned_of_the_path: WeakSet[Network] = WeakSet()
+_warned_of_positions: WeakSet[Network] = WeakSet()
 
 
 class Observed(NamedTuple):
@@ -70,34 +71,62 @@ def _refuse(what: str) -> None:
     )
 
 
-@contextmanager
-def watching_the_direct_path(net: Network) -> Iterator[None]:
+def watching_the_direct_path(net: Network) -> AbstractContextManager[None]:
     """Warn of a hook that changes the writes after they are made, on their way to the logits.
 
     Adding one vector at every position, as steering does, leaves the writes as they are.
     """
+
+    def look(name: str, before: Tensor, after: Tensor) -> None:
+        change = (after - before).float()
+        uneven = (change - change[:1, :1]).norm() > net.tolerance * after.float().norm()
+        if uneven and net not in _warned_of_the_path:
+            _warned_of_the_path.add(net)
+            warn(
+                f"A hook edits {name}, between the heads and the logits. φ is what the heads "
+                "wrote before that edit, so it no longer adds up to the logit."
+            )
+
+    return _around_their_hooks(net, _hooked_on_the_direct_path(net), look)
+
+
+def watching_for_positions(net: Network) -> AbstractContextManager[None]:
+    """Warn of a hook that picks out positions, as `x[:, -1]` does. It sees a piece at a time."""
+
+    def look(name: str, before: Tensor, after: Tensor) -> None:
+        if before.ndim < 3 or before.shape != after.shape:
+            return
+        position_axis = 2 if name.endswith(("pattern", "attn_scores")) else 1
+        edited = (before != after).movedim(position_axis, 0).flatten(1).any(1)
+        if 0 < edited.sum() < len(edited) / 2 and net not in _warned_of_positions:
+            _warned_of_positions.add(net)
+            warn(
+                f"A hook at {name} edits only some positions. Prompts are read in pieces and in "
+                "batches, so an index such as x[:, -1] picks a position of every piece. For an "
+                "edit by position, use model.run_with_cache and locos_tl.phi_from_cache."
+            )
+
+    return _around_their_hooks(net, net.hooks.with_temporary_hooks(), look)
+
+
+@contextmanager
+def _around_their_hooks(
+    net: Network, names: list[str], look: Callable[[str, Tensor, Tensor], None]
+) -> Iterator[None]:
+    """Show `look` each of those activations before and after the user's hooks."""
     before: dict[str, Tensor] = {}
 
     def remember(name: str) -> Hook:
         return name, lambda x, hook: before.update({name: x.clone()})
 
     def compare(name: str) -> Hook:
-        def look(x: Tensor, hook: Any) -> None:
-            change = (x - before.pop(name)).float()
-            uneven = (change - change[:1, :1]).norm() > net.tolerance * x.float().norm()
-            if uneven and net not in _warned_of_the_path:
-                _warned_of_the_path.add(net)
-                warn(
-                    f"A hook edits {name}, between the heads and the logits. φ is what the heads "
-                    "wrote before that edit, so it no longer adds up to the logit."
-                )
+        return name, lambda x, hook: look(name, before.pop(name), x)
 
-        return name, look
-
-    names = _hooked_on_the_direct_path(net)
-    with net.hooks.attached(map(remember, names), first=True):  # noqa: SIM117
-        with net.hooks.attached(map(compare, names)):
-            yield
+    with (
+        net.hooks.attached(map(remember, names), first=True),
+        net.hooks.attached(map(compare, names)),
+    ):
+        yield
 
 
 def _hooked_on_the_direct_path(net: Network) -> list[str]:

@@ -27,6 +27,14 @@ class HookPoints:
     def __contains__(self, name: str) -> bool:
         return name in self.points
 
+    def with_temporary_hooks(self) -> list[str]:
+        """One name for each point with a hook that is not permanent, and so is not ours."""
+        names = {}
+        for name, point in self.points.items():
+            if point.fwd_hooks and not all(hook.is_permanent for hook in point.fwd_hooks):
+                names[id(point)] = name
+        return list(names.values())
+
     @contextmanager
     def attached(self, hooks: Iterable[Hook], *, first: bool = False) -> Iterator[None]:
         """Add hooks for the length of a block, then remove those and no others.

@@ -51,7 +51,7 @@ def new_model(shape: Shape, d_vocab: int, seed: int, notes: Mapping[str, Any]) -
     return model
 
 
-def save_model(model: Any, words: Sequence[str], pad: str, folder: Path) -> None:
+def save_model(trained: Any, words: Sequence[str], pad: str, folder: Path) -> None:
     """Write a model folder. `config.json` comes last, so a folder that has one is whole."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -61,7 +61,7 @@ def save_model(model: Any, words: Sequence[str], pad: str, folder: Path) -> None
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad, eos_token=words[-1])
     folder.mkdir(parents=True, exist_ok=True)
     with writing_to(folder), TemporaryDirectory(dir=folder) as draft:
-        model.save_pretrained(draft)
+        trained.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
             path.chmod(Path(draft, "config.json").stat().st_mode)  # safetensors writes 0600

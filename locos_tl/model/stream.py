@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.errors import whole_number
-from locos_tl.model import internals
+from locos_tl.model import edits, internals
 from locos_tl.model.intervene import HeadSet, Intervention, Window
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Hook, KeysOrValues, Past
@@ -184,6 +184,7 @@ class Stream:
             if edit:
                 changes += edit(chunk)
             with ExitStack() as stack:
+                stack.enter_context(edits.watching_for_positions(self.net))
                 stack.enter_context(self.net.hooks.attached(changes + watching))
                 if fuse and not watching:
                     stack.enter_context(self._fused())

@@ -15,9 +15,13 @@ from torch import Tensor
 from locos_tl.maths.statistics import spearman
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-RED, BLUE, GREY = "#d55e00", "#0072b2", "#8a8f98"
+RED = "#d55e00"
+BLUE = "#0072b2"
+GREY = "#8a8f98"
 SERIES = (RED, BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 DIVERGING = [(0, "#053061"), (0.3, "#67a9cf"), (0.5, "#f7f7f7"), (0.7, "#ef8a62"), (1, "#67001f")]
+
+_LABEL_SIZE = np.array([0.08, 0.06])  # of a head's name, as a share of the plot
 
 Grid = Float[np.ndarray, "layer head"]
 
@@ -52,7 +56,7 @@ def _band(figure: go.Figure, x: pd.Series, rows: pd.DataFrame, colour: str, grou
         y=[*rows["high"], *rows["low"][::-1]],
         mode="none",
         fill="toself",
-        fillcolor="rgba({},{},{},0.13)".format(*hex_to_rgb(colour)),
+        fillcolor="rgba({},{},{},0.1)".format(*hex_to_rgb(colour)),
         hoverinfo="skip",
         legendgroup=group,
         showlegend=False,
@@ -109,10 +113,13 @@ def head_scatter(
     y_name: str,
 ) -> go.Figure:
     """One method against another, a dot a head. Each method's best heads are labelled."""
-    x, y, rho = first.numpy(), second.numpy(), spearman(first, second)
+    x = first.numpy()
+    y = second.numpy()
+    rho = spearman(first, second)
     subtitle = "" if np.isnan(rho) else f"Spearman ρ = {rho:.2f} over {x.size} heads"
     figure = blank(f"{y_name} against {x_name}", subtitle, x_name, y_name)
-    names, points = _names(x), np.stack([x.ravel(), y.ravel()], axis=1)
+    names = _names(x)
+    points = np.stack([x.ravel(), y.ravel()], axis=1)
     figure.add_scatter(
         x=points[:, 0],
         y=points[:, 1],
@@ -126,13 +133,26 @@ def head_scatter(
         },
         hovertemplate="%{text}: %{x:.4g}, %{y:.4g}<extra></extra>",
     )
-    scaled, labelled = points / np.maximum(np.ptp(points, axis=0), 1e-12), list[int]()
-    for index in [*np.argsort(-points[:, 1])[:6], *np.argsort(-points[:, 0])[:3]]:
-        if not (np.abs(scaled[labelled] - scaled[index]) < (0.08, 0.06)).all(axis=1).any():
-            labelled.append(index)
-            at_x, at_y = points[index].tolist()
-            figure.add_annotation(x=at_x, y=at_y, text=names[index], showarrow=False, yshift=12)
+    best = [*np.argsort(-points[:, 1])[:6], *np.argsort(-points[:, 0])[:3]]
+    _label(figure, points, {index: names[index] for index in best})
     return figure
+
+
+def _label(figure: go.Figure, points: Float[np.ndarray, "point 2"], names: dict[int, str]) -> None:
+    """Name some points, each on a side where the label covers no dot and no other label."""
+    dots = points / np.maximum(np.ptp(points, axis=0), 1e-12)
+    labels = np.empty((0, 2))
+    for index, name in names.items():
+        for side in np.array([(0, 1), (0, -1), (1, 0), (-1, 0)]):
+            centre = dots[index] + side * _LABEL_SIZE * 0.8
+            covers_a_dot = (np.abs(dots - centre) < _LABEL_SIZE * 0.7).all(axis=1).any()
+            covers_a_label = (np.abs(labels - centre) < _LABEL_SIZE).all(axis=1).any()
+            if not (covers_a_dot or covers_a_label):
+                labels = np.vstack([labels, centre])
+                x, y = points[index].tolist()
+                shifts = {"xshift": 26 * int(side[0]), "yshift": 12 * int(side[1])}
+                figure.add_annotation(x=x, y=y, text=name, showarrow=False, **shifts)
+                break
 
 
 def curves(
@@ -152,12 +172,16 @@ def curves(
     """
     frame = frame.set_axis(["name", "x", "y", "low", "high"], axis=1)
     figure = blank(title, subtitle, x_name, y_name)
-    colours, dashes = cycle(SERIES), cycle(("dash", "dot", "dashdot"))
-    for name, rows in frame.groupby("name", sort=False):
-        control = name in controls
-        colour = GREY if control else next(colours)
-        _band(figure, rows["x"], rows, colour, name)
-        bounds = " [%{customdata[0]:.3f}, %{customdata[1]:.3f}]" * bool(rows["low"].notna().any())
+    colours = cycle(SERIES)
+    dashes = cycle(("dash", "dot", "dashdot"))
+    lines = list(frame.groupby("name", sort=False))
+    colour_of = {name: GREY if name in controls else next(colours) for name, _ in lines}
+    for name, rows in lines:  # all bands first, so that none is painted over a line
+        _band(figure, rows["x"], rows, colour_of[name], name)
+    for name, rows in lines:
+        hover = "%{y:.3f}"
+        if rows["low"].notna().any():
+            hover += " [%{customdata[0]:.3f}, %{customdata[1]:.3f}]"
         figure.add_scatter(
             x=rows["x"],
             y=rows["y"],
@@ -166,18 +190,18 @@ def curves(
             legendgroup=name,
             mode="lines+markers" if len(rows) < 40 else "lines",
             line={
-                "color": colour,
-                "dash": next(dashes) if control else "solid",
-                "width": 4 if colour == RED else 2,
+                "color": colour_of[name],
+                "dash": next(dashes) if name in controls else "solid",
+                "width": 4 if colour_of[name] == RED else 2,
             },
-            hovertemplate="%{x}: %{y:.3f}" + bounds,
+            hovertemplate=hover,
         )
     xs = sorted(set(frame["x"]))
     for name, level in (levels or {}).items():
         line = {"color": "black", "width": 1}
         figure.add_scatter(x=[xs[0], xs[-1]], y=[level] * 2, name=name, mode="lines", line=line)
     few = len(xs) < 12 and pd.api.types.is_integer_dtype(frame["x"])
-    figure.update_layout(legend_itemwidth=45, showlegend=True)
+    figure.update_layout(legend_itemwidth=45, showlegend=True, hovermode="x unified")
     return figure.update_xaxes(tickvals=xs if few else None, zeroline=False)
 
 

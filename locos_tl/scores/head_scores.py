@@ -153,7 +153,7 @@ class HeadScores(Shown):
 
     # Tables
 
-    def _interval(self, linear: Callable[[Tensor], Tensor]) -> Float[Tensor, 2 * shape]:
+    def _interval(self, linear: Callable[[Tensor], Tensor]) -> Float[Tensor, "2 *shape"]:
         """The 95% interval of some linear function of the scores; NaN without trials."""
         sample = self.sample
         if sample is None:

@@ -82,7 +82,7 @@ def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> list[list[list[floa
         missing = next(Head(*pair) for pair in some if pair not in found)
         raise InputError(
             f"{path} has no score for {missing}: list every head, counted from 0. A few heads can "
-            f"be passed as a plain list instead."
+            "be passed as a plain list instead."
         )
     if (empty := sum(not values for values in found.values())) == len(found):
         raise InputError(f"{path} holds only empty lists: no trial was scored.")
@@ -119,7 +119,7 @@ def from_duo(text: str, path: Path) -> Found:
     elif path.name != DUO_FILE:
         warn(
             f"{path} has no header, so it was read as DuoAttention's layers × KV heads. If it is "
-            f"not that, give it the columns layer, head and score."
+            "not that, give it the columns layer, head and score."
         )
     raw = [[float(cell) for cell in cells] for _, cells in rows]
     if outside := sum(not 0 <= x <= 1 for row in raw for x in row):

@@ -42,9 +42,13 @@ class Board:
     """One size of board, and its vocabulary: n² · row + n · column + digit − 1, then five more."""
 
     def __init__(self, size: int, device: torch.device | str) -> None:
-        n = self.size = size
-        self.box, self.device = BOXES[size], torch.device(device)
-        self.n_cells, self.n_placements, self.d_vocab = n**2, n**3, n**3 + 5
+        n = size
+        self.size = size
+        self.box = BOXES[size]
+        self.device = torch.device(device)
+        self.n_cells = n**2
+        self.n_placements = n**3
+        self.d_vocab = n**3 + 5
         self.clues_end, self.pad, self.push, self.pop, self.success = range(n**3, n**3 + 5)
         row, column, digit = torch.cartesian_prod(*[torch.arange(n, device=device)] * 3).T
         box = row // self.box[0] * self.box[0] + column // self.box[1]

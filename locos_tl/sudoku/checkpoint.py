@@ -5,18 +5,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from locos_tl.io.tensors import read_tensors, write_tensors
 from locos_tl.runs.folder import require_same
 from locos_tl.sudoku.presets import Recipe
 
-_FORMAT, _VERSION = "locos_tl.sudoku_checkpoint", 1
+_FORMAT = "locos_tl.sudoku_checkpoint"
+_VERSION = 1
 Log = list[dict[str, float]]  # a row a round: step, loss, dropped
 
 
 def save_checkpoint(
-    path: Path, recipe: Recipe, model: Any, optimisers: Sequence[Optimizer], log: Log
+    path: Path, recipe: Recipe, model: Module, optimisers: Sequence[Optimizer], log: Log
 ) -> None:
     tensors = {f"model/{name}": x for name, x in model.state_dict().items()}
     for number, optimiser in enumerate(optimisers):
@@ -25,7 +27,7 @@ def save_checkpoint(
     write_tensors(path, _FORMAT, _VERSION, tensors, {"recipe": asdict(recipe), "log": log})
 
 
-def restore(path: Path, recipe: Recipe, model: Any, optimisers: Sequence[Optimizer]) -> Log:
+def restore(path: Path, recipe: Recipe, model: Module, optimisers: Sequence[Optimizer]) -> Log:
     """Load the checkpoint into the model and the optimisers, if there is one."""
     if not path.exists():
         return []

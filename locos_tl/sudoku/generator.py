@@ -1,6 +1,7 @@
 """Random puzzles with one solution, and training traces made from them, all as tensors."""
 
 import hashlib
+import math
 
 import torch
 from jaxtyping import Int
@@ -32,14 +33,17 @@ def dig(
     grids = board.grids(search(board, empty, generator, 10**6, hurry=True).placed)
     order = torch.rand(grids.shape, generator=generator).argsort(-1).to(board.device)
     for cells in order.T:
-        if not len(rows := (grids.count_nonzero(-1) > clues).nonzero()[:, 0]):
+        rows = (grids.count_nonzero(-1) > clues).nonzero()[:, 0]
+        if not len(rows):
             break
         fewer = grids[rows].scatter(1, cells[rows, None], 0)
         placed = board.placed(fewer)
         if backtracking:
             removed = board.placed(grids[rows]) & ~placed
-            can = search(board, placed, generator, _PROOF_STEPS, banned=removed, hurry=True)
-        can_go = can.impossible if backtracking else singles_solve(board, placed)
+            other = search(board, placed, generator, _PROOF_STEPS, banned=removed, hurry=True)
+            can_go = other.impossible
+        else:
+            can_go = singles_solve(board, placed)
         grids[rows[can_go]] = fewer[can_go]
     return grids
 
@@ -48,16 +52,19 @@ def reshuffle(
     board: Board, grids: Int[Tensor, "batch cell"], generator: Generator
 ) -> Int[Tensor, "batch cell"]:
     """Permute the digits, the bands and stacks, and the lines within each."""
-    n, count = board.size, len(grids)
+    n = board.size
+    count = len(grids)
 
     def lines(width: int) -> Int[Tensor, "batch line"]:
         groups = torch.rand(count, n // width, 1, generator=generator).argsort(1)
         within = torch.rand(count, n // width, width, generator=generator).argsort(2)
         return (groups * width + within).flatten(1).to(grids.device)
 
-    rows, columns, digits = lines(board.box[0]), lines(board.box[1]), lines(n) + 1
+    rows = lines(board.box[0])
+    columns = lines(board.box[1])
+    digits = lines(n) + 1
     moved = grids.gather(1, (rows[:, :, None] * n + columns[:, None]).flatten(1))
-    return digits.gather(1, (moved - 1).clamp(min=0)) * (moved > 0)
+    return digits.gather(1, (moved - 1).clamp(min=0)).masked_fill(moved == 0, 0)
 
 
 def training_traces(
@@ -72,9 +79,10 @@ def training_traces(
 
     Clue counts lean toward the low end of `clues`, where most is to be learnt.
     """
-    kept, dropped = list[Tensor](), 0
+    kept: list[Tensor] = []
+    dropped = 0
     while (missing := count - sum(map(len, kept))) > 0:
-        lean = torch.rand(-(-missing // _VARIANTS), generator=generator) ** 2.5
+        lean = torch.rand(math.ceil(missing / _VARIANTS), generator=generator) ** 2.5
         wanted = clues[0] + (lean * (clues[1] - clues[0] + 1)).long()
         grids = dig(board, wanted, backtracking, generator).repeat(_VARIANTS, 1)
         puzzles = board.placed(reshuffle(board, grids, generator))

@@ -36,7 +36,9 @@ class HeadRoles(Shown):
     def __init__(
         self, board: Board, attention: Float[Tensor, "layer head placement"], frame: pd.DataFrame
     ) -> None:
-        self._board, self.attention, self._frame = board, attention, frame
+        self._board = board
+        self.attention = attention
+        self._frame = frame
 
     def to_frame(self) -> pd.DataFrame:
         """A row a head.
@@ -72,7 +74,7 @@ class HeadRoles(Shown):
         table["head"] = [str(Head(r.layer, r.head)) for r in table.itertuples()]
         note = (
             f"focus is 1 for even attention and {self._board.size} for one unit alone. same_digit "
-            f"is negative where a head suppresses the digits that it sees."
+            "is negative where a head suppresses the digits that it sees."
         )
         return Summary(
             "Heads by the unit that they attend to most", table.drop(columns="layer"), [note]
@@ -82,22 +84,22 @@ class HeadRoles(Shown):
 def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
     """Over the positions at which a placement is due: attention by source token, the z that comes
     from each source token (in the final norm's units), and the mean z."""
-    board, layers = data.board, range(net.n_layers)
+    board = data.board
+    layers = range(net.n_layers)
     names = [attention_hook(i, x) for i in layers for x in ("pattern", "v", "z")]
     attention = torch.zeros(net.n_layers, net.n_heads, board.n_placements)
-    carried, mean = (
-        torch.zeros(*attention.shape, net.d_head),
-        torch.zeros(net.n_layers, net.n_heads, net.d_head),
-    )
+    carried = torch.zeros(*attention.shape, net.d_head)
+    mean = torch.zeros(net.n_layers, net.n_heads, net.d_head)
     for batch in data.batches():
-        seen, due = record(net.model, batch.traces, [*names, FINAL_SCALE]), batch.solving.float()
+        seen = record(net.model, batch.traces, [*names, FINAL_SCALE])
+        due = batch.solving.float()
         token = one_hot(batch.traces, board.d_vocab)[..., : board.n_placements].float()
         for i in layers:
-            pattern, v, z = (seen[attention_hook(i, x)] for x in ("pattern", "v", "z"))
-            received, scaled = (
-                einsum(pattern, w, "b h q k, b q -> b k h")
-                for w in (due, due / seen[FINAL_SCALE][..., 0])
-            )
+            pattern = seen[attention_hook(i, "pattern")]
+            v = seen[attention_hook(i, "v")]
+            z = seen[attention_hook(i, "z")]
+            received = einsum(pattern, due, "b h q k, b q -> b k h")
+            scaled = einsum(pattern, due / seen[FINAL_SCALE][..., 0], "b h q k, b q -> b k h")
             values = scaled[..., None] * v.repeat_interleave(net.n_heads // v.shape[2], dim=2)
             attention[i] += einsum(received, token, "b k h, b k token -> h token")
             carried[i] += einsum(values, token, "b k h d, b k token -> h token d")
@@ -108,31 +110,31 @@ def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
 
 def analyse_heads(model: Model, *, n: int = 1000, seed: int = 0) -> HeadRoles:
     """Attention and writes on n puzzles, and mean ablation of each head on n/4 others."""
-    net, data = connect(model), sample(model, n, "heads", seed)
-    board, others = data.board, sample(model, max(10, n // 4), "head ablation", seed)
+    net = connect(model)
+    data = sample(model, n, "heads", seed)
+    board = data.board
+    others = sample(model, max(10, n // 4), "head ablation", seed)
     attention, carried, means = _observe(net, data)
-    cell, digit = (
-        torch.arange(board.n_placements) // board.size,
-        torch.arange(board.n_placements) % board.size,
-    )
+    cell = torch.arange(board.n_placements) // board.size
+    digit = torch.arange(board.n_placements) % board.size
     peers = (board.shared_units > 0)[cell][:, cell] & (cell[:, None] != cell)
-    same, directions = digit[:, None] == digit, placement_directions(net, board)
+    same = digit[:, None] == digit
+    directions = placement_directions(net, board)
     illegal = ~board.position(others.placed(others.solving)).candidates
 
     def illegal_by_cell(hooks: Any) -> Float[Tensor, " cell"]:
         by_placement = (others.chances(model, hooks) * illegal).mean(0)
         return by_placement.unflatten(0, (-1, board.size)).sum(-1)
 
-    before, rows = illegal_by_cell(()), []
+    before = illegal_by_cell(())
+    rows = []
     for layer, head in product(range(net.n_layers), range(net.n_heads)):
         shares = attention[layer, head].unflatten(0, (-1, board.size))
         focus, unit = (board.units.float() @ shares.sum(1) * board.size).max(0)
         logits = carried[layer, head] @ net.W_O(layer)[head].float().cpu() @ directions.T
         logits = (logits - logits.mean(-1, keepdim=True)) * board.n_placements
-        rise = (
-            illegal_by_cell(ablate_neurons(attention_hook(layer, "z"), [head], means[layer]))
-            - before
-        )
+        ablation = ablate_neurons(attention_hook(layer, "z"), [head], means[layer])
+        rise = illegal_by_cell(ablation) - before
         numbers = {
             "focus": focus,
             "digit_focus": shares.sum(0).max() * board.size,
@@ -141,8 +143,6 @@ def analyse_heads(model: Model, *, n: int = 1000, seed: int = 0) -> HeadRoles:
             "illegal_inside": rise[board.units[unit]].mean(),
             "illegal_outside": rise[~board.units[unit]].mean(),
         }
-        rows.append(
-            {"layer": layer, "head": head, "unit": board.unit_names[unit]}
-            | {k: float(x) for k, x in numbers.items()}
-        )
+        row = {"layer": layer, "head": head, "unit": board.unit_names[unit]}
+        rows.append(row | {name: float(number) for name, number in numbers.items()})
     return HeadRoles(board, attention, pd.DataFrame(rows))

@@ -23,7 +23,9 @@ class Lens(Shown):
     def __init__(
         self, board: Board, frame: pd.DataFrame, by_cell: Float[Tensor, "component cell"]
     ) -> None:
-        self._board, self._frame, self._by_cell = board, frame, by_cell
+        self._board = board
+        self._frame = frame
+        self._by_cell = by_cell
 
     def to_frame(self) -> pd.DataFrame:
         """A row a component, in order. `first, low, high`: how often the right digit leads its
@@ -34,7 +36,8 @@ class Lens(Shown):
     def plot(self) -> Figure:
         """How often the right digit leads, component by component."""
         rows = self._frame.assign(series="")[["series", "component", "first", "low", "high"]]
-        title, subtitle = "Logit lens on naked singles", "The line is chance"
+        title = "Logit lens on naked singles"
+        subtitle = "The line is chance"
         return figures.dots(
             rows,
             title,
@@ -59,36 +62,41 @@ class Lens(Shown):
 
 def logit_lens(model: Model, *, n: int = 1000, seed: int = 0) -> Lens:
     """Read the residual stream through the final norm and W_U after each attention and MLP."""
-    net, data = connect(model), sample(model, n, "lens", seed)
-    board, directions = data.board, placement_directions(net, data.board)
+    net = connect(model)
+    data = sample(model, n, "lens", seed)
+    board = data.board
+    directions = placement_directions(net, data.board)
     hooks = {"embedding": "blocks.0.hook_resid_pre"}
     for i in range(net.n_layers):
         hooks |= {
             f"attention {i}": f"blocks.{i}.hook_attn_out",
             f"MLP {i}": f"blocks.{i}.hook_mlp_out",
         }
-    W_U, b_U = (
-        x.detach()[..., : board.n_placements].float().cpu()
-        for x in (model.unembed.W_U, model.unembed.b_U)
-    )
-    leads, added, cells, puzzles = (list[Tensor]() for _ in range(4))
-    for batch in data.batches():
+    W_U = model.unembed.W_U.detach()[:, : board.n_placements].float().cpu()
+    b_U = model.unembed.b_U.detach()[: board.n_placements].float().cpu()
+    by_cell_and_digit = (-1, board.size)
+    leads = []
+    added = []
+    cells = []
+    puzzles = []
+    for number, batch in enumerate(data.batches()):
         seen = batch.read(model, [*hooks.values(), FINAL_SCALE], batch.solving)
-        state, token = naked_singles(board, batch.placed(batch.solving))[1].nonzero().T
-        cell, digit, index = token // board.size, token % board.size, torch.arange(len(token))
+        _, singles = naked_singles(board, batch.placed(batch.solving))
+        state, token = singles.nonzero().T
+        cell = token // board.size
+        digit = token % board.size
         writes = torch.stack([seen[name] for name in hooks.values()])
         with net.hooks.set_aside(), net.inference():
             lens = net.normed(net.wiring.final_norm, writes.cumsum(0)) @ W_U + b_U
-        leads.append(lens.unflatten(-1, (-1, board.size))[:, state, cell].argmax(-1) == digit)
-        parts = (writes / seen[FINAL_SCALE] @ directions.T).unflatten(-1, (-1, board.size))
-        own = parts[:, state, cell]
-        added.append(
-            torch.stack(
-                [own[:, index, digit] - own.mean(-1), own.mean(-1) - parts.mean((2, 3))[:, state]]
-            )
-        )
+        leads.append(lens.unflatten(-1, by_cell_and_digit)[:, state, cell].argmax(-1) == digit)
+
+        parts = (writes / seen[FINAL_SCALE] @ directions.T).unflatten(-1, by_cell_and_digit)
+        own_cell = parts[:, state, cell]
+        to_the_digit = own_cell[:, torch.arange(len(token)), digit] - own_cell.mean(-1)
+        to_the_cell = own_cell.mean(-1) - parts.mean((2, 3))[:, state]
+        added.append(torch.stack([to_the_digit, to_the_cell]))
         cells.append(cell)
-        puzzles.append(batch.solving.nonzero()[state, 0] + len(puzzles) * n)
+        puzzles.append(batch.solving.nonzero()[state, 0] + number * n)
     first = torch.cat(leads, dim=1).T.float()
     by_puzzle, counts = _means(first, torch.cat(puzzles).unique(return_inverse=True)[1])
     low, high = share_interval(by_puzzle, seed, weights=counts).tolist()

@@ -19,7 +19,8 @@ def orthogonalise(x: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows colum
     """The same singular vectors, with singular values near 1: five Newton-Schulz steps."""
     if x.shape[0] > x.shape[1]:
         return orthogonalise(x.T).T
-    (a, b, c), x = _QUINTIC, x / x.norm().clamp(min=1e-7)
+    (a, b, c) = _QUINTIC
+    x = x / x.norm().clamp(min=1e-7)
     for _ in range(5):
         gram = x @ x.T
         x = a * x + (b * gram + c * gram @ gram) @ x

@@ -9,7 +9,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.circuits import ablate_neurons, selectivity
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, counted
 from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
 from locos_tl.model.protocol import Model
@@ -36,7 +36,10 @@ class Neurons(Shown):
         margin: float,
         frame: pd.DataFrame,
     ) -> None:
-        self._board, self.margins, self._margin, self._frame = board, margins, margin, frame
+        self._board = board
+        self.margins = margins
+        self._margin = margin
+        self._frame = frame
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each cell that has such `neurons`, with their best `margin`.
@@ -69,7 +72,7 @@ class Neurons(Shown):
             )
             return Summary(title, pd.DataFrame())
         title = (
-            f"{count} naked-single neuron(s) clear a margin of {self._margin:g}, for "
+            f"{counted(count, 'naked-single neuron')} above a margin of {self._margin:g}, for "
             f"{len(self._frame)} of {self._board.n_cells} cells. Means over those cells:"
         )
         return Summary(title, self._frame[_COLUMNS.split()[2:]].mean().to_frame().T)
@@ -79,32 +82,36 @@ def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int 
     """Find the neurons on n puzzles, and ablate each cell's on n/4 others."""
     if not isinstance(margin, Real) or not margin >= 0:
         raise InputError(f"margin must be a number of at least 0, not {margin!r}.")
-    net, data = connect(model), sample(model, n, "neurons", seed)
-    board, others = data.board, sample(model, max(10, n // 4), "neuron ablation", seed)
-    name, W_out = f"blocks.{net.n_layers - 1}.mlp.hook_post", model.blocks[-1].mlp.W_out.detach()
+    net = connect(model)
+    data = sample(model, n, "neurons", seed)
+    board = data.board
+    others = sample(model, max(10, n // 4), "neuron ablation", seed)
+    name = f"blocks.{net.n_layers - 1}.mlp.hook_post"
+    W_out = model.blocks[-1].mlp.W_out.detach()
     seen = data.read(model, [name, FINAL_SCALE], data.solving)
     counts, _ = naked_singles(board, data.placed(data.solving))
-    margins, means = selectivity(seen[name], counts, 1), seen[name].mean(0)
+    margins = selectivity(seen[name], counts, 1)
+    means = seen[name].mean(0)
     writes = W_out.float().cpu() @ placement_directions(net, board).T
     _, singles = naked_singles(board, others.placed(others.solving))
-    before, rows = others.chances(model), []
+    before = others.chances(model)
+    rows = []
     for cell in (margins > margin).any(-1).nonzero()[:, 0].tolist():
         neurons = (margins[cell] > margin).nonzero()[:, 0].tolist()
-        inside, single = (
-            torch.arange(board.n_placements) // board.size == cell,
-            counts[:, cell] == 1,
-        )
-        logits = ((seen[name][single] - means) / seen[FINAL_SCALE][single]).mean(0)[
-            neurons
-        ] @ writes[neurons]
+        inside = torch.arange(board.n_placements) // board.size == cell
+        single = counts[:, cell] == 1
+        above_the_mean = (seen[name][single] - means) / seen[FINAL_SCALE][single]
+        logits = above_the_mean.mean(0)[neurons] @ writes[neurons]
         drop = before - others.chances(model, ablate_neurons(name, neurons, means))
-        effects = logits[inside], logits[~inside], drop[singles & inside], drop[singles & ~inside]
         rows.append(
-            (
-                board.cell_names[cell],
-                neurons,
-                float(margins[cell, neurons].max()),
-                *(float(x.mean()) for x in effects),
-            )
+            {
+                "cell": board.cell_names[cell],
+                "neurons": neurons,
+                "margin": float(margins[cell, neurons].max()),
+                "logits_cell": float(logits[inside].mean()),
+                "logits_elsewhere": float(logits[~inside].mean()),
+                "drop_cell": float(drop[singles & inside].mean()),
+                "drop_elsewhere": float(drop[singles & ~inside].mean()),
+            }
         )
     return Neurons(board, margins, margin, pd.DataFrame(rows, columns=_COLUMNS.split()))

@@ -32,7 +32,8 @@ class UnitPatching(Shown):
     def __init__(
         self, data: Sample, changes: Float[Tensor, "patch layer puzzle placement"]
     ) -> None:
-        self._data, self._changes = data, changes
+        self._data = data
+        self._changes = changes
         self._next = data.traces[data.later(1)]
 
     def to_frame(self) -> pd.DataFrame:
@@ -48,7 +49,8 @@ class UnitPatching(Shown):
 
     def plot(self) -> Figure:
         """The change by layer, beside its controls."""
-        title, subtitle = "Patching a placement's unit directions", "Bands: 95% intervals"
+        title = "Patching a placement's unit directions"
+        subtitle = "Bands: 95% intervals"
         return figures.curves(
             self.to_frame(), title, subtitle, "layer", "change in its logit", controls=_PATCHES[1:]
         )
@@ -57,7 +59,8 @@ class UnitPatching(Shown):
         """The change in that digit's logit by cell, at the layer where the patch does most."""
         if puzzle not in range(len(self._next)):
             raise InputError(f"Choose a puzzle from 0 to {len(self._next) - 1}.")
-        board, token = self._data.board, int(self._next[puzzle])
+        board = self._data.board
+        token = int(self._next[puzzle])
         layer = int(self.to_frame().query("patch == 'units'")["change"].argmin())
         changes = self._changes[:, layer, puzzle, token % board.size :: board.size]
         [text] = as_text(board.grids(self._data.placed(self._data.later(0))[puzzle, None]))
@@ -87,31 +90,30 @@ def patch_units(model: Model, probes: BoardProbes, *, n: int = 1000, seed: int =
     probes' directions for that placement alone."""
     if not isinstance(probes, BoardProbes) or probes.model is not model:
         raise InputError("probes must come from probe_board, on this same model.")
-    data, noise = sample(model, n, "patching", seed), stream("directions", seed)
-    changes = [
-        torch.stack(
-            [_changes(probes, batch, layer, noise) for layer in range(model.cfg.n_layers)], dim=1
-        )
-        for batch in data.batches()
-    ]
+    data = sample(model, n, "patching", seed)
+    noise = stream("directions", seed)
+    changes = []
+    for batch in data.batches():
+        by_layer = [_changes(probes, batch, layer, noise) for layer in range(model.cfg.n_layers)]
+        changes.append(torch.stack(by_layer, dim=1))
     return UnitPatching(data, torch.cat(changes, dim=2))
 
 
 def _changes(
     probes: BoardProbes, batch: Sample, layer: int, noise: torch.Generator
 ) -> Float[Tensor, "patch puzzle placement"]:
-    board, name, start = batch.board, residual(layer), batch.start
-    tokens, rows = batch.traces[:, : int(start.max()) + 2], torch.arange(len(start))
+    board = batch.board
+    name = residual(layer)
+    start = batch.start
+    tokens = batch.traces[:, : int(start.max()) + 2]
+    rows = torch.arange(len(start))
     clean = record(probes.model, tokens, [name])
-    now, later = clean[name][rows, start], clean[name][rows, start + 1]
+    now = clean[name][rows, start]
+    later = clean[name][rows, start + 1]
 
     def change(directions: Tensor, source: Tensor) -> dict[str, Tensor]:
-        seen = record(
-            probes.model,
-            tokens,
-            [name],
-            fwd_hooks=patch_directions(name, directions, source, start),
-        )
+        hooks = patch_directions(name, directions, source, start)
+        seen = record(probes.model, tokens, [name], fwd_hooks=hooks)
         return {key: (x - clean[key])[rows, start] for key, x in seen.items()}
 
     units = board.constraints[tokens[rows, start + 1], 1:] - board.n_cells

@@ -8,7 +8,8 @@ from locos_tl.errors import InputError, one_of, whole_number
 from locos_tl.model.scratch import Shape, new_model
 from locos_tl.sudoku.board import board_of
 
-FORMAT, VERSION = "locos_tl.sudoku_model", 1
+FORMAT = "locos_tl.sudoku_model"
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Recipe:
     seed: int = 0
 
     def rate(self, step: int) -> float:
-        progress, warm_up = step / self.steps, min(1, (step + 1) / min(100, self.steps / 10))
+        progress = step / self.steps
+        warm_up = min(1, (step + 1) / min(100, self.steps / 10))
         cosine = 0.01 + 0.99 * (1 + math.cos(math.pi * progress)) / 2
         decay = cosine if self.backtracking else min(1, (1 - progress) / 0.4)
         return self.learning_rate * warm_up * decay

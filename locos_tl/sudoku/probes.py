@@ -33,7 +33,8 @@ def residual(layer: int) -> str:
 
 def _labels(board: Board, placed: Placed, kind: str) -> tuple[Tensor, Bool[Tensor, "item target"]]:
     """A probe's labels, and which of them count."""
-    position, grids = board.position(placed), board.grids(placed)
+    position = board.position(placed)
+    grids = board.grids(placed)
     if kind == "unit":
         present = position.met[:, board.n_cells :] > 0
         return present, torch.ones_like(present)
@@ -49,7 +50,8 @@ def _exact(
     labels, mask = _labels(board, placed, kind)
     right = probe.predict(x) == labels
     if kind != "cell":
-        right, mask = (y.unflatten(1, (-1, board.size)).all(-1) for y in (right, mask))
+        right = right.unflatten(1, (-1, board.size)).all(-1)
+        mask = mask.unflatten(1, (-1, board.size)).all(-1)
     return right.float().masked_fill(~mask, torch.nan)
 
 
@@ -63,19 +65,22 @@ class _Fitted:
     """One model's probes, and how they do on other puzzles."""
 
     def __init__(self, model: Model, fit: Sample, test: Sample) -> None:
-        layers, board = range(model.cfg.n_layers), fit.board
-        (x, placed), (self.x, self.placed) = (
-            (s.read(model, map(residual, layers), s.later(0)), s.placed(s.later(0)))
-            for s in (fit, test)
-        )
-        self.probes, self.exact = {}, {}
+        names = [residual(layer) for layer in range(model.cfg.n_layers)]
+        fit_x = fit.read(model, names, fit.later(0))
+        self.board = fit.board
+        self.x = test.read(model, names, test.later(0))
+        self.placed = test.placed(test.later(0))
+        self.probes = {}
+        self.exact = {}
         for kind in KINDS:
-            labels, mask = _labels(board, placed, kind)
-            for layer in layers:
-                probe = self.probes[kind, layer] = fit_probe(x[residual(layer)], labels, mask=mask)
-                self.exact[kind, layer] = _exact(
-                    board, probe, self.x[residual(layer)], self.placed, kind
-                )
+            labels, mask = _labels(self.board, fit.placed(fit.later(0)), kind)
+            for layer, name in enumerate(names):
+                self.probes[kind, layer] = fit_probe(fit_x[name], labels, mask=mask)
+                self.exact[kind, layer] = self.tested(kind, layer, layer)
+
+    def tested(self, kind: str, fitted_on: int, read_at: int) -> Float[Tensor, "item place"]:
+        probe = self.probes[kind, fitted_on]
+        return _exact(self.board, probe, self.x[residual(read_at)], self.placed, kind)
 
 
 class BoardProbes(Shown):
@@ -96,7 +101,8 @@ class BoardProbes(Shown):
             "trained": _Fitted(model, fit, test),
             "untrained": _Fitted(untrained, fit, test),
         }
-        self._own, self._layers = self._fitted["trained"], range(model.cfg.n_layers)
+        self._own = self._fitted["trained"]
+        self._layers = range(model.cfg.n_layers)
         self.probes = self._own.probes
         self.layer = max(
             self._layers, key=lambda i: round(float(self._own.exact["unit", i].mean()), 3)
@@ -122,27 +128,18 @@ class BoardProbes(Shown):
     def across_layers(self, kind: str = "unit") -> pd.DataFrame:
         """The exact match of each layer's probes (rows) on every layer's activations (columns)."""
         self._checked(kind, None)
-        own = self._own
-        table = [
-            [
-                float(
-                    _exact(
-                        self._board, self.probes[kind, a], own.x[residual(b)], own.placed, kind
-                    ).nanmean()
-                )
-                for b in self._layers
-            ]
-            for a in self._layers
-        ]
+        table = []
+        for fitted_on in self._layers:
+            results = [self._own.tested(kind, fitted_on, read_at) for read_at in self._layers]
+            table.append([float(exact.nanmean()) for exact in results])
         return pd.DataFrame(table).rename_axis(index="fitted on layer", columns="read at layer")
 
     def across_positions(self, layer: int | None = None) -> pd.DataFrame:
         """`kind, placements, exact_match, low, high`: the same probes, later in the trace."""
-        layer, test = self._checked("unit", layer), self._test
-        x, placed = (
-            test.read(self.model, [residual(layer)], test.solving)[residual(layer)],
-            test.placed(test.solving),
-        )
+        layer = self._checked("unit", layer)
+        test = self._test
+        x = test.read(self.model, [residual(layer)], test.solving)[residual(layer)]
+        placed = test.placed(test.solving)
         since = (torch.arange(test.traces.shape[1]) - test.start[:, None])[test.solving]
         rows = []
         for kind in KINDS:
@@ -155,7 +152,8 @@ class BoardProbes(Shown):
 
     def similarity(self, layer: int | None = None) -> pd.DataFrame:
         """`shared_units, cosine`: how alike two cells' candidate directions for one digit are."""
-        board, weight = self._board, self.probes["candidates", self._checked("unit", layer)].weight
+        board = self._board
+        weight = self.probes["candidates", self._checked("unit", layer)].weight
         directions = normalize(weight, dim=0).unflatten(1, (-1, board.size))
         cosines = torch.einsum("mad,mbd->ab", directions, directions) / board.size
         shared = board.shared_units
@@ -185,14 +183,14 @@ class BoardProbes(Shown):
 
     def plot_board(self, puzzle: int = 0, digit: int = 1, layer: int | None = None) -> Figure:
         """Where the unit probes believe a digit to be, for one held-out puzzle."""
-        board, layer = self._board, self._checked("unit", layer)
-        if not (
-            1 <= whole_number("digit", digit) <= board.size
-            and whole_number("puzzle", puzzle) < len(self._own.placed)
-        ):
+        board = self._board
+        layer = self._checked("unit", layer)
+        n_puzzles = len(self._own.placed)
+        digit = whole_number("digit", digit)
+        puzzle = whole_number("puzzle", puzzle)
+        if not (1 <= digit <= board.size and puzzle < n_puzzles):
             raise InputError(
-                f"Choose a digit from 1 to {board.size}, and a puzzle below "
-                f"{len(self._own.placed)}."
+                f"Choose a digit from 1 to {board.size}, and a puzzle below {n_puzzles}."
             )
         belief = self.probes["unit", layer].logits(self._own.x[residual(layer)][puzzle]).sigmoid()
         by_cell = (belief[digit - 1 :: board.size, None] * board.units).unflatten(0, (3, -1)).sum(1)
@@ -242,6 +240,6 @@ def probe_board(
     default the model as it was before training."""
     test = sample(model, n, "probe test", seed)
     fit = sample(model, 4 * n, "probe fit", seed)
-    return BoardProbes(
-        model, _untrained_twin(model, fit.board) if untrained is None else untrained, fit, test
-    )
+    if untrained is None:
+        untrained = _untrained_twin(model, fit.board)
+    return BoardProbes(model, untrained, fit, test)

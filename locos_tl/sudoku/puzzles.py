@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from locos_tl.errors import InputError, excerpt, whole_number
+from locos_tl.errors import InputError, counted, excerpt, whole_number
 from locos_tl.io.files import PathLike, read_text
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
 from locos_tl.sudoku.generator import dig, stream
@@ -39,23 +39,25 @@ def make_puzzles(
             keeps more where no further clue can go.
         backtracking: Allow puzzles that naked and hidden singles alone do not solve.
     """
-    board, source = board_of(size), stream("puzzles", whole_number("seed", seed))
-    bounds = [
-        whole_number("clues", x)
-        for x in (
-            clues if isinstance(clues, Sequence) else CLUES[size] if clues is None else [clues] * 2
-        )
-    ]
+    board = board_of(size)
+    source = stream("puzzles", whole_number("seed", seed))
+    fewest, most = _clue_range(board, clues)
+    n = whole_number("n", n, 1, MAX_PUZZLES)
+    wanted = torch.randint(fewest, most + 1, (n,), generator=source)
+    puzzles = []
+    for part in wanted.split(_BATCH):
+        puzzles += as_text(dig(board, part, backtracking, source))
+    return puzzles
+
+
+def _clue_range(board: Board, clues: tuple[int, int] | None) -> tuple[int, int]:
+    if clues is None:
+        return CLUES[board.size]
+    given = clues if isinstance(clues, Sequence) else (clues, clues)
+    bounds = [whole_number("clues", bound) for bound in given]
     if len(bounds) != 2 or not bounds[0] <= bounds[1] <= board.n_cells:
         raise InputError(f"clues must be (fewest, most), at most {board.n_cells}, not {clues!r}.")
-    wanted = torch.randint(
-        bounds[0], bounds[1] + 1, (whole_number("n", n, 1, MAX_PUZZLES),), generator=source
-    )
-    return [
-        text
-        for part in wanted.split(_BATCH)
-        for text in as_text(dig(board, part, backtracking, source))
-    ]
+    return bounds[0], bounds[1]
 
 
 def _digits(where: str, text: object, size: int | None) -> list[int]:
@@ -65,7 +67,7 @@ def _digits(where: str, text: object, size: int | None) -> list[int]:
     if odd := re.search(r"[^0-9.]", cells):
         raise InputError(
             f"{where} holds {odd[0]!r} in {excerpt(text, 40)}: write digits, and . or 0 for a "
-            f"blank."
+            "blank."
         )
     n = isqrt(len(cells))
     if n not in BOXES or n * n != len(cells):
@@ -73,7 +75,7 @@ def _digits(where: str, text: object, size: int | None) -> list[int]:
     if size not in (None, n):
         raise InputError(
             f"{where} is {n}×{n}, where {size}×{size} is needed: a model plays one size, and a "
-            f"file holds one."
+            "file holds one."
         )
     digits = [int(cell) for cell in cells.replace(".", "0")]
     if max(digits) > n:
@@ -87,32 +89,43 @@ def checked(
     puzzles: Iterable[Located], size: int | None
 ) -> tuple[Board, Int[Tensor, "batch cell"], Int[Tensor, "batch cell"]]:
     """The board, the puzzles and a solution of each. There must be at least one puzzle."""
-    places, rows = [], []
+    places = []
+    rows = []
     for where, text in puzzles:
         rows.append(_digits(where, text, size))
         places.append(where)
         size = isqrt(len(rows[0]))
     if not rows or size is None:
         raise InputError("There are no puzzles: give at least one.")
-    board, grids, solutions = board_of(size), torch.tensor(rows), list[Tensor]()
-    for number, part in enumerate(grids.split(_BATCH)):
-        placed, first = board.placed(part), number * _BATCH
-        for row, constraint in (board.position(placed).met > 1).nonzero()[:1].tolist():
-            unit, digit = divmod(constraint - board.n_cells, size)
-            raise InputError(
-                f"{places[first + row]} has the digit {digit + 1} twice in "
-                f"{board.unit_names[unit]} (counted from 0): correct a clue."
-            )
-        found = search(board, placed, stream("check"), SEARCH_STEPS, hurry=True)
-        for [row] in (~found.solved).nonzero()[:1].tolist():
-            reason = (
-                "its clues contradict each other"
-                if found.impossible[row]
-                else "none was found in a long search"
-            )
-            raise InputError(f"{places[first + row]} has no solution: {reason}. Correct a clue.")
-        solutions.append(board.grids(found.placed))
+    board = board_of(size)
+    grids = torch.tensor(rows)
+    solutions = []
+    for first in range(0, len(grids), _BATCH):
+        batch = slice(first, first + _BATCH)
+        solutions.append(_solutions(board, grids[batch], places[batch]))
     return board, grids, torch.cat(solutions)
+
+
+def _solutions(
+    board: Board, grids: Int[Tensor, "batch cell"], places: Sequence[str]
+) -> Int[Tensor, "batch cell"]:
+    placed = board.placed(grids)
+    clashes = (board.position(placed).met > 1).nonzero().tolist()
+    if clashes:
+        row, constraint = clashes[0]
+        unit, digit = divmod(constraint - board.n_cells, board.size)
+        raise InputError(
+            f"{places[row]} has the digit {digit + 1} twice in {board.unit_names[unit]} "
+            "(counted from 0): correct a clue."
+        )
+    found = search(board, placed, stream("check"), SEARCH_STEPS, hurry=True)
+    if not found.solved.all():
+        row = found.solved.tolist().index(False)
+        reason = "none was found in a long search"
+        if found.impossible[row]:
+            reason = "its clues contradict each other"
+        raise InputError(f"{places[row]} has no solution: {reason}. Correct a clue.")
+    return board.grids(found.placed)
 
 
 def numbered(puzzles: str | Iterable[str]) -> list[Located]:
@@ -124,12 +137,10 @@ def numbered(puzzles: str | Iterable[str]) -> list[Located]:
 def _in_file(path: PathLike) -> Iterator[Located]:
     rows: list[Located] = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        where, fields = f"{path}, line {number}", re.split(r"[,;]", line.partition("#")[0])
-        text = (
-            "".join(x.strip() or "." for x in fields)
-            if len(fields) > 3 and max(map(len, map(str.strip, fields))) == 1
-            else fields[0]
-        )
+        where = f"{path}, line {number}"
+        fields = re.split(r"[,;]", line.partition("#")[0])
+        one_cell_a_field = len(fields) > 3 and max(len(x.strip()) for x in fields) == 1
+        text = "".join(x.strip() or "." for x in fields) if one_cell_a_field else fields[0]
         cells = _RULING.sub("", text).strip('"')
         if not cells or re.fullmatch(r"(?i)grid\d+|puzzles?|quizzes", cells):
             continue
@@ -146,7 +157,7 @@ def _in_file(path: PathLike) -> Iterator[Located]:
             rows = []
     if rows:
         raise InputError(
-            f"{rows[0][0]} starts a grid that ends after {len(rows)} row(s): complete it."
+            f"{rows[0][0]} starts a grid that ends after {counted(len(rows), 'row')}: complete it."
         )
 
 
@@ -166,16 +177,18 @@ def read_arguments(arguments: Sequence[str], size: int) -> list[str]:
     puzzles = []
     for where, text in numbered(arguments):
         inline = not os.path.exists(text) and re.match(r"[\d.]{4}[^/\\]*$", text)  # noqa: PTH110
-        puzzles += (
-            as_text(checked([(where, text)], size)[1]) if inline else read_puzzles(text, size=size)
-        )
+        if inline:
+            puzzles += as_text(checked([(where, text)], size)[1])
+        else:
+            puzzles += read_puzzles(text, size=size)
     return puzzles
 
 
 def is_solution(puzzle: str, grid: str) -> bool:
     board = board_of(isqrt(len(grid)))
     kept = all(clue in (".", digit) for clue, digit in zip(puzzle, grid, strict=True))
-    return kept and bool(board.position(board.placed(torch.tensor(_digits("", grid, None)))).solved)
+    placed = board.placed(torch.tensor(_digits("", grid, None)))
+    return kept and bool(board.position(placed).solved)
 
 
 def trace(
@@ -185,10 +198,8 @@ def trace(
     `push` and `pop`, and `success`. One that would pass `max_tokens` is an error, never cut."""
     located = numbered(puzzles)
     board, grids, _ = checked(located, None)
-    source, limit = (
-        stream("trace", whole_number("seed", seed)),
-        whole_number("max_tokens", max_tokens, 1),
-    )
+    source = stream("trace", whole_number("seed", seed))
+    limit = whole_number("max_tokens", max_tokens, 1)
     tokens, found = write_traces(board, board.placed(grids), source, limit)
     if long := (~found.solved).nonzero()[:, 0].tolist():
         raise InputError(

@@ -13,8 +13,11 @@ FINAL_SCALE = "ln_final.hook_scale"
 
 def placement_directions(net: Network, board: Board) -> Float[Tensor, "placement d_model"]:
     """What each placement's logit reads before the final norm, at a scale of 1."""
-    u, norm = net.unembedding(torch.arange(board.n_placements)), net.wiring.final_norm
-    return (through_norm(u, net.gain(norm), u.new_ones(1), norm.centres) if norm else u).cpu()
+    u = net.unembedding(torch.arange(board.n_placements))
+    norm = net.wiring.final_norm
+    if norm is not None:
+        u = through_norm(u, net.gain(norm), u.new_ones(1), norm.centres)
+    return u.cpu()
 
 
 def naked_singles(board: Board, placed: Tensor) -> tuple[Tensor, Tensor]:

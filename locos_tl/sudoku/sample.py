@@ -57,7 +57,9 @@ class Sample:
         hooks: Sequence[Hook] = (),
     ) -> dict[str, Tensor]:
         """Activations and logits at those positions, a row each."""
-        names, end, parts = list(names), int(at.any(0).nonzero().max()) + 1, []
+        names = list(names)
+        end = int(at.any(0).nonzero().max()) + 1
+        parts = []
         for traces, wanted in zip(self.traces.split(_BATCH), at.split(_BATCH), strict=True):
             seen = record(model, traces[:, :end], names, fwd_hooks=hooks)
             parts.append({name: x[wanted[:, :end]] for name, x in seen.items()})
@@ -71,10 +73,11 @@ class Sample:
 
 def sample(model: Model, n: int, purpose: str, seed: int) -> Sample:
     """Each purpose has puzzles of its own."""
-    board, source = board_for(connect(model)), stream(purpose, whole_number("seed", seed))
+    board = board_for(connect(model))
+    source = stream(purpose, whole_number("seed", seed))
     low, high = CLUES[board.size]
-    wanted = torch.randint(
-        low, high + 1, (whole_number("n", n, 10, MAX_PUZZLES),), generator=source
-    )
+    n = whole_number("n", n, 10, MAX_PUZZLES)
+    wanted = torch.randint(low, high + 1, (n,), generator=source)
     clues = board.placed(dig(board, wanted, False, source))
-    return Sample(board, write_traces(board, clues, source, board.n_cells + 2)[0][:, :-1])
+    traces, _ = write_traces(board, clues, source, board.n_cells + 2)
+    return Sample(board, traces[:, :-1])

@@ -50,26 +50,34 @@ def search(
 
     A step writes one token. In a `hurry` it places every single at once and writes nothing.
     """
-    size, device = len(clues), clues.device
+    size = len(clues)
+    device = clues.device
     placed = clues.clone()
-    solved, impossible = torch.zeros(2, size, dtype=torch.bool, device=device)
+    solved = torch.zeros(size, dtype=torch.bool, device=device)
+    impossible = torch.zeros_like(solved)
     moves = []
     # Of the boards still going: the depth at which each placement was made, or was banned.
     rows = torch.arange(size, device=device)
     made = torch.where(clues, 0, _NEVER).to(torch.uint8)
     bans = torch.full_like(made, _NEVER)
-    bans = bans if banned is None else bans.masked_fill(banned, 0)
+    if banned is not None:
+        bans = bans.masked_fill(banned, 0)
     depth = torch.zeros_like(rows)
     guesses = rows.new_zeros(size, board.n_cells + 1)
     pushed = torch.zeros_like(solved)
 
     for _ in range(max_steps):
         position = board.position(made < _NEVER, bans < _NEVER)
-        done, dead = position.solved, position.dead
+        done = position.solved
+        dead = position.dead
         forced = position.singles.any(-1) & ~dead
         stuck = ~(done | dead | forced)
-        pop, push = dead & (depth > 0), stuck & ~pushed
-        guess, pushed = (stuck, pushed) if hurry else (stuck & pushed, push)
+        pop = dead & (depth > 0)
+        push = stuck & ~pushed
+        guess = stuck
+        if not hurry:  # `push` is written first, and the guess a step later
+            guess = stuck & pushed
+            pushed = push
         over = done | (dead & ~pop)
 
         depth += push
@@ -84,7 +92,8 @@ def search(
         made[one, move[one]] = level[one]
         if pop.any():
             limit = torch.where(pop, level, _NEVER)[:, None]
-            made, bans = (x.masked_fill(x >= limit, _NEVER) for x in (made, bans))
+            made = made.masked_fill(made >= limit, _NEVER)
+            bans = bans.masked_fill(bans >= limit, _NEVER)
             bans[pop, guesses[pop, depth[pop]]] = level[pop] - 1
             depth[pop] -= 1
         if not hurry:
@@ -93,7 +102,8 @@ def search(
                 move = move.masked_fill(mask, token)
             moves.append(move.new_full((size,), board.pad).index_copy(0, rows, move))
         if over.any():
-            solved[rows], impossible[rows] = done, over & ~done
+            solved[rows] = done
+            impossible[rows] = over & ~done
             placed[rows[done]] = made[done] < _NEVER
             rows, made, bans, depth, guesses, pushed = (
                 x[~over] for x in (rows, made, bans, depth, guesses, pushed)
@@ -119,7 +129,8 @@ def write_traces(
     """
     counts = clues.sum(-1, keepdim=True)
     found = search(board, clues, generator, max(max_tokens - 1 - int(counts.min()), 1))
-    order = (1 + torch.rand(clues.shape, generator=generator)).to(clues.device) * clues
+    chances = 1 + torch.rand(clues.shape, generator=generator).to(clues.device)
+    order = chances.masked_fill(~clues, 0)
     shuffled = order.topk(int(counts.max())).indices
     shuffled = shuffled.masked_fill(~clues.gather(1, shuffled), board.pad)
     tokens = torch.cat([shuffled, torch.full_like(counts, board.clues_end), found.moves], dim=1)
@@ -131,7 +142,8 @@ def write_traces(
 
 def replay(board: Board, trace: Sequence[int]) -> list[int]:
     """The grid at the end of a trace. No rule is checked: a placement overwrites its cell."""
-    grid, stack = [0] * board.n_cells, []
+    grid = [0] * board.n_cells
+    stack = []
     for token in trace:
         if token < board.n_placements:
             grid[token // board.size] = token % board.size + 1

@@ -63,25 +63,34 @@ def board_for(net: Network) -> Board:
 
 
 def _complete(net: Network, board: Board, grids: Int[Tensor, "batch cell"]) -> list[str]:
-    prompts, result = [], [""] * len(grids)
-    for text, placed in zip(as_text(grids), board.placed(grids), strict=True):
-        clues = placed.nonzero()[:, 0]  # shuffled as in training, by the puzzle's own text
-        prompts.append(
-            [*clues[torch.randperm(len(clues), generator=stream(text))].tolist(), board.clues_end]
-        )
+    """Puzzles with as many clues decode together, with no padding."""
+    prompts = [_prompt(board, grid) for grid in grids]
     lengths = grids.count_nonzero(-1)
-    for rows in (
-        part for n in lengths.unique() for part in (lengths == n).nonzero()[:, 0].split(_BATCH)
-    ):
-        traces = torch.tensor([prompts[row] for row in rows])
-        batch = Stream.empty(net, Batching(), None, [()] * len(rows))
-        while traces.shape[1] < net.n_ctx and not (traces == board.success).any(-1).all():
-            unread = traces[:, batch.width :]
-            logits = batch.feed(unread.tolist(), [unread.shape[1] - 1])
-            traces = torch.cat([traces, logits.argmax(-1).cpu()], dim=1)
-        for row, tokens in zip(rows, traces.tolist(), strict=True):
-            [result[row]] = as_text(torch.tensor([replay(board, tokens)]))
-    return result
+    finished = torch.zeros_like(grids)
+    for length in lengths.unique():
+        for rows in (lengths == length).nonzero()[:, 0].split(_BATCH):
+            traces = _greedy(net, board, torch.tensor([prompts[row] for row in rows]))
+            finished[rows] = torch.tensor([replay(board, trace) for trace in traces.tolist()])
+    return as_text(finished)
+
+
+def _prompt(board: Board, grid: Int[Tensor, " cell"]) -> list[int]:
+    """The clues are shuffled as in training, by the puzzle's own text."""
+    clues = board.placed(grid).nonzero()[:, 0]
+    [text] = as_text(grid[None])
+    order = torch.randperm(len(clues), generator=stream(text))
+    return [*clues[order].tolist(), board.clues_end]
+
+
+def _greedy(
+    net: Network, board: Board, traces: Int[Tensor, "batch pos"]
+) -> Int[Tensor, "batch more"]:
+    batch = Stream.empty(net, Batching(), None, [()] * len(traces))
+    while traces.shape[1] < net.n_ctx and not (traces == board.success).any(-1).all():
+        unread = traces[:, batch.width :]
+        logits = batch.feed(unread.tolist(), [unread.shape[1] - 1])
+        traces = torch.cat([traces, logits.argmax(-1).cpu()], dim=1)
+    return traces
 
 
 def solve(model: Model, puzzles: str | Iterable[str]) -> list[str]:
@@ -90,8 +99,12 @@ def solve(model: Model, puzzles: str | Iterable[str]) -> list[str]:
     No solver or legality mask is behind it. A cell that the model never filled is `.`.
     """
     net = connect(model)
-    board, located = board_for(net), numbered(puzzles)
-    return _complete(net, board, checked(located, board.size)[1]) if located else []
+    board = board_for(net)
+    located = numbered(puzzles)
+    if not located:
+        return []
+    _, grids, _ = checked(located, board.size)
+    return _complete(net, board, grids)
 
 
 class Accuracy(Shown):
@@ -106,9 +119,9 @@ class Accuracy(Shown):
 
     def to_frame(self) -> pd.DataFrame:
         """`measure, accuracy, low, high`, for "grids" and for blank "cells": 95% intervals."""
-        solved, blanks, right = (
-            torch.tensor(self.puzzles[x].tolist()).double() for x in ("solved", "blanks", "right")
-        )
+        solved = torch.tensor(self.puzzles["solved"].tolist()).double()
+        blanks = torch.tensor(self.puzzles["blanks"].tolist()).double()
+        right = torch.tensor(self.puzzles["right"].tolist()).double()
         grids = binomtest(int(solved.sum()), len(solved)).proportion_ci(method="wilson")
         cells = share_interval(right / blanks.clamp(min=1), 0, weights=blanks).tolist()
         rows = [

@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
@@ -59,7 +58,8 @@ def train(
     if recipe.batch_size % world:
         raise InputError(f"{world} processes cannot share a batch of {recipe.batch_size} evenly.")
     board = board_of(recipe.size, group.device if group else best_device(device))
-    model = shared = recipe.untrained().to(board.device)
+    model = recipe.untrained().to(board.device)
+    shared = model
     optimisers = make_optimisers(recipe, model)
     log = restore(checkpoint, recipe, model, optimisers)
     if group:
@@ -67,7 +67,8 @@ def train(
 
         shared = Accelerator(cpu=board.device.type == "cpu").prepare_model(model)
 
-    done, mine = min(len(log) * ROUND, recipe.steps), recipe.batch_size // world
+    done = min(len(log) * ROUND, recipe.steps)
+    mine = recipe.batch_size // world
     options = {} if progress and not rank else {"disable": True}
     with tqdm(desc="training", total=recipe.steps, initial=done, leave=False, **options) as bar:
         for start in range(done, recipe.steps, ROUND):
@@ -97,7 +98,7 @@ def round_of_traces(
     return training_traces(board, count, recipe.clues, recipe.backtracking, limit, source)
 
 
-def make_optimisers(recipe: Recipe, model: Any) -> list[torch.optim.Optimizer]:
+def make_optimisers(recipe: Recipe, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
     weights = {name: x for name, x in model.named_parameters() if x.requires_grad}
     matrices = [x for name, x in weights.items() if x.ndim == 2 and ".h." in name]
     rest = [x for x in weights.values() if not any(x is matrix for matrix in matrices)]
@@ -111,18 +112,20 @@ def make_optimisers(recipe: Recipe, model: Any) -> list[torch.optim.Optimizer]:
 def take_step(
     recipe: Recipe,
     board: Board,
-    model: Any,
+    model: torch.nn.Module,
     optimisers: list[torch.optim.Optimizer],
     traces: Int[Tensor, "batch pos"],
     number: int,
 ) -> float:
     """One update. Returns the loss above the least that any model could have on soft targets."""
     traces = traces[:, : int((traces != board.pad).sum(-1).max())]
-    read, following = traces[:, :-1], traces[:, 1:]
+    read = traces[:, :-1]
+    following = traces[:, 1:]
     counted = ((read == board.clues_end).cumsum(-1) > 0) & (following != board.pad)
     with torch.enable_grad():
         half = board.device.type == "cuda" and torch.cuda.is_bf16_supported()
-        with torch.autocast(board.device.type, torch.bfloat16) if half else nullcontext():
+        precision = torch.autocast("cuda", torch.bfloat16) if half else nullcontext()
+        with precision:
             logits = model(read, use_cache=False).logits[counted].float()
         if recipe.backtracking:
             loss = cross_entropy(logits, following[counted])

@@ -22,12 +22,12 @@ def _wins(
 ) -> Float[Tensor, "2 resample"]:
     """The weight of the pairs in which the positive scores higher, ties as ½; and of all pairs."""
     ordered, order = scores.sort(-1)
-    negative, positive = (weights * x for x in (~labels, labels))
+    negative = weights.masked_fill(labels, 0)
+    positive = weights.masked_fill(~labels, 0)
     below = pad(negative.gather(-1, order.expand_as(weights)).cumsum(-1), (1, 0))
-    places = (
-        torch.searchsorted(ordered, scores.contiguous(), right=side) for side in (False, True)
-    )
-    beaten = sum(below.gather(-1, place.expand_as(weights)) for place in places) / 2
+    first_tie = torch.searchsorted(ordered, scores.contiguous()).expand_as(weights)
+    after_ties = torch.searchsorted(ordered, scores.contiguous(), right=True).expand_as(weights)
+    beaten = (below.gather(-1, first_tie) + below.gather(-1, after_ties)) / 2
     return torch.stack([(positive * beaten).sum(-1), positive.sum(-1) * negative.sum(-1)])
 
 
@@ -50,11 +50,17 @@ def length_bins(lengths: Column) -> Iterator[Int[Tensor, " member"]]:
 def _residuals(scores: Column, lengths: Column, weights: Weights, rounding: float) -> Weights:
     """What a line through length leaves of the scores. What rounding can explain becomes a tie."""
     shares = weights / weights.sum(-1, keepdim=True).clamp(min=1e-300)
-    x, y = (v - v[0] - (shares @ (v - v[0]))[:, None] for v in (lengths, scores))
+
+    def centred(column: Column) -> Weights:
+        small = column - column[0]  # so that the mean loses no digits
+        return small - (shares @ small)[:, None]
+
+    x = centred(lengths)
+    y = centred(scores)
     spread = (shares * x * x).sum(-1, keepdim=True)
     slope = (shares * x * y).sum(-1, keepdim=True) / spread.masked_fill(spread < 1e-18, torch.inf)
     left = (y - slope * x) / scores.abs().max().clamp(min=1e-300)
-    nothing = (left * (weights > 0)).abs().amax(-1, keepdim=True) <= rounding
+    nothing = left.masked_fill(weights == 0, 0).abs().amax(-1, keepdim=True) <= rounding
     return (left * 2**42).round().masked_fill(nothing, 0)
 
 
@@ -66,12 +72,15 @@ def controlled_auroc(
     signs: Column | None = None,
 ) -> Float[Tensor, " resample"]:
     """Each bin's AUROC of the residuals, weighted by its pairs. `signs` turn the residuals."""
-    single = bool((scores == scores.float()).all()) and not bool((scores == scores.round()).all())
+    were_float32 = (scores == scores.float()).all() and not (scores == scores.round()).all()
+    rounding = 3e-7 if were_float32 else 1e-12
     total = weights.new_zeros(2, len(weights))
     for members in length_bins(lengths):
         part = weights[:, members]
-        left = _residuals(scores[members], lengths[members], part, 3e-7 if single else 1e-12)
-        total += _wins(left if signs is None else left * signs[members], labels[members], part)
+        left = _residuals(scores[members], lengths[members], part, rounding)
+        if signs is not None:
+            left = left * signs[members]
+        total += _wins(left, labels[members], part)
     return total[0] / total[1]
 
 
@@ -79,7 +88,9 @@ def resamples(groups: Any, seed: int) -> Weights:
     """A row of ones, then bootstrap weights in which a group's items go together."""
     codes, names = pd.factorize(pd.Series(list(groups), dtype=object), use_na_sentinel=False)
     weights = resample_counts(len(names), seed)[:, codes]
-    return torch.cat([torch.ones_like(weights[:1]), weights * (1 if len(names) > 1 else torch.nan)])
+    if len(names) < 2:
+        weights = torch.full_like(weights, torch.nan)
+    return torch.cat([torch.ones_like(weights[:1]), weights])
 
 
 def _columns(**named: Any) -> tuple[Column, Bool[Tensor, " item"], Column]:
@@ -87,22 +98,23 @@ def _columns(**named: Any) -> tuple[Column, Bool[Tensor, " item"], Column]:
     for name, values in named.items():
         try:
             listed = values.tolist() if hasattr(values, "tolist") else list(values)
-            columns[name] = x = torch.tensor(listed, dtype=torch.float64)
+            x = torch.tensor(listed, dtype=torch.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must be a list of numbers: {first_line(error)}.") from None
         if x.ndim != 1 or not len(x) or not x.isfinite().all():
             raise InputError(
                 f"{name} must be a flat list of numbers, not empty and with no NaN or infinity."
             )
+        columns[name] = x
     scores, labels, lengths = columns.values()
     if not len(scores) == len(labels) == len(lengths):
         raise InputError(
             f"Got {len(scores)} scores, {len(labels)} labels and {len(lengths)} lengths: give as "
-            f"many of each."
+            "many of each."
         )
     if set(labels.tolist()) != {0, 1}:
         raise InputError(
-            f"labels must hold both classes, as 0 and 1, and nothing else, but hold "
+            "labels must hold both classes, as 0 and 1, and nothing else, but hold "
             f"{sorted(set(labels.tolist()))[:5]}."
         )
     if (lengths < 0).any():

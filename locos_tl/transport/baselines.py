@@ -1,5 +1,7 @@
 """Other spectral detectors of hallucination, each as features of one layer."""
 
+import math
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -9,7 +11,8 @@ Patterns = Float[Tensor, "head token token"]
 Hidden = Float[Tensor, "token d_model"]
 
 _TOP = 5  # Laplacian eigenvalues a head
-_WINDOW, _WINDOWS = 16, 16  # tokens in a covariance, and the most covariances in a response
+_WINDOW = 16
+_WINDOWS = 16
 
 
 def llm_check_attention(A: Patterns) -> Float[Tensor, " 1"]:
@@ -36,10 +39,13 @@ def eigentrack(Z: Hidden, response: int) -> Float[Tensor, " 12"]:
     """Of covariances over windows that end in the response: three leading log eigenvalues, their
     two gaps and the spectrum's entropy. Each gives its mean and its deviation over the windows."""
     rows = []
-    for end in range(len(Z), len(Z) - response, -max(1, -(-response // _WINDOWS))):
+    stride = max(1, math.ceil(response / _WINDOWS))
+    for end in range(len(Z), len(Z) - response, -stride):
         window = Z[max(0, end - _WINDOW) : end]
         values = torch.linalg.svdvals(window - window.mean(0)).square() / len(window)
         values = pad(values, (0, 3)).clamp(min=1e-12)
-        leading, entropy = values[:3].log(), torch.special.entr(values / values.sum()).sum()
+        leading = values[:3].log()
+        entropy = torch.special.entr(values / values.sum()).sum()
         rows.append(torch.cat([leading, -leading.diff(), entropy[None]]))
-    return torch.cat(torch.std_mean(torch.stack(rows), dim=0, correction=0)[::-1])
+    deviation, mean = torch.std_mean(torch.stack(rows), dim=0, correction=0)
+    return torch.cat([mean, deviation])

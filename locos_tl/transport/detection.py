@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
+from locos_tl.errors import counted
 from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import interval
 from locos_tl.plots import figures
@@ -34,6 +35,13 @@ def folds(
     return [dealt == fold for fold in dealt.unique()]
 
 
+def _polarity(signs: Tensor) -> str:
+    """How hallucinations score, if the folds agree on it."""
+    if len(signs.unique()) > 1:
+        return "mixed"
+    return {1: "higher", -1: "lower", 0: "none"}[int(signs[0])]
+
+
 class Detection(Shown):
     """Raw and length-controlled AUROC of every method.
 
@@ -46,7 +54,8 @@ class Detection(Shown):
     def __init__(
         self, features: Mapping[str, Features], examples: pd.DataFrame, meta: Mapping[str, Any]
     ) -> None:
-        self.examples, self.meta = examples, dict(meta)
+        self.examples = examples
+        self.meta = dict(meta)
         self._labels = torch.tensor(examples["hallucinated"].tolist())
         self._lengths = torch.tensor(examples["length"].tolist()).double()
         self._folds = folds(examples["question"].tolist(), self._labels, meta["seed"])
@@ -68,14 +77,11 @@ class Detection(Shown):
             self.examples[name] = self.examples.get(name, scores.numpy())
             values = self._auroc(controlled, scores, signs, weights)
             low, high = interval(values[1:]).tolist()
-            polarity = {(1,): "higher", (-1,): "lower", (0,): "none"}.get(
-                tuple(signs.unique().tolist()), "mixed"
-            )
             found = {
                 "auroc": float(values[0]),
                 "low": low,
                 "high": high,
-                "polarity": "fitted" if fitted else polarity,
+                "polarity": "fitted" if fitted else _polarity(signs),
             }
             row |= {prefix + key: value for key, value in found.items()}
         return row
@@ -84,14 +90,16 @@ class Detection(Shown):
         """For each fold, the column and the sign that do best on the other folds."""
         if x.shape[1] > 1:
             x = (x - x.mean(0)) / x.std(0).clamp(min=1e-12)
-        scores, signs = torch.zeros(2, len(x)).double()
+        scores = torch.zeros(len(x)).double()
+        signs = torch.zeros_like(scores)
         training = (~torch.stack(self._folds)).double()
-        edges = torch.stack(
-            [self._auroc(controlled, column, signs + 1, training) - 0.5 for column in x.T]
-        )
+        unturned = torch.ones_like(scores)
+        aurocs = [self._auroc(controlled, column, unturned, training) for column in x.T]
+        edges = torch.stack(aurocs) - 0.5
         for held_out, edge in zip(self._folds, edges.nan_to_num().T, strict=True):
             best = edge.abs().argmax()
-            scores[held_out], signs[held_out] = x[held_out, best], edge[best].sign()
+            scores[held_out] = x[held_out, best]
+            signs[held_out] = edge[best].sign()
         return scores, signs
 
     def _fit(self, x: Features) -> Tensor:
@@ -115,12 +123,12 @@ class Detection(Shown):
     def pairs(self) -> dict[str, int]:
         """How many pairs of a right and a hallucinated response there are, in `all` and within a
         length bin (`controlled`); and for how many `questions` both lie in one bin."""
-        questions, controlled = set(), 0
+        questions = set()
+        controlled = 0
         for members in length_bins(self._lengths):
             rows = self.examples.iloc[members.tolist()]
-            right, wrong = (
-                rows[rows["hallucinated"] == side]["question"] for side in (False, True)
-            )
+            right = rows.loc[~rows["hallucinated"], "question"]
+            wrong = rows.loc[rows["hallucinated"], "question"]
             controlled += len(right) * len(wrong)
             questions |= set(right) & set(wrong)
         everything = int(self._labels.sum() * (~self._labels).sum())
@@ -128,16 +136,17 @@ class Detection(Shown):
 
     def plot(self) -> Figure:
         """Each method's AUROC before and after the length control."""
-        parts = [
-            self._frame[["method", f"{p}auroc", f"{p}low", f"{p}high"]]
-            .set_axis(range(1, 5), axis=1)
-            .assign(series=name)[["series", 1, 2, 3, 4]]
-            for name, p in (("raw", ""), ("length-controlled", "lc_"))
-        ]
+        rows = []
+        for series, prefix in (("raw", ""), ("length-controlled", "lc_")):
+            columns = ["method", f"{prefix}auroc", f"{prefix}low", f"{prefix}high"]
+            rows += [(series, *row) for row in self._ranked()[columns].to_numpy().tolist()]
         subtitle = "Bars: 95% intervals over questions. The line is chance"
         return figures.dots(
-            pd.concat(parts), "Detecting hallucinations", subtitle, "AUROC", level=0.5
+            pd.DataFrame(rows), "Detecting hallucinations", subtitle, "AUROC", level=0.5
         )
+
+    def _ranked(self) -> pd.DataFrame:
+        return self._frame.sort_values("lc_auroc", ascending=False, kind="stable")
 
     def _summary(self) -> Summary:
         rows = [
@@ -148,20 +157,20 @@ class Detection(Shown):
                 with_interval(r.lc_auroc, r.lc_low, r.lc_high),
                 r.lc_polarity,
             )
-            for r in self._frame.itertuples()
+            for r in self._ranked().itertuples()
         ]
-        pairs, lengths = self.pairs, self.examples.groupby("hallucinated")["length"].mean()
+        pairs = self.pairs
+        lengths = self.examples.groupby("hallucinated")["length"].mean()
         notes = [
             f"Right responses average {lengths[False]:.1f} tokens, and hallucinated ones "
             f"{lengths[True]:.1f}. The length control keeps {pairs['controlled']:,} of "
-            f"{pairs['all']:,} pairs, and both responses of {pairs['questions']} questions share a "
-            f"bin.",
+            f"{pairs['all']:,} pairs, and both responses of "
+            f"{counted(pairs['questions'], 'question')} share a bin.",
             "polarity: how hallucinations score in the training folds. No interval is corrected "
             "for the number of methods.",
         ]
-        notes += ["No length bin holds both classes, so LC-AUROC is undefined."] * (
-            not pairs["controlled"]
-        )
+        if not pairs["controlled"]:
+            notes.append("No length bin holds both classes, so LC-AUROC is undefined.")
         title = f"{self.meta['model']}, {len(self.examples)} responses [95% interval]"
         columns = ["method", "AUROC", "polarity", "LC-AUROC", "LC polarity"]
         return Summary(title, pd.DataFrame(rows, columns=columns), notes + self.meta["notes"])

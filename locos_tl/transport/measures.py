@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from locos_tl.errors import InputError, first_line
+from locos_tl.errors import InputError, counted, first_line
 from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.cuts import prefix_landscape, sweep
 from locos_tl.maths.spectra import SMALL, inverse_root, second_pair, transport_operator
@@ -67,11 +67,14 @@ class Measures(Shown):
 
     def _summary(self) -> Summary:
         table = self.to_frame()[list(NAMES)].agg(["min", "median", "max"]).T
-        count, notes = self.sigma2.numel(), []
+        count = self.sigma2.numel()
+        notes = []
         if degenerate := int(self.degenerate.sum()):
             notes = [f"{degenerate} with a zero or repeated σ₂, and so an arbitrary sweep cut."]
         return Summary(
-            f"Transport measures of {count} pattern(s)", table.reset_index(names="measure"), notes
+            f"Transport measures of {counted(count, 'pattern')}",
+            table.reset_index(names="measure"),
+            notes,
         )
 
 
@@ -105,7 +108,8 @@ def measure(pattern: Float[Tensor, "*batch query key"]) -> PatternMeasures:
     device = pattern.device if pattern.is_cuda else "cpu"  # MPS has no float64
     precise = pattern.dtype == torch.float64
     wide = precise or pattern.is_cuda or min(n_queries, n_keys) <= SMALL
-    size = max(1, _CELLS * (16 if pattern.is_cuda else 1) // (n_queries * n_keys))
+    cells = _CELLS * 16 if pattern.is_cuda else _CELLS
+    size = max(1, cells // (n_queries * n_keys))
     parts = [
         _measure(A.to(device).to(torch.float64 if wide else torch.float32))
         for A in pattern.reshape(-1, n_queries, n_keys).split(size)
@@ -113,11 +117,9 @@ def measure(pattern: Float[Tensor, "*batch query key"]) -> PatternMeasures:
     results = {}
     for name, first in parts[0].items():
         x = torch.cat([part[name] for part in parts]).reshape([*batch, *first.shape[1:]]).cpu()
-        results[name] = (
-            x
-            if name in ("kappa", "degenerate")
-            else x.to(torch.float64 if precise else torch.float32)
-        )
+        if name not in ("kappa", "degenerate"):
+            x = x.to(torch.float64 if precise else torch.float32)
+        results[name] = x
     return PatternMeasures(**results, _pattern=pattern)
 
 
@@ -130,14 +132,15 @@ def _checked(pattern: Any) -> Tensor:
         ) from None
     if pattern.ndim < 2 or not pattern.numel() or pattern.is_complex():
         raise InputError(
-            f"A pattern must be real, … × query × key and not empty, but has shape "
+            "A pattern must be real, … × query × key and not empty, but has shape "
             f"{tuple(pattern.shape)}."
         )
     return pattern
 
 
 def _measure(A: Float[Tensor, "batch query key"]) -> dict[str, Tensor]:
-    query_degree, key_degree = A.sum(-1), A.sum(-2)
+    query_degree = A.sum(-1)
+    key_degree = A.sum(-2)
     total = key_degree.sum(-1)
     if not total.isfinite().all():
         raise InputError("A pattern holds NaN or infinity: pass attention after the softmax.")
@@ -155,7 +158,8 @@ def _measure(A: Float[Tensor, "batch query key"]) -> dict[str, Tensor]:
     along = torch.where(second.sigma[:, None] < 1e-6, positions, along)
     landscape = prefix_landscape(A)
     least = pad(landscape, (0, 1), value=torch.inf).amin(-1)
-    square, degrees = A.shape[1] == A.shape[2], key_degree.double()
+    square = A.shape[1] == A.shape[2]
+    degrees = key_degree.double()
     return {
         "sigma2": second.sigma,
         "conductance": sweep(A, along.argsort(dim=-1, stable=True)).amin(-1),

@@ -9,7 +9,7 @@ from typing import cast
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from locos_tl.errors import InputError, checked_seed, counted, whole_number
+from locos_tl.errors import InputError, checked_seed, counted, one_of, whole_number
 from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.io.files import digest
 from locos_tl.model.check import connect, require_window
@@ -20,7 +20,8 @@ from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal.curve import CurveMeta, mean_and_interval, resampling_note
+from locos_tl.retrieval.causal.curve import METRICS, CurveMeta, mean_and_interval, resampling_note
+from locos_tl.retrieval.causal.differences import paired_tests
 from locos_tl.retrieval.causal.rankings import leak_note, named
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table, kept_trials
 from locos_tl.retrieval.data.prompts import tokenise
@@ -60,6 +61,11 @@ class CacheCurve(Shown):
             accuracy = mean_and_interval(rows["accuracy"], rows, self.meta["seed"], (0, 1))
             table.append((method, groups, rows["kept"].mean(), *accuracy))
         return pd.DataFrame(table, columns=["method", "groups", "kept", "accuracy", "low", "high"])
+
+    def test(self, a: str, b: str, *, metric: str = "accuracy") -> pd.DataFrame:
+        """`groups, difference, low, high, p`, as in `AblationCurve.test`."""
+        one_of("metric", metric, METRICS)
+        return paired_tests(self.trials, a, b, axis="groups", metric=metric, seed=self.meta["seed"])
 
     @property
     def _rule(self) -> str:

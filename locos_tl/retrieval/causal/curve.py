@@ -9,6 +9,7 @@ from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import Groups, bootstrap_interval, numbered_groups, share_interval
 from locos_tl.model.identity import ModelInfo
 from locos_tl.plots import figures
+from locos_tl.retrieval.causal.differences import in_words, paired_tests
 from locos_tl.retrieval.data.judge import unanswered
 
 METRICS = {
@@ -115,6 +116,16 @@ class AblationCurve(Shown):
             table.append(row)
         return pd.DataFrame(table)
 
+    def test(self, a: str, b: str, *, metric: str | None = None) -> pd.DataFrame:
+        """`k, difference, low, high, p`: method a less method b, paired over the trials.
+
+        Trials that share a needle or a passage count as one. "none" is the unablated model. No p
+        is corrected for the number of tests. The default metric is that of `plot`.
+        """
+        metric = metric or self.meta["metric"]
+        one_of("metric", metric, METRICS)
+        return paired_tests(self.trials, a, b, axis="k", metric=metric, seed=self.meta["seed"])
+
     def plot(self, metric: str | None = None) -> Figure:
         """The curves with their bands, for "score" (ROUGE-L F1), "accuracy" or "logprob".
 
@@ -154,7 +165,7 @@ class AblationCurve(Shown):
         levels += f"accuracy {base['accuracy'].mean():.2f}."
         if guessing := self.no_needle:
             levels += f" No needle: {guessing['score']:.2f} and {guessing['accuracy']:.2f}."
-        notes = [" ".join([levels, *unanswered(base["verdict"].tolist())])]
+        notes = [" ".join([levels, *unanswered(base["verdict"].tolist())]), *reading(self)]
         ablated = frame[frame["k"] > 0]
         if len(ablated) and (ablated["empty"].any() or ablated["cut_off"].any()):
             notes.append(
@@ -167,6 +178,22 @@ class AblationCurve(Shown):
             reference = self.meta["reference"]
             notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
         return notes + resampling_note(base) + self.meta["notes"]
+
+
+def reading(curve: AblationCurve) -> list[str]:
+    """Whether the leading ranking does more damage than random heads and the other rankings."""
+    meta = curve.meta
+    lead = meta["reference"]
+    k = max(meta["k"])
+    methods = curve.trials["method"].unique()
+    rankings = [x for x in methods if x not in (lead, *_UNABLATED, *meta["controls"])]
+    draws = [name for name in meta["controls"] if name.startswith("random")]
+    sentences = []
+    for other in [*draws[:1], *rankings] if k else []:
+        test = curve.test(lead, other, metric="accuracy").iloc[-1]
+        verdict = in_words(test, "accuracy", lead, other)
+        sentences.append(f"With {counted(k, 'head')} ablated, {verdict}")
+    return sentences
 
 
 def bound_names(metric: str) -> tuple[str, str]:

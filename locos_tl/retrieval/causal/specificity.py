@@ -88,6 +88,11 @@ class Specificity(Shown):
                 table.append((task, row.method, row.k, *accuracy, *dissociation))
         return pd.DataFrame(table, columns=_COLUMNS.split())
 
+    def test(self, a: str, b: str, *, metric: str = "accuracy") -> pd.DataFrame:
+        """`task`, and each task's `AblationCurve.test`."""
+        tests = {task: curve.test(a, b, metric=metric) for task, curve in self.curves.items()}
+        return pd.concat(tests, names=["task"]).reset_index("task").reset_index(drop=True)
+
     def plot(self, method: str | None = None) -> Figure:
         """Every task's accuracy under one ranking's ablation: by default LOCOS, or the first."""
         frame = self.to_frame()

@@ -49,10 +49,12 @@ def sentences_around(passage: str, spans: Sequence[Span]) -> list[Span]:
     around: list[Span] = []
     for start, end in sorted(spans):
         touched = [(a, b) for a, b in sentences if a < end and b > start]
-        first, last = touched[0][0], touched[-1][1]
+        first = touched[0][0]
+        last = touched[-1][1]
         if around and first < around[-1][1]:
             earlier = around.pop()
-            first, last = earlier[0], max(earlier[1], last)
+            first = earlier[0]
+            last = max(earlier[1], last)
         around.append((first, last))
     return around
 
@@ -95,12 +97,14 @@ def _squad_answers(fields: Fields) -> tuple[list[str], list[int]]:
     """The texts and their starts: from a list of answers, from two lists, or from texts alone."""
     answers = structured(fields.get("answers"))
     if isinstance(answers, Mapping):
-        texts, starts = answers["text"], answers.get("answer_start", [])
+        texts = answers["text"]
+        starts = answers.get("answer_start", [])
     elif isinstance(answers, list) and answers and isinstance(answers[0], Mapping):
         texts = [answer["text"] for answer in answers]
         starts = [answer["answer_start"] for answer in answers if "answer_start" in answer]
     else:
-        texts, starts = answers, []
+        texts = answers
+        starts = []
     if not isinstance(starts, (list, tuple)):
         starts = [starts]
     return [text for text in as_list(texts, "answer") if text], [int(x) for x in starts]

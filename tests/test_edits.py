@@ -1,0 +1,158 @@
+"""Under the user's own hooks, φ is the true write or the call refuses."""
+
+import pytest
+import torch
+from cases import FIT, assert_close
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import locos_tl as lt
+
+BEFORE_THE_WRITE = ["attn.hook_q", "attn.hook_k", "attn.hook_v", "attn.hook_pattern"]
+ON_THE_WRITE = ["attn.hook_z", "attn.hook_out", "attn.hook_result", "hook_attn_out"]
+TOKENS = torch.arange(10, 30)[None]
+
+
+def zero(x, hook):
+    return torch.zeros_like(x)
+
+
+def halve(x, hook):
+    return x / 2
+
+
+def halve_in_place(x, hook):
+    x /= 2
+
+
+def halve_one_dimension(x, hook):
+    x = x.clone()
+    x[..., 0] /= 2
+    return x
+
+
+def watch(x, hook):
+    return None
+
+
+@pytest.fixture
+def with_results(llama):
+    """`hook_result` runs only where it is asked for."""
+    llama.set_use_attn_result(True)
+    yield llama
+    llama.set_use_attn_result(False)
+
+
+def written(model, hooks, tokens, layer, token):
+    """What the layer's attention adds to the residual at the last position, along a token."""
+    with model.hooks(hooks):
+        _, cache = model.run_with_cache(tokens)
+    added = cache[f"blocks.{layer}.hook_resid_mid"] - cache[f"blocks.{layer}.hook_resid_pre"]
+    return float(added[0, -1] @ model.W_U[:, token].detach())
+
+
+def test_the_heads_writes_rebuild_the_layers_output_or_the_call_refuses(with_results):
+    llama = with_results
+    tokens = llama.to_tokens(FIT[0].prompt)
+    trial = lt.Trial(FIT[0].prompt, FIT[0].needle, "the")
+    [target] = llama.tokenizer.encode(" the", add_special_tokens=False)
+    names = [
+        name for name in BEFORE_THE_WRITE + ON_THE_WRITE if f"blocks.0.{name}" in llama.hook_dict
+    ]
+    edits = [zero, halve, halve_in_place, halve_one_dimension, watch]
+
+    def by_attribute():
+        return lt.attribute(llama, trial, teacher_force=True, max_new_tokens=1).phi
+
+    def from_a_cache():
+        return lt.phi_from_cache(llama, llama.run_with_cache(tokens)[1], target)[0]
+
+    @settings(max_examples=60)
+    @given(
+        st.integers(0, 2),
+        st.sampled_from(names),
+        st.sampled_from(edits),
+        st.sampled_from([by_attribute, from_a_cache]),
+    )
+    def check(layer, name, edit, phi_of):
+        hooks = [(f"blocks.{layer}.{name}", edit)]
+        try:
+            with llama.hooks(hooks):
+                phi = phi_of()
+        except ValueError as refusal:
+            assert "no longer splits by position" in str(refusal)
+            assert name in ON_THE_WRITE
+            assert edit not in (zero, watch)
+            return
+        want = written(llama, hooks, tokens, layer, target)
+        assert float(phi[layer].sum()) == pytest.approx(want, abs=1e-3)
+
+    check()
+
+
+@pytest.mark.parametrize("name", ON_THE_WRITE)
+def test_a_layer_whose_output_is_zeroed_scores_zero(with_results, name):
+    if f"blocks.1.{name}" not in with_results.hook_dict:
+        pytest.skip("a HookedTransformer has no such hook")
+    plain = lt.score_heads(with_results, FIT, teacher_force=True)["locos"].values
+    with with_results.hooks([(f"blocks.1.{name}", zero)]):
+        edited = lt.score_heads(with_results, FIT, teacher_force=True)["locos"].values
+    assert_close(edited[0], plain[0])
+    assert plain[1].all()
+    assert not edited[1].any()
+
+
+def test_one_heads_result_cannot_be_edited_unnoticed(with_results):
+    def zero_head_two(x, hook):
+        x[:, :, 2] = 0
+
+    with (
+        with_results.hooks([("blocks.1.attn.hook_result", zero_head_two)]),
+        pytest.raises(ValueError, match="edits the output of layer 1's attention"),
+    ):
+        lt.score_heads(with_results, FIT, teacher_force=True)
+
+
+def test_a_pytorch_hook_is_noticed_too(checkpoint):
+    model = lt.load(checkpoint("llama"), device="cpu")
+    model.blocks[1].attn.o.register_forward_hook(lambda module, x, y: y / 2)
+    with pytest.raises(ValueError, match="edits the output of layer 1's attention"):
+        lt.score_heads(model, FIT, teacher_force=True)
+
+
+def test_an_edit_on_the_way_to_the_logits_is_warned_of(llama):
+    with (
+        llama.hooks([("blocks.2.hook_resid_post", halve)]),
+        pytest.warns(UserWarning, match="between the heads and the logits"),
+    ):
+        lt.score_heads(llama, FIT, teacher_force=True)
+
+
+@pytest.mark.filterwarnings("error:.*only some positions")
+def test_an_edit_by_position_is_warned_of(llama):
+    def at_the_end(x, hook):
+        x[:, -1] = 0
+
+    with llama.hooks([("blocks.1.attn.hook_v", halve)]):
+        lt.score_heads(llama, FIT, teacher_force=True)
+    with (
+        llama.hooks([("blocks.1.attn.hook_v", at_the_end)]),
+        pytest.warns(UserWarning, match="edits only some positions"),
+    ):
+        lt.ablation_curve(llama, FIT, {"x": ["L0H0"]}, k=[1], mode="zero", max_new_tokens=1)
+
+
+def test_a_cache_that_cannot_show_an_edit_is_refused(llama):
+    with llama.hooks([("blocks.1.attn.hook_z", zero)]):
+        _, whole = llama.run_with_cache(TOKENS)
+        names = [f"blocks.{i}.attn.hook_{name}" for i in range(3) for name in ("pattern", "v")]
+        cache = {name: whole[name] for name in names}
+        with pytest.raises(ValueError, match="keep hook_z and hook_attn_out"):
+            lt.phi_from_cache(llama, cache, 5)
+
+
+def test_a_cache_of_processed_weights_is_warned_of(checkpoint):
+    model = lt.load(checkpoint("llama"), device="cpu")
+    model.enable_compatibility_mode(disable_warnings=True)
+    with pytest.warns(UserWarning, match="processed"):
+        lt.phi_from_cache(model, model.run_with_cache(TOKENS)[1], 5)

@@ -1,0 +1,89 @@
+"""The shortcuts lean on other libraries' private parts. Each gives the plain path's numbers, and
+one that stops doing so is dropped."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from cases import FIT, assert_close
+
+import locos_tl as lt
+from locos_tl.model import internals
+from locos_tl.model.check import connect
+from locos_tl.model.stream import Batching, Stream
+from locos_tl.model.wiring import Shortcuts
+
+TOKENS = list(range(10, 310))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_shortcuts_verify_where_they_should(models, family):
+    net = connect(models(family))
+    assert net.wiring.shortcuts.skip_layers
+    if net.backend.kind == "bridge" and family not in ("gpt2", "gpt_neox"):
+        assert net.wiring.shortcuts.fuse_attention
+        assert net.wiring.shortcuts.split_attention
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    "shortcuts",
+    [
+        Shortcuts(fuse_attention=True),  # the path that is taken off the CPU
+        Shortcuts(fuse_attention=True, split_attention=True),
+        Shortcuts(onednn_products=torch.backends.mkldnn.is_available()),
+    ],
+)
+def test_reading_in_pieces_gives_the_logits_of_one_pass(checkpoint, family, shortcuts):
+    model = lt.load(checkpoint(family), device="cpu")
+    net = connect(model)
+    net.wiring = replace(net.wiring, shortcuts=shortcuts)
+    want = model(torch.tensor([TOKENS]))[0].detach()
+    stream = Stream.empty(net, Batching())
+    stream.feed([TOKENS[:40]])
+    assert_close(stream.feed([TOKENS[40:290]], range(250))[0], want[40:290])
+    batch = Stream.stack([stream, stream.row(0, 100)], room=3)
+    for step in range(5):  # in place, and then past the room
+        logits = batch.feed([[TOKENS[290 + step]], [TOKENS[100 + step]]], [0])
+        assert_close(logits[:, 0], want[[290 + step, 100 + step]])
+
+
+def test_decoding_writes_into_the_room_and_leaves_its_source_alone(checkpoint):
+    net = connect(lt.load(checkpoint("llama"), device="cpu"))
+    stream = Stream.empty(net, Batching())
+    stream.feed([TOKENS[:20]])
+    source = stream.past[0][0].clone()
+    batch = Stream.stack([stream.row(0, 10)], room=4)
+    address = batch.past[0][0].data_ptr()
+    batch.feed([[5, 6, 7]])
+    assert batch.past[0][0].data_ptr() == address
+    assert torch.equal(stream.past[0][0], source)
+
+
+def off_by_a_little(function):
+    return lambda *arguments: function(*arguments) * 1.2
+
+
+def gone(function):
+    def fail(*_):
+        raise AttributeError("a private part has been renamed")
+
+    return fail
+
+
+@pytest.mark.parametrize("spoil", [off_by_a_little, gone])
+@pytest.mark.parametrize(
+    ("kernel", "shortcut"), [("_after_prefix", "split_attention"), ("_grouped", "fuse_attention")]
+)
+def test_the_self_check_drops_a_broken_shortcut(checkpoint, monkeypatch, spoil, kernel, shortcut):
+    def results():
+        model = lt.load(checkpoint("llama"), device="cpu")
+        scores = lt.score_heads(model, FIT, teacher_force=True, chunk_size=16)["locos"]
+        return getattr(connect(model).wiring.shortcuts, shortcut), scores.values
+
+    was_used, want = results()
+    monkeypatch.setattr(internals, kernel, spoil(getattr(internals, kernel)))
+    is_used, got = results()
+    assert (was_used, is_used) == (True, False)
+    assert_close(got, want)
