@@ -38,6 +38,8 @@ def environment() -> Path:
         print(f"Installing into {folder}. This takes a few minutes, once.", flush=True)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
         packages = [TORCH, f"transformer-lens=={line}.*", "--editable", f"{ROOT}[test,lint]"]
+        if line == "3.9":  # whose bridge ignores the KV cache of later releases
+            packages.append("transformers<5.24")
         subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         stamp.write_text(wanted.hexdigest())
     return python

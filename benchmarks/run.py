@@ -1,128 +1,114 @@
 """Time and peak memory on the CPU, side by side: `python benchmarks/run.py [CASE ...]`.
 
 Each contender runs in a process of its own. Memory is the peak resident size above the loaded
-model. Time is the best of the repeats, and the ratio is to the first contender of the case.
+model. Time is the best of the repeats, and ratios are to the first contender of the case.
 """
 
 import argparse
-import contextlib
-import ctypes
-import gc
 import multiprocessing
-import threading
 import time
-from collections.abc import Callable, Iterator
+import warnings
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+from unittest.mock import patch
 
-import contenders
-import psutil
+import held_memory
 import transformers
+from cases import CASES, Entry, one
+from common import MODEL
+from meters import ProductTimer, watching_memory
 
 import locos_tl as lt
+from locos_tl.model import internals
 
-Row = tuple[str, dict[str, Any]]  # a contender, and the options of `make_trials`
-
-
-def _one(length: int) -> dict[str, Any]:
-    return {"task": "literal", "n": 1, "lengths": [length], "depths": [0.5]}
+_COLUMNS = ("case", "contender", "trials", "seconds", "ratio", "products alone", "peak MB")
 
 
-_GRID = {"task": "literal", "n": 12, "lengths": [1024], "depths": [i / 11 for i in range(12)]}
-_SWEEP = {"n": 8, "lengths": [256]}
-CASES: dict[str, list[Row]] = {
-    "1024": [(name, _one(1024)) for name in ("floor", "ours", "authors", "run_with_cache")],
-    "4096": [(name, _one(4096)) for name in ("floor", "ours", "authors")],
-    "depths": [(name, _GRID) for name in ("floor", "ours", "authors")],
-    "sweep": [("loop", _SWEEP), ("sweep", _SWEEP)],
-    "length": [("ours_forced", _one(length)) for length in (800, 2000, 4000, 8000)],
-    "tiny": [("ours_tiny", _one(length)) for length in (8000, 16000, 32000)],
-    "trials": [("ours_forced", {"n": n, "lengths": [256]}) for n in (24, 240)],
-    "patching": [(name, _one(512)) for name in ("forward_per_head", "patching")],
-    "transport": [(name, _one(512)) for name in ("svd", "singular_values", "transport")],
-    "small": [(name, _one(96)) for name in ("small_steps", "small_traces")],
-    "paper": [(name, _one(96)) for name in ("paper_steps", "paper_traces")],
-    "reading": [(name, _one(96)) for name in ("read_10_000", "read_100_000")],
-}
-_ONCE = ("length", "tiny", "trials")  # these are about memory
-_NO_TRIALS = ("small", "paper", "reading")
+class Measured(NamedTuple):
+    seconds: float
+    in_products: float | None
+    megabytes: float
 
 
-@contextlib.contextmanager
-def _watching_memory() -> Iterator[Callable[[], float]]:
-    gc.collect()
-    with contextlib.suppress(OSError, AttributeError):  # or what loading freed would hide the peak
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
-    process = psutil.Process()
-    done = threading.Event()
-    start = peak = process.memory_info().rss
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.01):
-            peak = max(peak, process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield lambda: (peak - start) / 1e6
-    finally:
-        done.set()
-
-
-def _measure(
-    name: str, arguments: list[str], warm_up: lt.Trials, trials: lt.Trials, repeats: int
-) -> tuple[float, float]:
+def _measure(entry: Entry, warm_up: lt.Trials, trials: lt.Trials, repeats: int) -> Measured:
     transformers.logging.disable_progress_bar()
-    run = getattr(contenders, name)(*arguments)
+    warnings.simplefilter("ignore")
+    if not entry.onednn:
+        patch.object(internals, "_onednn_is_faster", return_value=False).start()
+    run = entry.contender()
     run(warm_up)
     times = []
     peaks = []
-    for _ in range(repeats):
-        with _watching_memory() as megabytes:
+    for _ in range(entry.repeats or repeats):
+        with watching_memory() as megabytes:
             start = time.perf_counter()
             run(trials)
             times.append(time.perf_counter() - start)
         peaks.append(megabytes())
-    return min(times) * contenders.SCALED.get(name, 1), max(peaks)
+    in_products = None
+    if entry.products:
+        with ProductTimer() as timer:
+            run(trials)
+        in_products = timer.seconds * entry.scale
+    return Measured(min(times) * entry.scale, in_products, max(peaks))
+
+
+def _options() -> argparse.Namespace:
+    known = [*CASES, "held"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(known)}")
+    parser.add_argument("--authors", metavar="DIR", help="a checkout of the paper's code")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(known):
+        parser.error(f"unknown case {', '.join(unknown)}")
+    options.cases = options.cases or known
+    return options
+
+
+def _print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def _run_case(case: str, model: object, options: argparse.Namespace) -> None:
+    warm_up = lt.make_trials(model, **one(96))
+    first = None
+    for entry in CASES[case]:
+        if entry.name == "authors":
+            if not options.authors:
+                continue
+            entry = replace(entry, contender=partial(entry.contender, options.authors))
+        trials = lt.make_trials(model, **entry.trials)
+        if case == "sweep":
+            _, trials = trials.split()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found = pool.submit(_measure, entry, warm_up, trials, options.repeats).result()
+        first = first or found.seconds
+        _print_row(
+            case,
+            entry.name,
+            f"{len(trials)} × {trials[0].meta['length']:,}",
+            f"{found.seconds:.1f}",
+            f"{found.seconds / first:.2f}",
+            "" if found.in_products is None else f"{found.in_products / first:.2f}",
+            f"{found.megabytes:,.0f}",
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default"
-    )
-    parser.add_argument(
-        "--authors", metavar="DIR", help="a checkout of the paper's code, to time it too"
-    )
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"unknown case {', '.join(unknown)}")
-
+    options = _options()
     transformers.logging.disable_progress_bar()
-    model = lt.load(contenders.MODEL, device="cpu")
+    model = lt.load(MODEL, device="cpu")
     model.cfg.n_ctx = 32768  # only its tokenizer is used, and the tiny model has that one too
-    warm_up = lt.make_trials(model, **_one(96))
-    print("| case | contender | trials × tokens | seconds | ratio | peak MB |\n" + "|---" * 6 + "|")
-    for case in options.cases or CASES:
-        first = None
-        for name, shape in CASES[case]:
-            if name == "authors" and not options.authors:
-                continue
-            arguments = [options.authors] if name == "authors" else []
-            trials = lt.make_trials(model, **shape)
-            repeats = 1 if case in _ONCE else options.repeats
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, peak = pool.submit(
-                    _measure, name, arguments, warm_up, trials, repeats
-                ).result()
-            first = first or seconds
-            size = f"{shape['n']} × {shape['lengths'][0]:,}" * (case not in _NO_TRIALS)
-            numbers = f"{seconds:.1f} | {seconds / first:.2f} | {peak:,.0f}"
-            print(
-                f"| {case} | {name} | {size} | {numbers} |",
-                flush=True,
-            )
+    _print_row(*_COLUMNS)
+    _print_row(*["---"] * len(_COLUMNS))
+    for case in options.cases:
+        if case in CASES:
+            _run_case(case, model, options)
+    if "held" in options.cases:
+        held_memory.report()
 
 
 if __name__ == "__main__":

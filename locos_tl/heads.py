@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class KVGroup(Head):
         return f"L{self.layer}KV{self.head}"
 
 
-def as_head(head: Any, shape: Sequence[int]) -> Head:
+def as_head(head: Any, shape: Sequence[int], headless: Collection[int] = ()) -> Head:
     """`"L23H4"`, `"23.4"`, `"23-4"` or `(23, 4)`, in a model of `shape` layers × heads."""
     if isinstance(head, KVGroup):
         raise InputError(f"{head} is a KV group, not a head: take scores.by_head(n_heads) first.")
@@ -54,17 +54,22 @@ def as_head(head: Any, shape: Sequence[int]) -> Head:
             f"Head {found} is out of range: the model has layers 0 to {shape[0] - 1} "
             f"and heads 0 to {shape[1] - 1}."
         )
+    if found.layer in headless:
+        layers = ", ".join(str(layer) for layer in range(shape[0]) if layer not in headless)
+        raise InputError(f"There is no head {found}: only the layers {layers} have heads.")
     return found
 
 
-def as_heads(heads: HeadLike | Iterable[HeadLike], shape: Sequence[int]) -> list[Head]:
+def as_heads(
+    heads: HeadLike | Iterable[HeadLike], shape: Sequence[int], headless: Collection[int] = ()
+) -> list[Head]:
     """One head or several, in order and without repeats."""
     if isinstance(heads, str) or not isinstance(heads, Iterable):
-        return [as_head(heads, shape)]
+        return [as_head(heads, shape, headless)]
     items = list(heads)
     if items and all(isinstance(item, Integral) for item in items):
-        return [as_head(items, shape)]
-    return list(dict.fromkeys(as_head(item, shape) for item in items))
+        return [as_head(items, shape, headless)]
+    return list(dict.fromkeys(as_head(item, shape, headless) for item in items))
 
 
 def head_mask(

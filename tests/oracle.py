@@ -7,6 +7,7 @@ import transformers
 from torch.nn.functional import linear
 
 STOP_TOKENS = (2, 3)
+MIXERS = ("linear_attention", "conv", "mamba")
 
 
 class Plain:
@@ -18,20 +19,28 @@ class Plain:
         self.n_heads = self.model.config.num_attention_heads
         base = self.model.base_model
         self.layers = base.h if hasattr(base, "h") else base.layers
-        self.final_norm = _child(base, "norm", "ln_f", "final_layer_norm")
+        self.final_norm = _child(base, "norm", "ln_f", "final_layer_norm", "embedding_norm")
         self.post_norms = self.family in ("gemma2", "gemma3_text", "olmo2", "olmo3")
+        config = self.model.config
+        kinds = getattr(config, "layer_types", None) or ["attention"] * len(self.layers)
+        self.attention_layers = [i for i, kind in enumerate(kinds) if kind not in MIXERS]
+        self.gated = self.family in ("qwen3_5_text", "qwen3_next")
+        self.write_scale = getattr(config, "residual_multiplier", 1)
+        self.logit_scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
 
     def attention(self, layer):
         return _child(self.layers[layer], "self_attn", "attn", "attention", "self_attention")
 
     def output(self, layer):
-        return _child(self.attention(layer), "o_proj", "c_proj", "dense")
+        return _child(self.attention(layer), "o_proj", "c_proj", "dense", "out_proj")
 
     def projection(self, layer, which):
         """The module that computes q or v, and a view of that part of its output by head."""
         attention = self.attention(layer)
         index = "qkv".index(which)
         d_head = self.W_O(layer).shape[1]
+        if self.gated and which == "q":
+            return attention.q_proj, lambda x: x[0].unflatten(-1, (-1, 2, d_head))[:, :, 0]
         if hasattr(attention, "v_proj"):
             return getattr(attention, f"{which}_proj"), lambda x: x[0].unflatten(-1, (-1, d_head))
         if hasattr(attention, "query_key_value"):
@@ -45,6 +54,13 @@ class Plain:
                 x[0].unflatten(-1, (-1, d_head)).split([self.n_heads, n_kv, n_kv], dim=1)[index]
             ),
         )
+
+    def gate(self, seen, layer, position):
+        """Head × d_head: what multiplies each head's output."""
+        if not self.gated:
+            return torch.ones(self.n_heads, 1)
+        both = seen[self.attention(layer).q_proj][1][0, position]
+        return both.reshape(self.n_heads, 2, -1)[:, 1].sigmoid()
 
     def W_O(self, layer):
         weight = self.output(layer).weight
@@ -63,22 +79,22 @@ class Plain:
 
     def frozen(self, norm, x, at):
         """A norm's linear part applied to x, with the scale that it has for the input `at`."""
-        if isinstance(norm, torch.nn.LayerNorm):
-            return (
-                (x - x.mean(-1, keepdim=True))
-                / (at.var(correction=0) + norm.eps).sqrt()
-                * norm.weight
-            )
         eps = getattr(norm, "variance_epsilon", None) or norm.eps
-        return x / (at.pow(2).mean() + eps).sqrt() * (norm.weight + self.family.startswith("gemma"))
+        if "LayerNorm" in type(norm).__name__:
+            centred = x - x.mean(-1, keepdim=True)
+            return centred / (at.var(correction=0) + eps).sqrt() * norm.weight
+        gain = norm.weight + 1 if self.gated or self.family.startswith("gemma") else norm.weight
+        return x / (at.pow(2).mean() + eps).sqrt() * gain
 
     def in_logits(self, x, seen, position, token, layer=None):
         """What x adds to a logit: from the residual stream, or from a layer's attention output."""
         if layer is not None and self.post_norms:
             norm = self.layers[layer].post_attention_layernorm
             x = self.frozen(norm, x, seen[norm][0][0, position])
+        if layer is not None:
+            x = x * self.write_scale
         x = self.frozen(self.final_norm, x, seen[self.final_norm][0][0, position])
-        return x @ self.model.get_output_embeddings().weight[token]
+        return self.logit_scale * x @ self.model.get_output_embeddings().weight[token]
 
     def encode(self, trial):
         """The prompt's tokens, and those that overlap a needle."""
@@ -107,18 +123,18 @@ class Plain:
         out, seen = self.run(ids)
         names = ("locos", "locos_logit", "attention", "dla", "wu")
         result = {name: torch.zeros(len(steps), len(self.layers), self.n_heads) for name in names}
-        for layer, patterns in enumerate(out.attentions):
+        for layer, patterns in zip(self.attention_layers, out.attentions, strict=True):
             module, part = self.projection(layer, "v")
             values = part(seen[module][1])
             for head in range(self.n_heads):
-                writes = (
-                    values[:, head // (self.n_heads // values.shape[1])] @ self.W_O(layer)[head]
-                )
+                own_values = values[:, head // (self.n_heads // values.shape[1])]
                 for s, step in enumerate(steps):
                     n_visible = len(prompt) + step
                     token = reply[step]
                     alpha = patterns[0, head, n_visible - 1, :n_visible]
-                    weighted = alpha[:, None] * writes[:n_visible]
+                    gate = self.gate(seen, layer, n_visible - 1)[head]
+                    writes = (own_values[:n_visible] * gate) @ self.W_O(layer)[head]
+                    weighted = alpha[:, None] * writes
                     phi = weighted @ self.model.get_output_embeddings().weight[token]
                     logit = self.in_logits(weighted, seen, n_visible - 1, token, layer)
                     for name, x in (("locos", phi), ("locos_logit", logit), ("attention", alpha)):
@@ -128,7 +144,9 @@ class Plain:
                     result["dla"][s, layer, head] = phi.sum()
                     j = int(alpha.argmax())
                     result["wu"][s, layer, head] = j in needle and ids[j] == token
-        mass = torch.stack(out.attentions)[:, 0][..., needle].sum(-1).permute(2, 0, 1)
+        mass = torch.zeros(len(ids), len(self.layers), self.n_heads)
+        on_needle = torch.stack(out.attentions)[:, 0][..., needle].sum(-1)
+        mass[:, self.attention_layers] = on_needle.permute(2, 0, 1)
         headkv = mass[max(0, len(prompt) - 8) : len(prompt)].amax(0, keepdim=True)
         return result | {"headkv": headkv, "mass": mass[len(prompt) - 1 :]}
 

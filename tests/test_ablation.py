@@ -82,17 +82,20 @@ def test_the_change_is_paired_with_the_unablated_model(models):
 
 
 def test_controls():
+    every_head = [lt.Head(layer, head) for layer in range(8) for head in range(4)]
     ranking = [lt.Head(*pair) for pair in [(5, 0), (5, 1), (2, 3), (5, 2)]]
-    matched = [control_heads("layer_matched", ranking, 3, (8, 4), str(i)) for i in range(50)]
+    matched = [control_heads("layer_matched", ranking, 3, every_head, str(i)) for i in range(50)]
     assert all(Counter(h.layer for h in heads) == {5: 2, 2: 1} for heads in matched)
     assert {h for heads in matched for h in heads} == {(5, 2), (5, 3), (2, 0), (2, 1), (2, 2)}
 
-    spilled = control_heads("layer_matched", ranking, 4, (8, 4), "")  # layer 5 has one head left
+    spilled = control_heads(
+        "layer_matched", ranking, 4, every_head, ""
+    )  # layer 5 has one head left
     assert sorted(abs(h.layer - 5) for h in spilled) == [0, 1, 1, 3]
     assert not set(spilled) & set(ranking)
 
     drawn = Counter(
-        h for i in range(800) for h in control_heads("random", ranking, 4, (8, 4), str(i))
+        h for i in range(800) for h in control_heads("random", ranking, 4, every_head, str(i))
     )
     assert len(drawn) == 32
     assert all(60 < count < 140 for count in drawn.values())

@@ -1,7 +1,9 @@
 """The shortcuts lean on other libraries' private parts. Each gives the plain path's numbers, and
 one that stops doing so is dropped."""
 
+import weakref
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -86,4 +88,32 @@ def test_the_self_check_drops_a_broken_shortcut(checkpoint, monkeypatch, spoil, 
     monkeypatch.setattr(internals, kernel, spoil(getattr(internals, kernel)))
     is_used, got = results()
     assert (was_used, is_used) == (True, False)
+    assert_close(got, want)
+
+
+def test_a_last_pass_keeps_no_second_cache_even_for_its_gradient(checkpoint):
+    net = connect(lt.load(checkpoint("llama"), device="cpu"))
+    stream = Stream.empty(net, Batching())
+    stream.feed([TOKENS[:290]])
+    joined = []
+
+    def watching(attend):
+        def watch(q, k, *rest):
+            joined.append(weakref.ref(k.untyped_storage()))
+            return attend(q, k, *rest)
+
+        return watch
+
+    def gradient(last):
+        joined.clear()
+        copy = stream.repeat(1)
+        logits = copy.feed([TOKENS[290:]], [9], gradients=True, last=last)
+        alive = sum(storage() is not None for storage in joined)
+        return alive, torch.autograd.grad(logits[0, 0, 5], net.model.embed.W_E)[0]
+
+    with patch.object(internals, "_grouped", watching(vars(internals)["_grouped"])):
+        kept, want = gradient(last=False)
+        still_kept, got = gradient(last=True)
+    assert kept == 3
+    assert still_kept <= 1
     assert_close(got, want)

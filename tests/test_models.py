@@ -93,18 +93,6 @@ def test_what_is_not_a_transformerlens_model(checkpoint):
         locos(Plain(checkpoint("llama")).model)
 
 
-def test_a_multimodal_gemma_loads_as_its_text_model(tmp_path):
-    vision = {**tiny.SMALL, "intermediate_size": 32, "image_size": 16, "patch_size": 4}
-    config = transformers.Gemma3Config(
-        text_config=tiny.config("gemma3_text"), vision_config=vision, mm_tokens_per_image=4
-    )
-    whole = tiny.randomise(transformers.Gemma3ForConditionalGeneration(config), seed=0)
-    whole.save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    tokens = torch.arange(10, 50)[None]
-    assert_close(lt.load(tmp_path, device="cpu")(tokens), whole(tokens).logits.detach())
-
-
 def test_a_device_map_places_the_weights(checkpoint):
     with patch.object(PreTrainedModel, "to", side_effect=AssertionError("moved after loading")):
         model = lt.load(checkpoint("llama"), device_map={"": "cpu"})
@@ -122,7 +110,7 @@ def test_incomplete_folders(checkpoint, tmp_path):
     Plain(checkpoint("llama")).model.model.save_pretrained(tmp_path / "b")
     with pytest.raises(ValueError, match=r"lm_head\.weight, which would be left random"):
         lt.load(tmp_path / "b")
-    transformers.LlavaConfig().save_pretrained(tmp_path / "c")
+    transformers.Qwen2VLConfig().save_pretrained(tmp_path / "c")
     with pytest.raises(ValueError, match="multimodal checkpoint"):
         lt.load(tmp_path / "c")
 

@@ -38,7 +38,6 @@ OTHERS = {
     "gemma2": {**FAMILIES["gemma3_text"], "attn_logit_softcapping": 3.0},
     "olmo2": LLAMA,
     "phi3": {**LLAMA, "sliding_window": WINDOW},
-    "granite": {**LLAMA, "residual_multiplier": 0.3, "logits_scaling": 4.0},
     "gpt_oss": {
         **LLAMA,
         **SLIDING,
@@ -46,11 +45,48 @@ OTHERS = {
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
     },
-    "qwen3_5_text": {**LLAMA, "head_dim": 16, "layer_types": ["full_attention"] * 3},
-    "cohere": LLAMA,
     "olmo": {**LLAMA, "clip_qkv": 0.5},
     "bloom": SMALL,
     "mamba": {"hidden_size": 32, "num_hidden_layers": 3},
+}
+MULTIPLIERS = {
+    "residual_multiplier": 0.3,
+    "logits_scaling": 4.0,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+}
+GRANITE_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GRANITE_4 = {**LLAMA, **MULTIPLIERS, "shared_intermediate_size": 40, "mamba_n_heads": 4}
+GRANITE_4 |= {"mamba_d_state": 8, "mamba_chunk_size": 16, "position_embedding_type": "nope"}
+DELTA_NET = {**LLAMA, "head_dim": 16, "linear_num_key_heads": 3, "linear_num_value_heads": 6}
+DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+
+
+def alternating(mixer, attention):
+    """Layers 1 and 3 have heads, and 0, 2 and 4 have none."""
+    return {"num_hidden_layers": 5, "layer_types": [mixer, attention, mixer, attention, mixer]}
+
+
+SCALED = {
+    "granite": {**LLAMA, **MULTIPLIERS},
+    "granitemoe": {**LLAMA, **MULTIPLIERS, **GRANITE_EXPERTS},
+    "granitemoehybrid/dense": {
+        **GRANITE_4,
+        "layer_types": ["attention"] * 3,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+    },
+    "cohere": {**LLAMA, "logit_scale": 0.3},
+    "cohere2": {**LLAMA, **SLIDING, "logit_scale": 0.3},
+}
+HYBRIDS = {
+    "granitemoehybrid": GRANITE_4 | GRANITE_EXPERTS | alternating("mamba", "attention"),
+    "qwen3_5_text": DELTA_NET | alternating("linear_attention", "full_attention"),
+    "qwen3_next": DELTA_NET
+    | alternating("linear_attention", "full_attention")
+    | EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "lfm2": LLAMA | alternating("conv", "full_attention") | {"block_auto_adjust_ff_dim": False},
 }
 
 
@@ -90,8 +126,8 @@ def randomise(model, seed):
 def config(family, **overrides):
     common = {"vocab_size": 352, "max_position_embeddings": 1024}
     special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    settings = common | special | (FAMILIES | OTHERS)[family] | overrides
-    return transformers.AutoConfig.for_model(family, **settings)
+    settings = common | special | (FAMILIES | OTHERS | SCALED | HYBRIDS)[family] | overrides
+    return transformers.AutoConfig.for_model(family.partition("/")[0], **settings)
 
 
 def save(folder, family, seed=0, adds_bos=True, **overrides):
@@ -134,7 +170,8 @@ def save_scripted(folder, scripts=SCRIPTS):
     )
     randomise(model, seed=0)
     with torch.no_grad():
-        embedding, unembedding = model.model.embed_tokens.weight, model.lm_head.weight
+        embedding = model.model.embed_tokens.weight
+        unembedding = model.lm_head.weight
         embedding *= 400
         model.model.norm.weight.fill_(1)
         unembedding *= 0.01
@@ -166,7 +203,8 @@ def save_hand_set(folder):
         for layer, head, target in ((early, 1, relay), (late, 2, answer)):
             layer.self_attn.v_proj.weight[head // 2 * 8, sign] = 1
             layer.self_attn.o_proj.weight[target, head * 8] = 4
-        middle.mlp.gate_proj.weight[0, one] = middle.mlp.up_proj.weight[0, relay] = 1
+        middle.mlp.gate_proj.weight[0, one] = 1
+        middle.mlp.up_proj.weight[0, relay] = 1
         middle.mlp.down_proj.weight[answer, 0] = 0.4
         model.lm_head.weight[[a, b], answer] = torch.tensor([5.0, -5.0])
     model.save_pretrained(folder)

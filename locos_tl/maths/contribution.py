@@ -10,12 +10,17 @@ def phi(
     v: Float[Tensor, "*batch key kv_head d_head"],
     W_O: Float[Tensor, "head d_head d_model"],
     u: Float[Tensor, "*batch step d_model"],
+    *,
+    gate: Float[Tensor, "*batch step head d_head"] | None = None,
 ) -> Float[Tensor, "*batch head step key"]:
     """φ[h, t, j] = α[h, t, j] · u_tᵀ W_O[h] v[h, j], in float32.
 
-    `u` goes back through `W_O` first, so no key × d_model tensor is formed.
+    `u` goes back through `W_O` first, so no key × d_model tensor is formed. A `gate` that
+    multiplies z, as in Qwen3.5, is the same for every key, so φ stays exact.
     """
     readout = einsum(W_O.float(), u.float(), "head d model, ... step model -> ... head step d")
+    if gate is not None:
+        readout = readout * gate.float().transpose(-3, -2)
     return weighted_values(pattern, v, readout)
 
 

@@ -1,8 +1,7 @@
 """The two kinds of TransformerLens model, behind one protocol."""
 
-from functools import partial
+import inspect
 from typing import Any, Protocol
-from weakref import proxy
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from locos_tl.errors import ModelError
 from locos_tl.model import internals
-from locos_tl.model.protocol import KeysOrValues, Model, Past
+from locos_tl.model.cache_writes import Writing, writing
+from locos_tl.model.protocol import Model, Past
 
 # Settings that say where and how a model was loaded, and change none of its numbers.
 _INCIDENTAL = {
@@ -59,12 +59,9 @@ class Backend(Protocol):
         tokens: Int[Tensor, "batch new"],
         real: Bool[Tensor, "batch pos"],
         past: Past,
-        in_place: bool,
+        how: Writing,
     ) -> Float[Tensor, "batch new d_vocab"]:
-        """Read new tokens, and extend the list `past`, also if a hook ends the pass early.
-
-        `in_place` says that each of its tensors is a view with room for them after its end.
-        """
+        """Read new tokens, and extend the list `past`, also if a hook ends the pass early."""
 
 
 def backend_of(model: Model) -> Backend:
@@ -94,6 +91,8 @@ class BridgeBackend:
         self.config: Any = getattr(self.root, "config", None)
         self.name = internals.checkpoint_name(self.config) or str(model.cfg.model_name)
         self.architecture = type(self.root).__name__
+        renamed = "cache" in inspect.signature(type(self.root).forward).parameters
+        self._cache_argument = "cache" if renamed else "past_key_values"
 
     def is_processed(self) -> bool:
         return internals.bridge_is_processed(self.model)
@@ -116,46 +115,32 @@ class BridgeBackend:
         named = getattr(getattr(self.root, "generation_config", None), "eos_token_id", None)
         return [named] if isinstance(named, int) else list(named or [])
 
-    def run(self, tokens: Tensor, real: Tensor, past: Past, in_place: bool) -> Tensor:
+    def run(self, tokens: Tensor, real: Tensor, past: Past, how: Writing) -> Tensor:
         from transformers import DynamicCache
 
         # Given no config, the cache keeps every position in sliding-window layers too. Patterns
         # and values then line up with absolute positions, and any prefix can be cut from it.
         cache = DynamicCache()
+        cache.has_previous_state = lambda *_, **__: False  # mixers' states are kept elsewhere
         for layer, (keys, values) in enumerate(past):
             cache.update(keys[:, :, :0], values[:, :, :0], layer)
             cache.layers[layer].keys = keys
             cache.layers[layer].values = values
-            if in_place:
-                cache.layers[layer].update = partial(_write_in_place, proxy(cache.layers[layer]))
         past.clear()  # lets each old tensor go as soon as its layer has grown
         # Padding at the end cannot reach a real token, and attention is faster with no mask.
         begun = real.cumsum(-1)
         try:
-            return self.model(
-                tokens,
-                attention_mask=(begun > 0).long(),
-                position_ids=(begun - 1).clamp(min=0)[:, -tokens.shape[1] :],
-                past_key_values=cache,
-                use_cache=True,
-                output_attentions=False,
-            )
+            with writing(cache, how):
+                return self.model(
+                    tokens,
+                    attention_mask=(begun > 0).long(),
+                    position_ids=(begun - 1).clamp(min=0)[:, -tokens.shape[1] :],
+                    use_cache=True,
+                    output_attentions=False,
+                    **{self._cache_argument: cache},
+                )
         finally:
             past.extend((layer.keys, layer.values) for layer in cache.layers)
-
-
-def _write_in_place(layer: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
-    """In place of a cache layer's `update`, which would copy all that it holds."""
-
-    def extended(old: KeysOrValues, new: KeysOrValues) -> KeysOrValues:
-        batch, n_kv_heads, length, d_head = old.shape
-        both = old.as_strided((batch, n_kv_heads, length + new.shape[2], d_head), old.stride())
-        both[:, :, length:] = new
-        return both
-
-    layer.keys = extended(layer.keys, keys)
-    layer.values = extended(layer.values, values)
-    return layer.keys, layer.values
 
 
 class HookedBackend:
@@ -194,7 +179,7 @@ class HookedBackend:
     def stop_tokens(self) -> list[int]:
         return []
 
-    def run(self, tokens: Tensor, real: Tensor, past: Past, in_place: bool) -> Tensor:
+    def run(self, tokens: Tensor, real: Tensor, past: Past, how: Writing) -> Tensor:
         from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 
         cache = TransformerLensKeyValueCache.init_cache(self.model.cfg, tokens.device, len(tokens))

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.model.hooks import attention_hook
-from locos_tl.model.intervene import SITES
+from locos_tl.model.intervene import SITES, without_gates
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import similar_lengths
 from locos_tl.model.protocol import Hook
@@ -36,12 +36,13 @@ def _means(
         shares = (torch.tensor(chunk) < lengths) / lengths  # padding has none
 
         def add(x: Float[Tensor, "batch pos head d_head"], hook: Any) -> None:
+            x = without_gates(x, net.n_heads)
             part = einsum(x.float(), shares.to(x.device), "b pos head d, b pos -> b head d")
             means[:, layer] += part.to(means.device)
 
         return attention_hook(layer, SITES[site]), add
 
     stream = Stream.empty(net, batching, ablated=[()] * len(sequences))
-    stream.feed(sequences, edit=lambda chunk: [adder(i, chunk) for i in range(net.n_layers)])
+    stream.feed(sequences, edit=lambda chunk: [adder(i, chunk) for i in net.attention_layers])
     net.require_finite(means, f"{site} activations")
     return means.cpu()

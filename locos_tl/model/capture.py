@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from torch.nn.functional import pad
 
 from locos_tl.maths.contribution import head_output, through_norm
 from locos_tl.model import edits
@@ -21,34 +20,41 @@ from locos_tl.model.wiring import Norm
 Directions = Float[Tensor, "row d_model"]
 
 
+class Layer(NamedTuple):
+    """What one attention layer read at some query positions, on that layer's device."""
+
+    number: int
+    pattern: Float[Tensor, "head row key"]
+    v: Float[Tensor, "key kv_head d_head"]
+    gate: Float[Tensor, "row head d_head"] | None  # what multiplies pattern · v, if anything
+
+    def gated(self, x: Float[Tensor, "row head d_head"]) -> Float[Tensor, "row head d_head"]:
+        return x if self.gate is None else x * self.gate
+
+
 @dataclass(frozen=True)
 class Rows:
     """Some query positions of one sequence."""
 
     net: Network
+    positions: list[int]
     pattern: Float[Tensor, "layer head row key"]
-    values: list[Float[Tensor, "key kv_head d_head"]]
+    layers: list[Layer]  # those that have heads
+    mixer_inputs: dict[int, Float[Tensor, "key d_model"]]  # of the others
     scales: dict[Norm, Float[Tensor, "row 1"]]
     constant: Bool[Tensor, "layer head"]  # heads whose write a hook has replaced by a constant
 
-    def layer(
-        self, index: int
-    ) -> tuple[Float[Tensor, "head row key"], Float[Tensor, "key kv_head d_head"]]:
-        """One layer's attention and values, on that layer's device."""
-        v = self.values[index]
-        return self.pattern[index].to(v.device), v
-
-    def stacked(self, layers: Sequence[Tensor]) -> Float[Tensor, "layer head *rest"]:
-        """Something of each layer's heads that splits by position, as one tensor."""
-        result = torch.stack([x.to(self.pattern) for x in layers])
+    def stacked(self, parts: Sequence[Tensor]) -> Float[Tensor, "layer head *rest"]:
+        """Something that splits by position, from each of `layers`, as one tensor."""
+        result = self.net.by_layer(parts)
         result[self.constant] = 0  # a constant comes from no position
         self.net.require_finite(result, "attention or values")
         return result
 
     def through_norms(self, u: Directions) -> list[Directions]:
-        """For each layer, the directions that read there what `u` reads after the final norm."""
+        """For each layer, the directions that read there what `u` reads as a logit."""
         wiring = self.net.wiring
-        in_residual = self._before(wiring.final_norm, u)
+        in_residual = self._before(wiring.final_norm, u) * wiring.logit_scale * wiring.write_scale
         return [self._before(norm, in_residual) for norm in wiring.attention_norms]
 
     def _before(self, norm: Norm | None, u: Directions) -> Directions:
@@ -59,9 +65,9 @@ class Rows:
     def output_from(self, keys: Bool[Tensor, " key"]) -> Float[Tensor, "layer row head d_head"]:
         """The part of each head's z that comes from some keys."""
         parts = []
-        for index in range(self.net.n_layers):
-            pattern, v = self.layer(index)
-            parts.append(head_output(pattern * keys.to(pattern), v).transpose(0, 1))
+        for layer in self.layers:
+            z = head_output(layer.pattern * keys.to(layer.pattern), layer.v)
+            parts.append(layer.gated(z).transpose(0, 1))
         return self.stacked(parts).transpose(1, 2)
 
 
@@ -77,11 +83,15 @@ class Recording:
     ) -> None:
         self.net = stream.net
         self.stream = stream
+        self._read_before = stream.real.sum(-1).tolist()
         self._index = {column: i for i, column in enumerate(columns)}
         wiring = self.net.wiring
         self._norms = [norm for norm in (*wiring.attention_norms, wiring.final_norm) if norm]
         self._may_be_edited = edits.has_hooks(self.net)
         self._parts: dict[str, list[Tensor]] = defaultdict(list)
+        n_keys = stream.width + max(map(len, sequences))
+        shape = (len(sequences), *self.net.shape, len(columns), n_keys)
+        self._patterns = torch.zeros(shape, device=self.net.device)
         with edits.watching_the_direct_path(self.net):
             self.logits = stream.feed(sequences, logits_at, observe=self._hooks)
 
@@ -90,51 +100,72 @@ class Recording:
         if not columns:
             return []
 
-        def saver(name: str, query_axis: int) -> Hook:
+        def saver(name: str) -> Hook:
             def save(x: Tensor, hook: Any) -> None:
-                self._parts[name].append(x.movedim(query_axis, 1)[:, columns].to(self.net.device))
+                self._parts[name].append(x[:, columns].to(self.net.device))
 
             return name, save
 
-        layers = range(self.net.n_layers)
-        hooks = [saver(attention_hook(layer, "pattern"), 2) for layer in layers]
-        hooks += [saver(f"{norm.path}.hook_scale", 1) for norm in self._norms]
+        def pattern_saver(layer: int) -> Hook:
+            first = self._index[chunk.start + columns[0]]
+            target = self._patterns[:, layer, :, first : first + len(columns)]
+
+            def save(pattern: Tensor, hook: Any) -> None:
+                target[..., : pattern.shape[-1]] = pattern[:, :, columns]
+
+            return attention_hook(layer, "pattern"), save
+
+        layers = self.net.attention_layers
+        hooks = [pattern_saver(layer) for layer in layers]
+        hooks += [saver(f"{norm.path}.hook_scale") for norm in self._norms]
+        if self.net.is_gated:
+            hooks += [saver(attention_hook(layer, "q_gate")) for layer in layers]
         if self._may_be_edited:
-            hooks += [saver(attention_hook(layer, "z"), 1) for layer in layers]
-            hooks += [saver(block_hook(layer, "attn_out"), 1) for layer in layers]
+            hooks += [saver(attention_hook(layer, "z")) for layer in layers]
+            hooks += [saver(block_hook(layer, "attn_out")) for layer in layers]
         return hooks
 
     def _saved(self, name: str, index: int, columns: Sequence[int]) -> Float[Tensor, "row *rest"]:
-        parts = [part[index] for part in self._parts[name]]
-        width = parts[-1].shape[-1]  # an earlier chunk saw fewer keys
-        whole = torch.cat([pad(part, (0, width - part.shape[-1])) for part in parts])
+        whole = torch.cat([part[index] for part in self._parts[name]])
         return whole[[self._index[column] for column in columns]].float()
 
     def pattern(
         self, index: int, columns: Sequence[int], n_keys: int
     ) -> Float[Tensor, "layer head row key"]:
         """One sequence's attention from `columns` to its first `n_keys` tokens."""
-        keys = self.stream.span(index, n_keys)
-        layers = []
-        for layer in range(self.net.n_layers):
-            rows = self._saved(attention_hook(layer, "pattern"), index, columns)
-            layers.append(rows[..., keys].transpose(0, 1))
-        return torch.stack(layers)
+        every = self._patterns[index, ..., self.stream.span(index, n_keys)]
+        at = [self._index[column] for column in columns]
+        if at and at[-1] - at[0] + 1 == len(at):  # a view, which takes no memory
+            return every[:, :, at[0] : at[-1] + 1]
+        return every[:, :, at]
 
     def rows(self, index: int, columns: Sequence[int], n_keys: int) -> Rows:
+        net = self.net
         pattern = self.pattern(index, columns, n_keys)
         # The cache holds what `hook_v` gave, for shared prefixes too, so it is not kept twice.
-        values = [v[0].transpose(0, 1) for _, v in self.stream.row(index, n_keys).past]
-        scales = {}
-        for norm in self._norms:
-            scales[norm] = self._saved(f"{norm.path}.hook_scale", index, columns)
-        constant = torch.zeros(self.net.shape, dtype=torch.bool, device=pattern.device)
-        if self._may_be_edited:
-            so_far = [column for column in self._index if column <= max(columns)]
-            at = [so_far.index(column) for column in columns]
-            for layer, v in enumerate(values):
-                z = self._saved(attention_hook(layer, "z"), index, so_far)
-                output = self._saved(block_hook(layer, "attn_out"), index, so_far)
-                seen = edits.Observed(pattern[layer], v.to(z.device), at, z, output)
-                constant[layer] = edits.constant_heads(self.net, layer, seen)
-        return Rows(self.net, pattern, values, scales, constant)
+        past = self.stream.row(index, n_keys).past
+        layers = []
+        constant = torch.zeros(net.shape, dtype=torch.bool, device=pattern.device)
+        for number in net.attention_layers:
+            v = past[number][1][0].transpose(0, 1)
+            gate = None
+            if net.is_gated:
+                logits = self._saved(attention_hook(number, "q_gate"), index, columns)
+                gate = logits.sigmoid().unflatten(-1, (net.n_heads, -1)).to(v.device)
+            layers.append(Layer(number, pattern[number].to(v.device), v, gate))
+            if self._may_be_edited:
+                constant[number] = self._constant_heads(layers[-1], index, columns)
+        scales = {x: self._saved(f"{x.path}.hook_scale", index, columns) for x in self._norms}
+        mixer_inputs = {number: past[number][0][0, 0] for number in net.mixers}
+        positions = [self._read_before[index] + column for column in columns]
+        return Rows(net, positions, pattern, layers, mixer_inputs, scales, constant)
+
+    def _constant_heads(
+        self, layer: Layer, index: int, columns: Sequence[int]
+    ) -> Bool[Tensor, " head"]:
+        so_far = [column for column in self._index if column <= max(columns)]
+        at = [so_far.index(column) for column in columns]
+        z = self._saved(attention_hook(layer.number, "z"), index, so_far).to(layer.v.device)
+        output = self._saved(block_hook(layer.number, "attn_out"), index, so_far).to(z)
+        seen = edits.Observed(layer.pattern, layer.v, at, z, output, layer.gate)
+        return edits.constant_heads(self.net, layer.number, seen)

@@ -7,6 +7,7 @@ trying the candidates against the model's own activations.
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,7 +21,7 @@ from locos_tl.maths.contribution import head_output
 from locos_tl.maths.statistics import seeded
 from locos_tl.model.hooks import attention_hook, block_hook
 from locos_tl.model.internals import verified_shortcuts
-from locos_tl.model.intervene import SITES, Replacement, Window
+from locos_tl.model.intervene import SITES, Replacement, Window, without_gates
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import prefill
@@ -29,8 +30,14 @@ from locos_tl.model.stream import Batching, Stream
 from locos_tl.model.wiring import Norm, Shortcuts, Wiring
 
 _ATTENTION = ("attn.hook_q", "attn.hook_v", "attn.hook_pattern", "attn.hook_z")
-_RESIDUAL = ("hook_resid_pre", "hook_attn_out", "hook_resid_post")
-_OPTIONAL = ("attn.hook_attn_scores", "hook_mlp_out", "ln1.hook_scale", "ln1_post.hook_scale")
+_RESIDUAL = ("hook_resid_pre", "hook_resid_post")
+_OTHERS = (
+    "hook_attn_out",
+    "attn.hook_attn_scores",
+    "attn.hook_q_gate",
+    "ln1.hook_scale",
+    "ln1_post.hook_scale",
+)
 _PROBE_TOKENS = 12
 
 # For each model that has passed: the state that it passed in, and what was found.
@@ -45,12 +52,10 @@ def connect(model: Model) -> Network:
     """The model's `Network`. It is checked again if its dtype, device or make-up has changed."""
     net = Network(model)
     try:
-        for layer, hook in product(range(net.n_layers), _ATTENTION + _RESIDUAL):
-            if f"blocks.{layer}.{hook}" not in net.hooks:
-                raise _Failed(f"it has no blocks.{layer}.{hook}")
+        _require_hooks(net)
         state = (net.dtype, net.device, net.processed, net.n_kv_heads, len(net.modules))
         if model not in _passed or _passed[model][0] != state:
-            with net.hooks.set_aside(), net.inference(), warnings.catch_warnings():
+            with net.hooks.set_aside(), net.inference(), net.pinned(1), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 check = _Check(net)
                 _passed[model] = state, check.run()
@@ -69,21 +74,42 @@ def connect(model: Model) -> Network:
     return net
 
 
+def _require_hooks(net: Network) -> None:
+    if not net.attention_layers:
+        raise _Failed("it has no attention heads")
+    for layer in range(net.n_layers):
+        needed = _RESIDUAL if layer in net.mixers else (*_ATTENTION, "hook_attn_out", *_RESIDUAL)
+        for hook in needed:
+            if f"blocks.{layer}.{hook}" not in net.hooks:
+                raise _Failed(f"it has no blocks.{layer}.{hook}")
+
+
+def require_same_logits(net: Network, tokens: Tensor, want: Tensor) -> None:
+    """The bridge computes attention itself, and so can differ from the checkpoint that it wraps."""
+    with net.inference():
+        got = net.model(tokens, attention_mask=torch.ones_like(tokens)).float().cpu()
+    centre = want.float().mean(-1, keepdim=True)
+    if _error(got - centre, want - centre) > 10 * net.tolerance:
+        raise ModelError(
+            f"{net.architecture} ({net.name}) gives other logits in TransformerLens than in "
+            "transformers, so we cannot vouch for its numbers: try the newest TransformerLens."
+        )
+
+
 def require_window(net: Network) -> None:
     """Refuse a model whose attention ignores a mask that we put on its scores."""
-    layers = range(net.n_layers)
+    layers = net.attention_layers
     beyond_the_window: list[float] = []
 
     def look(pattern: Tensor, hook: Any) -> None:
         beyond_the_window.append(float(pattern.tril(-1).max()))
 
     if all(attention_hook(layer, "attn_scores") in net.hooks for layer in layers):
-        every_head = list(product(layers, range(net.n_heads)))
-        stream = Stream.empty(net, Batching(), Window(0, 1, net.n_heads), [every_head])
+        stream = Stream.empty(net, Batching(), Window(0, 1, net.n_heads), [net.heads])
         observers = [(attention_hook(layer, "pattern"), look) for layer in layers]
         with net.hooks.set_aside(), net.hooks.attached(observers):
             stream.feed([[1, 2, 3]])
-    if len(beyond_the_window) < net.n_layers or max(beyond_the_window) > 0:
+    if len(beyond_the_window) < len(layers) or max(beyond_the_window) > 0:
         raise ModelError(
             f"{net.architecture} ({net.name}) ignores edits of hook_attn_scores, so its cache "
             "cannot be limited."
@@ -104,6 +130,13 @@ def _stirred(x: Tensor, hook: Any) -> Tensor:
     return x + size / 4 * torch.randn(x.shape, generator=seeded(1)).to(x)
 
 
+def _write_hooks(net: Network, layer: int) -> list[str]:
+    """The outputs of a block's parts."""
+    if layer in net.mixers:
+        return [f"{net.mixers[layer]}.hook_out", *net.mlp_hooks(layer)]
+    return [block_hook(layer, "attn_out"), *net.mlp_hooks(layer)]
+
+
 class _Ablated(NamedTuple):
     """A mild ablation, and the logits of a plain pass under it."""
 
@@ -122,14 +155,18 @@ class _Check:
         if bos is not None and bos < d_vocab:
             self.tokens[0, 0] = bos
         self.seen: dict[str, Tensor] = {}
+        self.write_scale = float(getattr(net.backend.config, "residual_multiplier", 1))
 
     def run(self) -> Wiring:
         net = self.net
         logits = self._observe()
         if getattr(net.model.cfg, "use_dynamic_ntk_rope", False):
             raise _Failed("its rotary frequencies change with the length")
-        attention_norms = tuple(self._layer(layer) for layer in range(net.n_layers))
-        wiring = Wiring(attention_norms, self._final_norm(logits))
+        norms = {layer: self._attention(layer) for layer in net.attention_layers}
+        for layer in range(net.n_layers):
+            self._residual(layer)
+        attention_norms = tuple(norms.get(layer) for layer in range(net.n_layers))
+        wiring = Wiring(attention_norms, self.write_scale, *self._to_the_logits(logits))
         ablations = [self._ablation(site) for site in SITES]
 
         def gives_the_same(shortcuts: Shortcuts) -> bool:
@@ -139,9 +176,10 @@ class _Check:
         if not gives_the_same(Shortcuts()):
             raise _Failed(
                 "reading with a KV cache differs from one full pass "
-                "(on TransformerLens 3.9, install transformers<5.24)"
+                "(TransformerLens 3.9 needs transformers<5.24: install that, or TransformerLens 4)"
             )
-        shortcuts = verified_shortcuts(net.backend.config, net.W_O(0), gives_the_same)
+        weight = net.W_O(net.attention_layers[0])
+        shortcuts = verified_shortcuts(net.backend.config, weight, bool(net.mixers), gives_the_same)
         return replace(wiring, shortcuts=shortcuts)
 
     def warn_of_rounding(self) -> None:
@@ -165,9 +203,10 @@ class _Check:
             return name, save
 
         names = ["ln_final.hook_scale"]
-        for layer, hook in product(range(self.net.n_layers), _ATTENTION + _RESIDUAL + _OPTIONAL):
-            names.append(f"blocks.{layer}.{hook}")
-        savers = [saver(name) for name in names if name in self.net.hooks]
+        for layer in range(self.net.n_layers):
+            names += [f"blocks.{layer}.{hook}" for hook in _ATTENTION + _RESIDUAL + _OTHERS]
+            names += _write_hooks(self.net, layer)
+        savers = [saver(name) for name in dict.fromkeys(names) if name in self.net.hooks]
         logits = self._logits([(block_hook(0, "resid_pre"), _stirred), *savers])
         self.net.require_finite(logits, "logits")
         return logits
@@ -178,41 +217,61 @@ class _Check:
         with self.net.hooks.attached(hooks):
             return self.net.model(tokens, attention_mask=torch.ones_like(tokens)).float()
 
-    def _layer(self, layer: int) -> Norm | None:
-        """Follow a layer's write from the pattern into the residual; return the norm on the way."""
+    def _attention(self, layer: int) -> Norm | None:
+        """Follow a layer's write from the pattern to its output; return the norm on the way."""
         net = self.net
         block = f"blocks.{layer}"
         q, v, pattern, z = (self.seen[f"{block}.{name}"] for name in _ATTENTION)
-        before, written, after = (self.seen[f"{block}.{name}"] for name in _RESIDUAL)
-        if q.shape[2:] != (net.n_heads, net.d_head):
+        rebuilt = head_output(pattern, v)
+        if net.is_gated:
+            gate = self.seen[attention_hook(layer, "q_gate")].reshape(z.shape)
+            if _error(q[:, :, 1::2], gate) > 0:
+                raise _Failed(f"{attention_hook(layer, 'q')} does not pair each query with a gate")
+            rebuilt = rebuilt * gate.sigmoid()
+        elif q.shape[2:] != (net.n_heads, net.d_head):
             raise _Failed(f"{attention_hook(layer, 'q')} does not hold one query a head")
         if pattern.triu(1).any():
             raise _Failed("its attention is not causal")
-        if _error(head_output(pattern, v), z) > net.tolerance:
+        if _error(rebuilt, z) > net.tolerance:
             raise _Failed(f"pattern · v does not rebuild hook_z in layer {layer}")
+        written = self.seen[block_hook(layer, "attn_out")]
         error, norm = self._best_norm(
             [f"{block}.ln1_post", f"{block}.ln1"],
             net.attention_output(layer, z),
-            lambda normed: _error(normed, written),
+            lambda normed: _error(normed * self.write_scale, written),
         )
-        total = before + written + self.seen.get(f"{block}.hook_mlp_out", 0)
-        if max(error, _error(total, after)) > net.tolerance:
+        if error > net.tolerance:
             raise _Failed(f"z · W_O is not what layer {layer} adds to the residual stream")
         return norm
 
-    def _final_norm(self, logits: Tensor) -> Norm | None:
-        unembed = self.net.model.unembed
+    def _residual(self, layer: int) -> None:
+        """A block must hand on its input and its parts' writes, unchanged."""
+        total = self.seen[block_hook(layer, "resid_pre")]
+        for name in _write_hooks(self.net, layer):
+            is_scaled = name.endswith(("hook_attn_out", "hook_mlp_out"))
+            total = total + self.seen[name] * (1 if is_scaled else self.write_scale)
+        if _error(total, self.seen[block_hook(layer, "resid_post")]) > self.net.tolerance:
+            raise _Failed(f"its parts' writes are not what layer {layer} adds to the residual")
+
+    def _to_the_logits(self, logits: Tensor) -> tuple[Norm | None, float]:
+        """The final norm, and the scale on the logits."""
+        net = self.net
         some = slice(0, 2048)  # of the vocabulary
+        W_U = net.model.unembed.W_U[:, some]
+        b_U = net.model.unembed.b_U[some]
 
-        def distance(normed: Tensor) -> float:
-            rebuilt = normed @ unembed.W_U[:, some].to(normed) + unembed.b_U[some].to(normed)
-            return _error(self.net.soft_capped(rebuilt), logits[..., some])
+        def distance(scale: float, normed: Tensor) -> float:
+            rebuilt = (normed @ W_U.to(normed) + b_U.to(normed)) * scale
+            return _error(net.soft_capped(rebuilt), logits[..., some])
 
-        residual = self.seen[block_hook(self.net.n_layers - 1, "resid_post")]
-        error, norm = self._best_norm(["ln_final"], residual, distance)
-        if error > self.net.tolerance:
-            raise _Failed("the final norm and W_U do not rebuild the logits")
-        return norm
+        config = net.backend.config
+        named = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+        residual = self.seen[block_hook(net.n_layers - 1, "resid_post")]
+        for scale in (named, 1.0):  # processing may have folded it into W_U
+            error, norm = self._best_norm(["ln_final"], residual, partial(distance, scale))
+            if error <= net.tolerance:
+                return norm, scale
+        raise _Failed("the final norm and W_U do not rebuild the logits")
 
     def _best_norm(
         self, paths: list[str], x: Tensor, distance: Callable[[Tensor], float]
@@ -237,16 +296,17 @@ class _Check:
     def _ablation(self, site: str) -> _Ablated:
         """Check that an ablation takes effect, and return a milder one."""
         net = self.net
-        layers = range(net.n_layers)
-        typical = torch.stack([self.seen[attention_hook(i, SITES[site])][0, -1] for i in layers])
+        layers = net.attention_layers
+        seen = [self.seen[attention_hook(layer, SITES[site])] for layer in layers]
+        typical = net.by_layer(without_gates(x, net.n_heads)[0, -1] for x in seen)
         noise = Replacement(site, torch.randn(typical.shape, generator=seeded(0)))
-        everywhere = noise.hooks([list(product(layers, range(net.n_heads)))])
+        everywhere = noise.hooks([net.heads])
         stirred = [block_hook(0, "resid_pre"), *(attention_hook(i, "k") for i in layers)]
         stirs: list[Hook] = [(name, _stirred) for name in stirred if name in net.hooks]
         if _error(self._logits(stirs + everywhere), self._logits(stirs)) < 1e-6:
             raise _Failed(f"ablating every head's {site} has no effect on the logits")
         replacement = Replacement(site, typical)
-        heads = [(layer, 0) for layer in layers[1:] or layers]
+        heads = [(layer, 0) for layer in layers if layer > 0 or net.n_layers == 1]
         return _Ablated(replacement, heads, self._logits(replacement.hooks([heads])))
 
     def _reads_in_pieces(self, ablated: _Ablated) -> bool:
@@ -271,7 +331,11 @@ class _Check:
         alone = read.row(0, half).feed([middle], [0, 1])
         batch = Stream.stack([read, read.row(0, half)], room=2)
         padded = batch.feed([tokens[-2:], middle], [0, 1])
+        decoding = read.row(0)
+        singly = torch.cat([decoding.feed([[token]], [0]) for token in tokens[-2:]], dim=1)
         at_middle = ablated.logits[:, half : half + 2]
-        want = torch.cat([at_middle, ablated.logits[:, -2:], at_middle])
+        want = torch.cat([at_middle, ablated.logits[:, -2:], at_middle, ablated.logits[:, -2:]])
         centre = want.mean(-1, keepdim=True)
-        return _error(torch.cat([alone, padded]) - centre, want - centre) <= 10 * net.tolerance
+        return (
+            _error(torch.cat([alone, padded, singly]) - centre, want - centre) <= 10 * net.tolerance
+        )

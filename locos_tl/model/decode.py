@@ -77,7 +77,7 @@ class Reply:
             return
         else:
             self.cut_off = len(self.tokens) - self.start >= self.limits.max_new_tokens
-        if self.prompt_length + len(self.tokens) >= self.codec.net.n_ctx:
+        if self.prompt_length + len(self.tokens) >= self.codec.net.reply_limit:
             self.cut_off = True
         self.done = self.cut_off
 

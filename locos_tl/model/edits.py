@@ -34,6 +34,7 @@ class Observed(NamedTuple):
     at: Sequence[int]
     z: Float[Tensor, "pos head d_head"] | None
     output: Float[Tensor, "pos d_model"] | None
+    gate: Float[Tensor, "row head d_head"] | None
 
 
 def has_hooks(net: Network) -> bool:
@@ -43,6 +44,8 @@ def has_hooks(net: Network) -> bool:
 def constant_heads(net: Network, layer: int, seen: Observed) -> Bool[Tensor, " head"]:
     """The heads whose write was replaced by a constant. Any other edit of a write has no φ."""
     z = head_output(seen.pattern, seen.v)
+    if seen.gate is not None:
+        z = z * seen.gate
     constant = torch.zeros(net.n_heads, dtype=torch.bool, device=z.device)
     if seen.z is not None:
         # Rounding grows with the size of the terms, also where they cancel.
@@ -54,8 +57,7 @@ def constant_heads(net: Network, layer: int, seen: Observed) -> Bool[Tensor, " h
         z = seen.z[seen.at].float()
     if seen.output is not None:
         with net.hooks.set_aside(), net.inference():
-            norm = net.wiring.attention_norms[layer]
-            rebuilt = net.normed(norm, net.attention_output(layer, z)[None])[0]
+            rebuilt = net.written(layer, net.attention_output(layer, z)[None])[0]
         error = (seen.output[seen.at] - rebuilt).norm(dim=-1)
         if (error > net.tolerance * rebuilt.norm(dim=-1)).any():
             if (seen.output != seen.output[0]).any():

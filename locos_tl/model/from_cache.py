@@ -42,8 +42,8 @@ def phi_from_cache(
     if rows.shape != (n_steps,):
         raise InputError(f"Got {rows.numel()} positions for {n_steps} tokens: give one for each.")
     u = net.unembedding(targets)
-    layers = [_layer_phi(net, cache, layer, u, rows) for layer in range(net.n_layers)]
-    result = torch.stack(layers, dim=-4)
+    layers = [_layer_phi(net, cache, layer, u, rows) for layer in net.attention_layers]
+    result = net.by_layer(layers).movedim(0, -4)
     net.require_finite(result, "attention or values")
     return result
 
@@ -77,7 +77,11 @@ def _layer_phi(
     if u.shape[:-2] not in ((), (1,), pattern.shape[:-3]):
         raise InputError(f"tokens has shape {tuple(u.shape[:-1])}, which is not batch × step.")
     pattern = pattern[..., rows, :]
-    result = phi(pattern, v, net.W_O(layer).to(v.device), u.to(v.device))
+    gate = None
+    if net.is_gated:
+        logits = _required(net, cache, attention_hook(layer, "q_gate"))[..., rows, :]
+        gate = logits.float().sigmoid().unflatten(-1, (net.n_heads, -1))
+    result = phi(pattern, v, net.W_O(layer).to(v.device), u.to(v.device), gate=gate)
 
     z = _optional(net, cache, attention_hook(layer, "z"))
     output = _optional(net, cache, block_hook(layer, "attn_out"))
@@ -93,6 +97,7 @@ def _layer_phi(
             rows.tolist(),
             None if z is None else z[index],
             None if output is None else output[index],
+            None if gate is None else gate[index],
         )
         result[index][edits.constant_heads(net, layer, seen)] = 0
     return result.to(u.device)
@@ -109,5 +114,5 @@ def _optional(net: Network, cache: Cache, name: str) -> Tensor | None:
 def _required(net: Network, cache: Cache, name: str) -> Tensor:
     found = _optional(net, cache, name)
     if found is None:
-        raise InputError(f"The cache has no {name}: let names_filter keep hook_pattern and hook_v.")
+        raise InputError(f"The cache has no {name}: let names_filter keep it in every layer.")
     return found

@@ -50,9 +50,10 @@ class HookPoints:
             yield
 
     @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Silence the user's hooks for the length of a block."""
-        hooked = {id(point): point for point in self.points.values() if point.fwd_hooks}
+    def set_aside(self, only: str | None = None) -> Iterator[None]:
+        """Silence the user's hooks for the length of a block: all, or `only` those at one point."""
+        points = [self.points[only]] if only else self.points.values()
+        hooked = {id(point): point for point in points if point.fwd_hooks}
         with ExitStack() as stack:
             for point in hooked.values():
                 stack.enter_context(internals.hooks_set_aside(point))

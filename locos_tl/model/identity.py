@@ -36,6 +36,7 @@ class ModelInfo(TypedDict, total=False):
     architecture: str
     fingerprint: str  # of the signs of two W_O: all the identity that the first release kept
     kv_heads: int
+    headless_layers: list[int]  # only if there are any
     weights: str  # "raw" or "processed"
     dtype: str
     prepend_bos: bool
@@ -49,20 +50,22 @@ _rounded: dict[str, str] = {}  # from the digest of some weights to that of thei
 def describe(net: Network) -> ModelInfo:
     """Every weight is read anew for each `Network`: an edit through `.data` leaves no trace."""
     if net not in _described:
-        first, last = (net.W_O(layer).signbit().cpu().contiguous() for layer in (0, -1))
+        first = net.W_O(net.attention_layers[0]).signbit().flatten()
+        last = net.W_O(net.attention_layers[-1]).signbit().flatten()
+        signs = torch.cat([first.cpu(), last.cpu()])
         _described[net] = {
             "model": net.name,
             "revision": internals.checkpoint_commit(net.backend.config),
             "architecture": net.architecture,
-            "fingerprint": sha256(first.numpy().tobytes() + last.numpy().tobytes()).hexdigest()[
-                :16
-            ],
+            "fingerprint": sha256(signs.numpy().tobytes()).hexdigest()[:16],
             "kv_heads": net.n_kv_heads,
             "weights": "processed" if net.processed else "raw",
             "dtype": str(net.dtype).removeprefix("torch."),
             "prepend_bos": bool(net.model.cfg.default_prepend_bos),
-            "identity": _identity(net, torch.cat([first.flatten(), last.flatten()])),
+            "identity": _identity(net, signs),
         }
+        if net.headless_layers:
+            _described[net]["headless_layers"] = net.headless_layers
     return _described[net].copy()
 
 

@@ -104,10 +104,12 @@ def hooks_set_aside(point: Any) -> Iterator[None]:
 
 
 def verified_shortcuts(
-    config: Any, weight: Tensor, gives_the_same: Callable[[Shortcuts], bool]
+    config: Any, weight: Tensor, has_mixers: bool, gives_the_same: Callable[[Shortcuts], bool]
 ) -> Shortcuts:
     """The shortcuts under which a model gives the logits of its plain pass."""
     candidates = ["skip_layers"]
+    if has_mixers:
+        candidates.append("carry_states")
     # SDPA drops a soft-cap, which a short probe need not reach.
     if config is not None and not getattr(config, "attn_logit_softcapping", None):
         candidates.append("fuse_attention")
@@ -178,12 +180,11 @@ def fusion_would_skip_a_hook(points: Iterable[Any]) -> bool:
 
 
 @contextmanager
-def fused_attention(model: Model, config: Any, split: bool) -> Iterator[None]:
+def fused_attention(layers: Iterable[Any], config: Any, split: bool) -> Iterator[None]:
     """Run the checkpoint's own attention under SDPA. Hooks on q, k, v and z still fire."""
     with ExitStack() as stack:
         stack.enter_context(swapped(config, "_attn_implementation_internal", _registered(split)))
-        for block in model.blocks:
-            attention = block.attn
+        for attention in layers:
             stack.enter_context(swapped(attention, "forward", attention.original_component.forward))
         yield
 

@@ -15,6 +15,13 @@ SITES = {"query": "q", "output": "z"}
 HeadSet = Collection[tuple[int, int]]
 
 
+def without_gates(
+    x: Float[Tensor, "batch pos slot d_head"], n_heads: int
+) -> Float[Tensor, "batch pos head d_head"]:
+    """A view. In a gated model, `hook_q` holds each head's query and then its gate."""
+    return x[:, :, :: x.shape[2] // n_heads]
+
+
 def _by_layer(rows: Sequence[HeadSet], n_heads: int) -> dict[int, Bool[Tensor, "batch head"]]:
     layers = sorted({layer for heads in rows for layer, _ in heads})
     chosen = torch.zeros(max(layers, default=0) + 1, len(rows), n_heads, dtype=torch.bool)
@@ -44,7 +51,10 @@ def _overwrite(
     chosen: Bool[Tensor, "batch head"], values: Float[Tensor, "head d_head"]
 ) -> Callable[..., Tensor]:
     def ablate_heads(x: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
-        return torch.where(chosen[:, None, :, None].to(x.device), values.to(x), x)
+        x = x.clone()
+        own = without_gates(x, len(values))
+        own[:] = torch.where(chosen[:, None, :, None].to(x.device), values.to(x), own)
+        return x
 
     return ablate_heads
 

@@ -5,14 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, first_line
 from locos_tl.model import internals
-from locos_tl.model.check import connect
+from locos_tl.model.check import connect, require_same_logits
+from locos_tl.model.checkpoints import ADAPTER_CONFIG, read_checkpoint
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.protocol import Model
 
+_PROBE_TOKENS = 16
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -26,6 +30,8 @@ def load(
     device_map: str | dict[str, Any] | None = None,
 ) -> Model:
     """Load a Hub model or a local folder as a `TransformerBridge`: raw weights, eval mode.
+
+    Of a multimodal checkpoint it takes the text model. A PEFT adapter is merged into its base.
 
     Args:
         device: CUDA if there is one, then MPS, then the CPU, unless given.
@@ -43,22 +49,32 @@ def load(
     looks_local = name.startswith((".", "~")) or Path(name).is_absolute() or name.count("/") > 1
     if looks_local or isinstance(name_or_path, os.PathLike) or Path(name).is_dir():
         name = str(Path(name).expanduser())
-        if not Path(name, "config.json").is_file():
+        if not any(Path(name, file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             raise FileNotFoundError(f"No model at {name}: it is not a folder with a config.json.")
 
     try:
-        checkpoint, tokenizer = _read(name, revision, precision, device_map)
+        checkpoint, tokenizer = read_checkpoint(name, revision, precision, device_map)
+        if target is not None:
+            checkpoint = checkpoint.to(target)
+        probe, own_logits = _probed(checkpoint)
     except ModelError:
         raise
     except Exception as error:  # the Hub, safetensors and transformers share no base class
         if out_of_memory(error):
             raise
         raise ModelError(_explain(name, revision, error)) from error
-    if target is not None:
-        checkpoint = checkpoint.to(target)
     model = _bridged(name, checkpoint, tokenizer, device=target, dtype=precision)
-    connect(model)
+    require_same_logits(connect(model), probe, own_logits)
     return model
+
+
+@torch.no_grad()
+def _probed(checkpoint: Any) -> tuple[Int[Tensor, "1 pos"], Float[Tensor, "1 pos d_vocab"]]:
+    """A few tokens and their logits, from before TransformerLens has touched the model."""
+    config = checkpoint.config
+    length = min(_PROBE_TOKENS, getattr(config, "max_position_embeddings", _PROBE_TOKENS))
+    tokens = torch.arange(length, device=checkpoint.device)[None] % config.vocab_size
+    return tokens, checkpoint(tokens, attention_mask=torch.ones_like(tokens)).logits.cpu()
 
 
 def _bridged(name: str, checkpoint: Any, tokenizer: Any, **placement: Any) -> Model:
@@ -102,52 +118,6 @@ def best_device(device: str | torch.device | None) -> str:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"Cannot use the device {str(device)!r}: {first_line(error)}") from error
     return str(device)
-
-
-def _read(name: str, revision: str | None, dtype: torch.dtype, device_map: Any) -> tuple[Any, Any]:
-    """The text model and its tokenizer.
-
-    The bridge is never shown a multimodal model: it would pip-install torchvision for one.
-    """
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    source = {"revision": revision, "trust_remote_code": False}
-    config = AutoConfig.from_pretrained(name, **source)
-    options: dict[str, Any] = {}
-    if config.model_type == "gemma3":
-        config = config.text_config
-        config.architectures = ["Gemma3ForCausalLM"]
-        options["key_mapping"] = {
-            r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",
-            r"^language_model\.lm_head": "lm_head",
-        }
-    elif any(hasattr(config, part) for part in ("text_config", "vision_config", "audio_config")):
-        raise ModelError(
-            f"{name} is a multimodal checkpoint ({config.model_type}): use a text-only one."
-        )
-    checkpoint, report = AutoModelForCausalLM.from_pretrained(
-        name,
-        config=config,
-        dtype=dtype,
-        device_map=device_map,
-        attn_implementation="eager",
-        output_loading_info=True,
-        **source,
-        **options,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise ModelError(
-            f"{name} lacks {len(missing)} of {type(checkpoint).__name__}'s weights, such as "
-            f"{missing[0]}, which would be left random: use a complete causal language model."
-        )
-    if not Path(name).is_dir():  # the cache files a download under its commit
-        cached = try_to_load_from_cache(name, "config.json", revision=revision)
-        commit = Path(cached).parent.name if isinstance(cached, str) else None
-        internals.record_commit(checkpoint.config, commit)
-    tokenizer = AutoTokenizer.from_pretrained(name, **source)
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what a folder without one yields
-        raise ModelError(f"{name} has no tokenizer files: save the tokenizer beside the model.")
-    return checkpoint.eval(), tokenizer
 
 
 def _explain(name: str, revision: str | None, error: BaseException) -> str:

@@ -1,8 +1,9 @@
 """One view of either kind of model: its sizes, its weights, and one step of reading."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,13 +12,17 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.errors import ModelError
+from locos_tl.heads import Head, HeadLike, as_heads
 from locos_tl.model import internals
 from locos_tl.model.backends import backend_of
-from locos_tl.model.hooks import HookPoints
+from locos_tl.model.cache_writes import Writing
+from locos_tl.model.hooks import HookPoints, block_hook
 from locos_tl.model.protocol import Model, Past
+from locos_tl.model.rotary import Rotary, length_dependent
 from locos_tl.model.wiring import Norm, Wiring
 
 _CPU_CACHE_BYTES = 2**28
+_MIXERS = ("linear_attn", "mixer", "conv")  # as TransformerLens calls them
 
 
 class Network:
@@ -29,6 +34,7 @@ class Network:
         self.name = self.backend.name
         self.architecture = self.backend.architecture
         self.wiring = Wiring()
+        self.pin = 1
         cfg = model.cfg
         self.n_layers: int = cfg.n_layers
         self.n_heads: int = cfg.n_heads
@@ -40,6 +46,51 @@ class Network:
     @cached_property
     def hooks(self) -> HookPoints:
         return HookPoints(self.model)
+
+    # Layers and heads
+
+    @cached_property
+    def attention_layers(self) -> list[int]:
+        """In a hybrid model the other layers have a mixer. They keep their index, and hold 0."""
+        return [i for i in range(self.n_layers) if self.module(f"blocks.{i}.attn") is not None]
+
+    @cached_property
+    def headless_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if layer not in self.attention_layers]
+
+    @cached_property
+    def mixers(self) -> dict[int, str]:
+        """From a layer with no heads to the path of what mixes positions there, if we know it."""
+        paths = {(i, f"blocks.{i}.{name}") for i in self.headless_layers for name in _MIXERS}
+        return {layer: path for layer, path in sorted(paths) if self.module(path) is not None}
+
+    @cached_property
+    def heads(self) -> list[Head]:
+        return [Head(*pair) for pair in product(self.attention_layers, range(self.n_heads))]
+
+    def checked_heads(self, heads: HeadLike | Iterable[HeadLike]) -> list[Head]:
+        return as_heads(heads, self.shape, self.headless_layers)
+
+    def by_layer(self, parts: Iterable[Float[Tensor, "*shape"]]) -> Float[Tensor, "layer *shape"]:
+        """One tensor for each attention layer, stacked, with zeros for the other layers."""
+        stacked = torch.stack([part.to(self.device, torch.float32) for part in parts])
+        if not self.headless_layers:
+            return stacked
+        grid = stacked.new_zeros(self.n_layers, *stacked.shape[1:])
+        grid[self.attention_layers] = stacked
+        return grid
+
+    @cached_property
+    def is_gated(self) -> bool:
+        """Whether z is pattern · v times a gate, which is the sigmoid of `hook_q_gate`."""
+        return bool(getattr(self.model.cfg, "gated_q_proj", False))
+
+    def mlp_hooks(self, layer: int) -> list[str]:
+        """Where the layer's MLP writes: at two points, if a shared MLP runs beside experts."""
+        if block_hook(layer, "mlp_out") in self.hooks:
+            return [block_hook(layer, "mlp_out")]
+        parts = [f"blocks.{layer}.{name}.hook_out" for name in ("shared_mlp", "moe")]
+        return [name for name in parts if name in self.hooks]
 
     # Sizes
 
@@ -53,17 +104,23 @@ class Network:
         """How many tokens have an embedding."""
         return len(self.model.embed.W_E)
 
-    @cached_property
+    @property
     def n_ctx(self) -> int:
-        """The longest sequence that reads the same in pieces as it does whole.
+        """The longest sequence that the model can read."""
+        return self._rotary.limit if self._rotary else self.model.cfg.n_ctx
 
-        LongRoPE changes its frequencies once a sequence passes the original length, which
-        leaves every cached key stale.
-        """
-        rope = getattr(self.backend.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            return min(self.model.cfg.n_ctx, rope["original_max_position_embeddings"])
-        return self.model.cfg.n_ctx
+    def empty_past(self, rows: int) -> Past:
+        """A mixer's inputs take the place of keys, and it has no values."""
+        past = []
+        for layer in range(self.n_layers):
+            like = self._weight_in(layer)
+            keys = like.new_zeros(rows, self.n_kv_heads, 0, self.d_head)
+            values = keys
+            if layer in self.headless_layers:
+                keys = like.new_zeros(rows, 1, 0, self.model.cfg.d_model)
+                values = keys[..., :0]
+            past.append((keys, values))
+        return past
 
     @cached_property
     def cache_tokens(self) -> int:
@@ -71,7 +128,8 @@ class Network:
         budget = _CPU_CACHE_BYTES
         if self.device.type == "cuda":
             budget = torch.cuda.get_device_properties(self.device).total_memory // 24
-        return budget // (2 * self.n_layers * self.n_kv_heads * self.d_head * self.dtype.itemsize)
+        numbers = sum(x.shape[1] * x.shape[3] for pair in self.empty_past(1) for x in pair)
+        return budget // (numbers * self.dtype.itemsize)
 
     @property
     def batch_tokens(self) -> int:
@@ -87,7 +145,7 @@ class Network:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        return self.W_O(0).dtype
+        return self.W_O(self.attention_layers[0]).dtype
 
     @property
     def tolerance(self) -> float:
@@ -102,6 +160,13 @@ class Network:
 
     def W_O(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         return self.model.blocks[layer].attn.W_O.detach()  # `model.W_O` would copy every layer
+
+    def _weight_in(self, layer: int) -> Tensor:
+        """One with the dtype and the device of that layer's activations."""
+        if layer in self.attention_layers:
+            return self.W_O(layer)
+        weights = torch.nn.Module.parameters(self.module(self.mixers[layer]))
+        return next(weight for weight in weights if weight.ndim == 2).detach()
 
     def unembedding(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         W_U = self.model.unembed.W_U.detach()
@@ -142,10 +207,47 @@ class Network:
             return x
         return self.module(norm.path)(x.to(self.gain(norm).device, self.dtype)).to(x)
 
-    def soft_capped(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    def written(
+        self, layer: int, output: Float[Tensor, "batch pos d_model"]
+    ) -> Float[Tensor, "batch pos d_model"]:
+        """What an `attention_output` adds to the residual stream."""
+        return self.normed(self.wiring.attention_norms[layer], output) * self.wiring.write_scale
+
+    def given_out(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         """Logits as the model gives them out, from the final norm's output times W_U."""
+        return self.soft_capped(logits * self.wiring.logit_scale)
+
+    def soft_capped(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         cap = getattr(self.model.cfg, "output_logits_soft_cap", None) or 0
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    # Rotary frequencies that depend on the length
+
+    @cached_property
+    def _rotary(self) -> Rotary | None:
+        return length_dependent(self.backend.root, self.backend.config, self.model.cfg.n_ctx)
+
+    def pin_for(self, length: int) -> int:
+        """Sequences may share a batch, or a prefix, only if this is the same for their lengths."""
+        return self._rotary.pin_for(length) if self._rotary else 1
+
+    @contextmanager
+    def pinned(self, length: int) -> Iterator[None]:
+        """Read any piece as one pass over `length` tokens would. Most models need nothing."""
+        before = self.pin
+        self.pin = self.pin_for(length)
+        try:
+            with self._rotary.pinned(self.pin) if self._rotary else nullcontext():
+                yield
+        finally:
+            self.pin = before
+
+    @property
+    def reply_limit(self) -> int:
+        """The length at which a reply must end: that of the context, or of the pin."""
+        if self._rotary and self.pin == 1:
+            return self._rotary.plain_up_to
+        return self.n_ctx
 
     # Running
 
@@ -172,12 +274,12 @@ class Network:
         *,
         unembed: bool = True,
         gradients: bool = False,
-        in_place: bool = False,
+        how: Writing = "copy",
     ) -> Float[Tensor, "batch column d_out"] | None:
         """Run new tokens and extend the list `past`. Logits are computed for `columns` alone.
 
         `real` covers old and new positions, and is False at padding. Without `unembed`, the
-        result is the output of the final norm. `in_place` is that of `Backend.run`.
+        result is the output of the final norm.
         """
 
         def select(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
@@ -192,9 +294,7 @@ class Network:
             cut = last_mlp.register_forward_pre_hook(_stop)
         try:
             with cut, self.inference(gradients), self._fast_products(gradients):
-                logits = self.backend.run(
-                    tokens.to(self.device), real.to(self.device), past, in_place
-                )
+                logits = self.backend.run(tokens.to(self.device), real.to(self.device), past, how)
                 return logits.float()
         except _Stop as stop:
             return stop.args[0]

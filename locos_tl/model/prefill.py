@@ -34,12 +34,14 @@ def prefill(
     ablated: Sequence[HeadSet] | None = None,
     below: tuple[int, Sequence[Stream]] | None = None,
     keep_residuals: Collection[int] = (),
+    room: int = 0,
 ) -> list[Stream]:
     """One single-row stream for each sequence.
 
     A sequence takes its prefix from the one before it (from `after`, for the first), so sorted
     sequences compute every prefix once. `below` gives a layer, and streams of the same
-    sequences that agree with these up to that layer and kept its input.
+    sequences that agree with these up to that layer and kept its input. A sequence that is
+    read alone is written in place, and keeps `room` for more tokens.
     """
     heads = ablated or [()] * len(sequences)
     layer, donors = below or (0, ())
@@ -57,15 +59,19 @@ def prefill(
         if layer and any(len(sequences[i]) > done for i in indices):
             inputs = [donors[i].residuals[layer][0, done:] for i in indices]
             start = (layer, pad_sequence(inputs, batch_first=True))
+        is_alone = len(indices) == 1
+        if is_alone and not layer and not keep_residuals:
+            stream = Stream.stack([stream], room=len(sequences[indices[0]]) - done + room)
         stream.feed(
             [sequences[i][done:] for i in indices],
             keep_residuals=[kept for kept in keep_residuals if kept > layer],
             start=start,
         )
         for row, i in enumerate(indices):
-            streams[i] = stream.row(row)
+            streams[i] = stream if is_alone else stream.row(row)
             if layer:
                 streams[i].past[:layer] = donors[i].past[:layer]
+                streams[i].states |= {k: x for k, x in donors[i].states.items() if k < layer}
                 streams[i].residuals |= {k: x for k, x in donors[i].residuals.items() if k <= layer}
 
     fresh = {i: len(sequences[i]) for i, length in enumerate(shared) if not length}

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,16 +16,26 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from locos_tl.errors import ModelError, warn
+from locos_tl.errors import warn
+from locos_tl.model.hooks import attention_hook, block_hook
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Hook
 from locos_tl.model.stream import Stream, Tokens
 
-_HOOKS = {"input": "hook_resid_pre", "z": "attn.hook_z", "mlp": "hook_mlp_out"}
 _MAX_ROWS = 64
 
-Site = tuple[str, int]  # a layer's "input", its heads' "z", or its "mlp" output
+Site = tuple[str, int]  # a kind, which is a key of `sites_of`, and a layer
 Activations = dict[Site, Float[Tensor, "pos *rest"]]
+
+
+def sites_of(net: Network, layer: int) -> dict[str, str]:
+    """The hook of each kind of site that a layer has: its input, then its parts in order."""
+    sites = {"input": block_hook(layer, "resid_pre")}
+    if layer in net.mixers:
+        sites["mixer"] = f"{net.mixers[layer]}.hook_out"
+    else:
+        sites["z"] = attention_hook(layer, "z")
+    return sites | dict(zip(("MLP", "experts"), net.mlp_hooks(layer), strict=False))
 
 
 @dataclass(frozen=True)
@@ -71,14 +82,19 @@ class Replay:
         return Replay(prefix, self.tokens[column:], columns, self.directions)
 
     def _name(self, site: Site) -> str:
-        if (name := f"blocks.{site[1]}.{_HOOKS[site[0]]}") not in self.net.hooks:
-            raise ModelError(f"{self.net.architecture} has no {name}, which this needs.")
-        return name
+        kind, layer = site
+        return sites_of(self.net, layer)[kind]
+
+    def _along_directions(
+        self, normed: Float[Tensor, "*batch step d_model"]
+    ) -> Float[Tensor, "*batch step"]:
+        directions = self.directions.to(normed) * self.net.wiring.logit_scale
+        return (normed * directions).sum(-1)
 
     def _read(self, stream: Stream, hooks: Any, **options: Any) -> Float[Tensor, "batch step"]:
         fed = [self.tokens] * len(stream.real)
-        normed = stream.feed(fed, self.columns, edit=hooks, unembed=False, **options)
-        return (normed * self.directions.to(normed, copy=True)).sum(-1)  # usable in a backward pass
+        normed = stream.feed(fed, self.columns, edit=hooks, unembed=False, last=True, **options)
+        return self._along_directions(normed)
 
     def _editing(self, variants: Sequence[Sequence[Edit]], chunk: range) -> list[Hook]:
         by_site = defaultdict(list)
@@ -98,10 +114,11 @@ class Replay:
         return [(self._name(site), editor(edits)) for site, edits in by_site.items()]
 
     def record(self, kinds: Iterable[str], edits: Sequence[Edit] = ()) -> Activations:
-        """Those sites of every layer, as they were computed: before any edit of the site itself."""
-        parts: dict[Site, list[Tensor]] = {
-            (kind, layer): [] for kind in kinds for layer in range(self.net.n_layers)
-        }
+        """Those sites of every layer that has them, before any edit of the site itself."""
+        parts: dict[Site, list[Tensor]] = {}
+        for kind, layer in product(kinds, range(self.net.n_layers)):
+            if kind in sites_of(self.net, layer):
+                parts[kind, layer] = []
 
         def saver(kept: list[Tensor]) -> Callable[..., None]:
             return lambda x, hook: kept.append(x[0].clone())
@@ -155,33 +172,34 @@ class Replay:
         final = self._unedited[1][net.n_layers][:, self.columns].to(z)
 
         def metric(residual: Tensor) -> Tensor:
-            return (net.normed(net.wiring.final_norm, residual) * self.directions.to(z)).sum(-1)
+            return self._along_directions(net.normed(net.wiring.final_norm, residual))
 
         with net.hooks.set_aside(), net.inference():
-            for layer, norm in enumerate(net.wiring.attention_norms):
+            for layer in net.attention_layers:
                 W_O = net.W_O(layer).to(z)
                 out = net.attention_output(layer, z[layer])[None]
                 extra = einsum(change[layer], W_O, "step head d, head d model -> head step model")
-                moved = net.normed(norm, out + extra) - net.normed(norm, out)
+                moved = net.written(layer, out + extra) - net.written(layer, out)
                 layers.append(metric(final + moved) - metric(final))
-        return torch.stack(layers)
+        return net.by_layer(layers)
 
     def gradients(self) -> Float[Tensor, "layer pos head d_head"]:
         """The gradient of the metric, summed over steps, at every head's z. One backward pass."""
         net = self.net
         with torch.inference_mode(False), torch.enable_grad():
             shape = (len(self.tokens), net.n_heads, net.d_head)
-            zeros = [torch.zeros(shape, device=net.device) for _ in range(net.n_layers)]
+            zeros = [torch.zeros(shape, device=net.device) for _ in net.attention_layers]
 
             def adder(zero: Tensor) -> Callable[..., Tensor]:
                 return lambda z, hook: z + zero.to(z)
 
             def hooks(chunk: range) -> list[Hook]:
                 parts = (zero.requires_grad_()[chunk.start : chunk.stop] for zero in zeros)
-                return [(self._name(("z", i)), adder(part)) for i, part in enumerate(parts)]
+                names = [attention_hook(layer, "z") for layer in net.attention_layers]
+                return list(zip(names, map(adder, parts), strict=True))
 
             metric = self._read(self.prefix.repeat(1), hooks, gradients=True).sum()
-            result = torch.stack(torch.autograd.grad(metric, zeros, materialize_grads=True))
+            result = net.by_layer(torch.autograd.grad(metric, zeros, materialize_grads=True))
         net.require_finite(result, "gradients")
         return result
 

@@ -13,7 +13,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.errors import whole_number
-from locos_tl.model import edits, internals
+from locos_tl.model import edits, internals, mixers
+from locos_tl.model.cache_writes import Writing
 from locos_tl.model.intervene import HeadSet, Intervention, Window
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Hook, KeysOrValues, Past
@@ -54,6 +55,7 @@ class Stream:
     ablated: list[HeadSet]  # for each row
     residuals: dict[int, Tensor] = field(default_factory=dict)  # inputs of some layers
     room: int = 0  # positions that are allocated after `past`, and that this stream alone may fill
+    states: mixers.States = field(default_factory=dict)
 
     @classmethod
     def empty(
@@ -64,14 +66,14 @@ class Stream:
         ablated: Sequence[HeadSet] = ((),),
     ) -> Stream:
         """One row for each set of ablated heads."""
-        shape = (len(ablated), net.n_kv_heads, 0, net.d_head)
-        nothing = [net.W_O(layer).new_zeros(shape) for layer in range(net.n_layers)]
         real = torch.zeros(len(ablated), 0, dtype=torch.bool)
-        return cls(net, batching, [(x, x) for x in nothing], real, intervention, list(ablated))
+        return cls(net, batching, net.empty_past(len(ablated)), real, intervention, list(ablated))
 
     @staticmethod
     def stack(rows: Sequence[Stream], room: int = 0) -> Stream:
         """Single rows as one batch, padded on the left, with `room` for more tokens."""
+        if len(rows) == 1 and rows[0].room >= room:
+            return rows[0].handed_over()
         width = max(row.width for row in rows)
         if not rows[0].net.backend.writes_in_place:
             room = 0
@@ -95,7 +97,14 @@ class Stream:
             ablated=[row.ablated[0] for row in rows],
             residuals={},
             room=room,
+            states=mixers.stacked([row.states for row in rows]),
         )
+
+    def handed_over(self) -> Stream:
+        """The same row as a new stream, which takes the room with it."""
+        heir = replace(self.row(0, keep_residuals=False), room=self.room)
+        self.room = 0
+        return heir
 
     def drop_rows(self, dropped: Collection[int]) -> list[int]:
         """Move the last rows into the gaps, and return where each row of the result was.
@@ -112,6 +121,7 @@ class Stream:
                 values[gap] = values[mover]
         self.past = [(keys[:count], values[:count]) for keys, values in self.past]
         self.real = self.real[order]
+        self.states = mixers.of_rows(self.states, order)
         self.ablated = [self.ablated[row] for row in order]
         return order
 
@@ -124,6 +134,7 @@ class Stream:
             ablated=self.ablated * count,
             residuals={},
             room=0,
+            states=mixers.of_rows(self.states, [0] * count),
         )
 
     @property
@@ -149,6 +160,7 @@ class Stream:
             ablated=self.ablated[one],
             residuals={layer: x[one, span] for layer, x in residuals.items()},
             room=0,
+            states=mixers.of_rows(self.states, [index]) if span.stop == self.width else {},
         )
 
     def feed(
@@ -162,6 +174,7 @@ class Stream:
         gradients: bool = False,
         keep_residuals: Collection[int] = (),
         start: tuple[int, Float[Tensor, "batch new d_model"]] | None = None,
+        last: bool = False,
     ) -> Float[Tensor, "batch column d_vocab"]:
         """Read one sequence a row, and return the logits at `columns`, which must ascend.
 
@@ -169,9 +182,14 @@ class Stream:
         `observe` may hook any part of attention; `edit` may hook what fused attention keeps.
         `start` gives a layer and its input, so that the layers below do not run; their place in
         `past` is then meaningless. `unembed` and `gradients` are those of `Network.step`.
+        After a `last` feed the stream is of no use, and so its keys and values are not kept.
         """
         tokens, real = _padded(sequences)
         fuse = self._can_fuse()
+        carry_states = self.net.wiring.shortcuts.carry_states and not gradients
+        first_layer = start[0] if start else 0
+        self.states = {i: x for i, x in self.states.items() if carry_states and i >= first_layer}
+        may_write_in_place = not (gradients or start)
         logits = []
         done = 0
         while done < tokens.shape[1]:
@@ -186,6 +204,8 @@ class Stream:
             with ExitStack() as stack:
                 stack.enter_context(edits.watching_for_positions(self.net))
                 stack.enter_context(self.net.hooks.attached(changes + watching))
+                states = self.states if carry_states else None
+                stack.enter_context(mixers.reading(self.net, self.real, states))
                 if fuse and not watching:
                     stack.enter_context(self._fused())
                 if start:
@@ -194,8 +214,7 @@ class Stream:
                 for layer in keep_residuals:
                     block = self.net.model.blocks[layer - 1]
                     stack.enter_context(block.register_forward_hook(self._keeper(layer)))
-                in_place = self.room >= len(chunk) and not (gradients or start)
-                self.room = self.room - len(chunk) if in_place else 0
+                how = self._writing(len(chunk), may_write_in_place, last and end == tokens.shape[1])
                 output = self.net.step(
                     tokens[:, done:end],
                     self.real,
@@ -203,7 +222,7 @@ class Stream:
                     [0] if watching and not wanted else wanted,  # to run on to the final norm
                     unembed=unembed and bool(wanted),
                     gradients=gradients,
-                    in_place=in_place,
+                    how=how,
                 )
             if wanted and output is not None:
                 logits.append(output)
@@ -213,6 +232,13 @@ class Stream:
         result = torch.cat(logits, dim=1) if logits else torch.zeros(len(sequences), 0, 0)
         self.net.require_finite(result, "logits")
         return result
+
+    def _writing(self, count: int, may_write_in_place: bool, last: bool) -> Writing:
+        if may_write_in_place and self.room >= count:
+            self.room -= count
+            return "in place"
+        self.room = 0
+        return "discard" if last else "copy"
 
     def _can_fuse(self) -> bool:
         """Fused attention has no scores or pattern for a hook to see."""
@@ -224,13 +250,14 @@ class Stream:
 
     def _fused(self) -> AbstractContextManager[None]:
         split = self.net.wiring.shortcuts.split_attention
-        return internals.fused_attention(self.net.model, self.net.backend.config, split)
+        layers = [self.net.model.blocks[layer].attn for layer in self.net.attention_layers]
+        return internals.fused_attention(layers, self.net.backend.config, split)
 
     def _chunk_size(self, fused: bool) -> int:
         """The most new tokens q for which q × (width + q) cells stay within the budget."""
         cells = (_MASK_CELLS if fused else _PATTERN_CELLS // self.net.n_heads) // len(self.real)
         fits = (math.isqrt(self.width**2 + 4 * cells) - self.width) // 2
-        return self.batching.chunk_size or max(fits, 64)
+        return self.batching.chunk_size or min(max(fits, 64), self.net.batch_tokens // 2)
 
     def _keeper(self, layer: int) -> Callable[..., None]:
         def keep(module: Any, inputs: Any, output: Tensor) -> None:

@@ -17,16 +17,19 @@ class Norm:
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """Which of the ways to skip work, in `internals.py`, give this model's own numbers."""
+    """Which of the ways to skip work give this model's own numbers."""
 
     skip_layers: bool = False
     fuse_attention: bool = False
     split_attention: bool = False
     onednn_products: bool = False
+    carry_states: bool = False  # of mixers, from one piece to the next
 
 
 @dataclass(frozen=True)
 class Wiring:
     attention_norms: tuple[Norm | None, ...] = ()  # after each layer's attention, as in Gemma
+    write_scale: float = 1.0  # on each layer's output, as in Granite
     final_norm: Norm | None = None
+    logit_scale: float = 1.0
     shortcuts: Shortcuts = Shortcuts()

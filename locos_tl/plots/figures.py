@@ -67,7 +67,7 @@ def head_map(
     values: Grid, name: str, note: str = "", unit: str = "head", *, signed: bool = True
 ) -> go.Figure:
     """A heat map whose neutral colour is zero; or, for values with no sign, from least to most."""
-    limit = float(np.abs(values).max()) or 1.0
+    limit = float(np.nanmax(np.abs(values))) or 1.0
     figure = blank(f"{name} by {unit}", note, "layer", unit)
     figure.add_heatmap(
         z=values.T,
@@ -76,6 +76,7 @@ def head_map(
         colorbar={"title": "score" if signed else "", "thickness": 14},
         xgap=1,
         ygap=1,
+        hoverongaps=False,
         hovertemplate=f"layer %{{x}}, {unit} %{{y}}: %{{z:.4g}}<extra></extra>",
     )
     figure.update_xaxes(showgrid=False, **whole_ticks(values.shape[0]))
@@ -113,20 +114,20 @@ def head_scatter(
     y_name: str,
 ) -> go.Figure:
     """One method against another, a dot a head. Each method's best heads are labelled."""
-    x = first.numpy()
-    y = second.numpy()
-    rho = spearman(first, second)
-    subtitle = "" if np.isnan(rho) else f"Spearman ρ = {rho:.2f} over {x.size} heads"
+    present = ~first.isnan()  # a layer with no heads is NaN
+    heads = present.nonzero().tolist()
+    names = [f"L{layer}H{head}" for layer, head in heads]
+    points = np.stack([first[present].numpy(), second[present].numpy()], axis=1)
+    rho = spearman(first[present], second[present])
+    subtitle = "" if np.isnan(rho) else f"Spearman ρ = {rho:.2f} over {len(heads)} heads"
     figure = blank(f"{y_name} against {x_name}", subtitle, x_name, y_name)
-    names = _names(x)
-    points = np.stack([x.ravel(), y.ravel()], axis=1)
     figure.add_scatter(
         x=points[:, 0],
         y=points[:, 1],
         text=names,
         mode="markers",
         marker={
-            "color": np.indices(x.shape)[0].ravel(),
+            "color": [layer for layer, _ in heads],
             "colorscale": "Viridis",
             "colorbar": {"title": "layer", "thickness": 14},
             "size": 7,

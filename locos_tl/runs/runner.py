@@ -46,6 +46,9 @@ class Item(Protocol):
     def label(self) -> str: ...
     @property
     def tokens(self) -> Tokens: ...
+    @property
+    def length(self) -> int:
+        """Of the whole sequence that it stands for."""
 
 
 class Text(NamedTuple):
@@ -53,6 +56,10 @@ class Text(NamedTuple):
 
     label: str
     tokens: Tokens
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
 
 class Done(NamedTuple):
@@ -150,8 +157,9 @@ class Runner:
         def attempt(indices: list[int], batching: Batching) -> bool:
             """False if memory ran out."""
             try:
-                if cells := ledger.missing(indices):
-                    for results in compute(cells, batching):
+                cells = ledger.missing(indices)
+                with net.pinned(prompts[indices[0]].length):
+                    for results in compute(cells, batching) if cells else ():
                         ledger.add(results)
                         bar.update(len(results))
                 return True
@@ -189,7 +197,8 @@ class Runner:
         for index in order:
             longest = max(1, *(len(prompts[i].tokens) for i in [*batch, index]))
             size = self.batching.batch_size or min(_MAX_BATCH, net.cache_tokens // longest)
-            if batch and len(batch) >= size:
+            pins = {net.pin_for(prompts[i].length) for i in [*batch[:1], index]}
+            if batch and (len(batch) >= size or len(pins) > 1):
                 yield batch
                 batch = []
             batch.append(index)

@@ -15,11 +15,13 @@ from locos_tl.scores.head_scores import (
     HeadScores,
     all_tied,
     checked_k,
+    ranked_values,
     ranking_of,
     tie_notes,
     unit_of,
+    without_layers,
 )
-from locos_tl.scores.sample import KV_GROUP
+from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP
 
 
 class Comparison(Shown):
@@ -41,15 +43,16 @@ class Comparison(Shown):
         for (a, first), (b, second) in combinations(self._rankings.items(), 2):
             overlap = float("nan")
             if not (all_tied(first) or all_tied(second)):
-                overlap = top_k_overlap(first.values.flatten(), second.values.flatten(), self.k)
+                overlap = top_k_overlap(ranked_values(first), ranked_values(second), self.k)
             theirs = set(self._surely_on_top(second))
             shared = " ".join(name for name in self._surely_on_top(first) if name in theirs)
-            rows.append((a, b, spearman(first.values, second.values), overlap, shared))
+            rho = spearman(ranked_values(first), ranked_values(second))
+            rows.append((a, b, rho, overlap, shared))
         return pd.DataFrame(rows, columns=["a", "b", "spearman", "overlap", "shared"])
 
     def _surely_on_top(self, scores: HeadScores) -> list[str]:
-        chances = top_k_chances(scores.values.flatten(), self.k).view_as(scores.values)
-        return [str(head) for head in ranking_of(scores) if chances[head] == 1]
+        sure = int((top_k_chances(ranked_values(scores), self.k) == 1).sum())
+        return [str(head) for head in ranking_of(scores)[:sure]]
 
     def plot(self, measure: str = "overlap") -> Figure:
         """The matrix of "overlap" or of "spearman"."""
@@ -62,7 +65,7 @@ class Comparison(Shown):
 
     def _summary(self) -> Summary:
         first = next(iter(self._rankings.values()))
-        chance = self.k / first.values.numel()
+        chance = self.k / len(ranked_values(first))
         note = f"overlap: of the top {self.k} {unit_of(first)}s; {chance:.2f} by chance."
         table = self.to_frame().drop(columns="shared")
         return Summary("Agreement between rankings", table, [note, *self._notes])
@@ -76,6 +79,8 @@ def compare(rankings: Mapping[str, HeadScores], *, k: int | None = None) -> Comp
     named = dict(rankings) if isinstance(rankings, Mapping) else {}
     if len(named) < 2 or not all(isinstance(scores, HeadScores) for scores in named.values()):
         raise InputError("Give at least two rankings, as a mapping from name to HeadScores.")
+    if len({unit_of(scores) == DELTANET_HEAD for scores in named.values()}) > 1:
+        raise InputError("DeltaNet heads and attention heads are not the same heads to compare.")
     notes = []
     by_group = [scores for scores in named.values() if unit_of(scores) == KV_GROUP]
     for name, scores in named.items():
@@ -90,8 +95,10 @@ def compare(rankings: Mapping[str, HeadScores], *, k: int | None = None) -> Comp
     if note := _different_models(list(named.values())):
         notes.append(note)
         warn(note)
+    headless = sorted({i for x in named.values() for i in x.meta.get("headless_layers", [])})
+    named = {name: without_layers(scores, headless) for name, scores in named.items()}
     first = next(iter(named.values()))
-    k = min(20, max(1, first.values.numel() // 4)) if k is None else checked_k(first, k, 1)
+    k = min(20, max(1, len(ranked_values(first)) // 4)) if k is None else checked_k(first, k, 1)
     for name, scores in named.items():
         if all_tied(scores):
             notes += tie_notes(scores, [k])

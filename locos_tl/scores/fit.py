@@ -4,11 +4,15 @@ from locos_tl.errors import InputError, warn
 from locos_tl.model.identity import ModelInfo, changed_parts, describe, is_related
 from locos_tl.model.network import Network
 from locos_tl.scores.head_scores import HeadScores, unit_of
-from locos_tl.scores.sample import KV_GROUP
+from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP
 
 
 def require_fit(net: Network, name: str, scores: HeadScores) -> list[str]:
     """Refuse a stranger's scores. Returns a note if they are those of a changed model."""
+    if unit_of(scores) == DELTANET_HEAD:
+        raise InputError(
+            f"The {name!r} scores are of DeltaNet heads, and only attention heads can be edited."
+        )
     layers, columns = scores.values.shape
     width = net.n_kv_heads if unit_of(scores) == KV_GROUP else net.n_heads
     if (layers, columns) != (net.n_layers, width) or not is_related(scores.meta, describe(net)):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,7 +22,7 @@ from locos_tl.io.files import PathLike, write_csv
 from locos_tl.maths import statistics
 from locos_tl.plots import figures
 from locos_tl.scores import files, writing
-from locos_tl.scores.sample import KV_GROUP, Contents, Sample, ScoresMeta, finite
+from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP, Contents, Sample, ScoresMeta, finite
 
 _TRIAL_COLUMNS = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
 _HIDDEN_COLUMNS = ("ties", "group")
@@ -30,7 +32,7 @@ class HeadScores(Shown):
     """One method's scores. Wrap your own with `HeadScores(layer_by_head_tensor)`.
 
     Attributes:
-        values: The scores, layer × head.
+        values: The scores, layer × head. A layer with no heads holds 0, and is never ranked.
         meta: The model, settings and library versions behind the scores.
         sample: The trials behind them, if any: `per_trial`, `steps`, `weighting` and `trials`.
     """
@@ -89,6 +91,8 @@ class HeadScores(Shown):
         `kv_heads` is needed only if the scores do not record it.
         """
         one_of("pool", pool, ("mean", "max"))
+        if unit_of(self) == DELTANET_HEAD:
+            raise InputError("DeltaNet heads have no KV cache, and so no KV groups.")
         n_heads = self.values.shape[1]
         grouped = unit_of(self) == KV_GROUP
         count = n_heads if grouped else self.meta.get("kv_heads", kv_heads)
@@ -147,8 +151,9 @@ class HeadScores(Shown):
         sample = self.sample
         if sample is None:
             return float("nan")
+        per_trial = sample.per_trial[:, layers_of(self)].flatten(1)
         return statistics.split_half_overlap(
-            sample.per_trial.flatten(1), sample.weights, k, seed_of(self), sample.groups
+            per_trial, sample.weights, k, seed_of(self), sample.groups
         )
 
     # Tables
@@ -184,7 +189,7 @@ class HeadScores(Shown):
     def layer_profile(self) -> pd.DataFrame:
         """A row a layer: its heads' mean `score`, that mean's `low` and `high`, and the `max`."""
         low, high = self._interval(lambda x: x.mean(-1))
-        return pd.DataFrame(
+        frame = pd.DataFrame(
             {
                 "layer": range(len(self.values)),
                 "score": self.values.mean(-1).tolist(),
@@ -193,9 +198,10 @@ class HeadScores(Shown):
                 "max": self.values.amax(-1).tolist(),
             }
         )
+        return frame.loc[layers_of(self)].reset_index(drop=True)
 
     def _summary(self) -> Summary:
-        k = min(10, self.values.numel())
+        k = min(10, len(ranked_values(self)))
         table = self.to_frame().head(k).dropna(axis=1)
         table[table.columns[1]] = [str(head) for head in ranking_of(self)[:k]]
         title = f"Top {unit_of(self)}s by {self.method}"
@@ -216,11 +222,11 @@ class HeadScores(Shown):
     def plot(self) -> Figure:
         """The layer × head map, centred on zero."""
         note = tie_notes(self, [1])[0] if all_tied(self) else ""
-        return figures.head_map(self.values.numpy(), self.method, note, unit_of(self))
+        return figures.head_map(blanked(self).numpy(), self.method, note, unit_of(self))
 
     def plot_layers(self) -> Figure:
         """The layer profile: every head's score, and each layer's mean with its interval."""
-        return figures.layer_profile(self.values.numpy(), self.layer_profile(), self.method)
+        return figures.layer_profile(blanked(self).numpy(), self.layer_profile(), self.method)
 
     # Files
 
@@ -256,9 +262,9 @@ class HeadScores(Shown):
         """
         one_of("format", format, writing.FORMATS)
         target = Path(path).expanduser()
-        notes = []
+        notes = _headless_note(self, format)
         if format == "csv":
-            write_csv(target, self.to_frame())
+            write_csv(target, _with_blank_rows(self))
             if self.sample:
                 notes.append("Kept each score and its interval, and no per-trial values.")
             return notes
@@ -269,13 +275,29 @@ class HeadScores(Shown):
                 notes.append(f"Pooled every {size} heads into their KV group, by the mean.")
             return notes + writing.duo(target, _contents(groups), sink, recent)
         if unit_of(self) == KV_GROUP:
-            notes.append("Gave every head its KV group's score.")
-            return notes + self.by_head(n_heads).export(path, format)
+            note = "Gave every head its KV group's score."
+            return [note, *self.by_head(n_heads).export(path, format)]
         if format == "headkv":
-            return writing.headkv(target, _contents(self))
+            return notes + writing.headkv(target, _contents(self))
         if format == "wu":
-            return writing.wu(target, _contents(self))
-        return writing.authors(target, _contents(self), self._interval(lambda x: x))
+            return notes + writing.wu(target, _contents(self))
+        return notes + writing.authors(target, _contents(self), self._interval(lambda x: x))
+
+
+def _with_blank_rows(scores: HeadScores) -> pd.DataFrame:
+    """So that a table keeps the model's shape."""
+    frame = scores.to_frame()
+    blanks = product(scores.meta.get("headless_layers", []), range(scores.values.shape[1]))
+    rows = pd.DataFrame(list(blanks), columns=frame.columns[:2])
+    return pd.concat([frame, rows]) if len(rows) else frame
+
+
+def _headless_note(scores: HeadScores, format: str) -> list[str]:
+    headless = scores.meta.get("headless_layers")
+    if not headless:
+        return []
+    done = "have blank scores" if format == "csv" else "hold 0, which another tool would rank"
+    return [f"The layers with no heads ({', '.join(map(str, headless))}) {done}."]
 
 
 def _contents(scores: HeadScores) -> Contents:
@@ -299,8 +321,34 @@ def load_several(paths: list[Path]) -> dict[str, HeadScores]:
 
 
 def unit_of(scores: HeadScores) -> str:
-    """What a column is: "head" or "KV group"."""
-    return KV_GROUP if scores.meta.get("unit") == KV_GROUP else "head"
+    """What a column is: "head", "KV group" or "DeltaNet head"."""
+    unit = scores.meta.get("unit")
+    return unit if unit in (KV_GROUP, DELTANET_HEAD) else "head"
+
+
+def layers_of(scores: HeadScores) -> list[int]:
+    """The layers that have heads."""
+    headless = scores.meta.get("headless_layers", [])
+    return [layer for layer in range(len(scores.values)) if layer not in headless]
+
+
+def without_layers(scores: HeadScores, headless: list[int]) -> HeadScores:
+    """Other tools' files do not say which layers have no heads, so we may have to."""
+    known = copy(scores)
+    known.meta = scores.meta | {"headless_layers": headless}
+    return known
+
+
+def ranked_values(scores: HeadScores) -> Float[Tensor, " head"]:
+    """The scores of those layers, in the model's order."""
+    return scores.values[layers_of(scores)].flatten()
+
+
+def blanked(scores: HeadScores) -> Float[Tensor, "layer head"]:
+    """For a figure: NaN in the other layers."""
+    values = scores.values.clone()
+    values[scores.meta.get("headless_layers", [])] = torch.nan
+    return values
 
 
 def seed_of(scores: HeadScores) -> int:
@@ -308,20 +356,25 @@ def seed_of(scores: HeadScores) -> int:
 
 
 def checked_k(scores: HeadScores, k: int, minimum: int = 0) -> int:
-    if whole_number("k", k, minimum) > scores.values.numel():
-        raise InputError(f"k={k} is more than the model's {scores.values.numel()} heads.")
+    count = len(ranked_values(scores))
+    if whole_number("k", k, minimum) > count:
+        raise InputError(f"k={k} is more than the model's {count} heads.")
     return int(k)
 
 
 def ranking_of(scores: HeadScores) -> list[Head]:
     """Every head, best first. A seeded draw breaks ties."""
-    order = statistics.ranking(scores.values.flatten(), seed_of(scores)).tolist()
     kind = KVGroup if unit_of(scores) == KV_GROUP else Head
-    return [kind(*divmod(index, scores.values.shape[1])) for index in order]
+    heads = [kind(*pair) for pair in product(layers_of(scores), range(scores.values.shape[1]))]
+    return [
+        heads[index]
+        for index in statistics.ranking(ranked_values(scores), seed_of(scores)).tolist()
+    ]
 
 
 def all_tied(scores: HeadScores) -> bool:
-    return scores.values.numel() > 1 and bool(scores.values.min() == scores.values.max())
+    values = ranked_values(scores)
+    return len(values) > 1 and bool(values.min() == values.max())
 
 
 def tie_notes(scores: HeadScores, ks: list[int], *, bottom: bool = False) -> list[str]:
@@ -330,10 +383,10 @@ def tie_notes(scores: HeadScores, ks: list[int], *, bottom: bool = False) -> lis
     if ks and all_tied(scores):
         reason = ", as it is when the answer is not in the needle" if scores.method == "wu" else ""
         return [
-            f"{scores.method} is {scores[0, 0]:g} for every head{reason}: its ranking is a seeded "
-            "random draw."
+            f"{scores.method} is {ranked_values(scores)[0]:g} for every head{reason}: its "
+            "ranking is a seeded random draw."
         ]
-    values = -scores.values.flatten() if bottom else scores.values.flatten()
+    values = -ranked_values(scores) if bottom else ranked_values(scores)
     for k in sorted(ks, reverse=True):
         chances = statistics.top_k_chances(values, k)
         drawn = k - int((chances == 1).sum())

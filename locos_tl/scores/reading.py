@@ -137,21 +137,30 @@ def from_table(text: str, path: Path) -> Found:
         return "score" in names and bool(names & {"head", "kv_group"})
 
     rows = table_rows(text, str(path), Expected(is_header, "layer, head and score"))
-    cells = [str(row.fields.get("score")).strip().replace("−", "-") for row in rows]
+    cells = [str(row.fields.get("score") or "").strip().replace("−", "-") for row in rows]
     # 0,5 is a half. A column of nothing but numbers like 1,250 could be thousands, and is refused.
     commas = not any("." in x for x in cells) and any(
         "," in x and not re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", x) for x in cells
     )
     unit = "kv_group" if rows and "head" not in rows[0].fields else "head"
+    names = [_head_name(fields, unit, where) for where, fields in rows]
+    layers = [as_head(name, _ANY_MODEL).layer for name in names]
+    scored = {layer for layer, cell in zip(layers, cells, strict=True) if cell}
+    headless = sorted(set(layers) - scored) if scored else []  # all of their scores are blank
     entries = []
-    for (where, fields), cell in zip(rows, cells, strict=True):
+    for (where, _), name, layer, cell in zip(rows, names, layers, cells, strict=True):
         number = cell.replace(",", ".") if commas else cell
+        if layer in headless:
+            number = "0"
         if not _NUMBER.fullmatch(number) or not math.isfinite(float(number)):
             raise InputError(
                 f"{where}: the score {cell!r:.40} is not a plain number, such as -0.25."
             )
-        entries.append((_head_name(fields, unit, where), float(number)))
+        entries.append((name, float(number)))
     meta: ScoresMeta = {} if unit == "head" else {"unit": KV_GROUP}
+    if headless:
+        meta["headless_layers"] = headless
+        warn(f"{path} has no scores in the layers {headless}, which count as having no heads.")
     return Found(_grid(entries, path), path.stem, meta)
 
 

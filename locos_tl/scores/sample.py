@@ -15,6 +15,7 @@ from locos_tl.maths.statistics import Groups, numbered_groups
 from locos_tl.model.identity import ModelInfo
 
 KV_GROUP = "KV group"
+DELTANET_HEAD = "DeltaNet head"
 
 
 class ScoresMeta(ModelInfo, total=False):
@@ -30,7 +31,7 @@ class ScoresMeta(ModelInfo, total=False):
     end_at: str
     positions: str  # of patching
     corruption: str
-    unit: str  # "head", or "KV group"
+    unit: str  # "head", "KV group" or "DeltaNet head"
     n_heads: int
     sink_size: int  # of a DuoAttention file
     recent_size: int

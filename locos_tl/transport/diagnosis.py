@@ -32,20 +32,26 @@ MAX_TOKENS = 8192  # a pattern is tokens × tokens for every head of a layer: 2.
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis(Measures):
-    """`Measures` of shape layer × head, over the whole text."""
+    """`Measures` of shape layer × head, over the whole text. NaN in a layer with no heads."""
 
     meta: dict[str, Any]
+
+    @property
+    def _headless(self) -> list[int]:
+        return self.meta.get("headless_layers", [])
 
     def scores(self, name: str = "conductance") -> HeadScores:
         """One measure as `HeadScores`, to rank, save, compare or ablate by."""
         one_of("measure", name, NAMES)
         values = getattr(self, name).clamp(max=torch.finfo(torch.float32).max)
+        values[self._headless] = 0
         return HeadScores(values, method=name, meta=self.meta)
 
     def to_frame(self) -> pd.DataFrame:
         """A row a head: `layer, head`, and every measure."""
         layer, head = torch.cartesian_prod(*map(torch.arange, self.sigma2.shape)).T.tolist()
-        return pd.DataFrame({"layer": layer, "head": head}).join(super().to_frame())
+        frame = pd.DataFrame({"layer": layer, "head": head}).join(super().to_frame())
+        return frame[~frame["layer"].isin(self._headless)].reset_index(drop=True)
 
     def plot(self, name: str = "conductance") -> Figure:
         """The layer × head map of one measure. κ is drawn as its logarithm."""
@@ -61,7 +67,8 @@ class Diagnosis(Measures):
         tokens and over the last `window`."""
         n = self.meta["tokens"]
         window = whole_number("window", window, 1)
-        lines = {str(head): self.landscape[head] for head in as_heads(heads, self.sigma2.shape)}
+        chosen = as_heads(heads, self.sigma2.shape, self._headless)
+        lines = {str(head): self.landscape[head] for head in chosen}
         forms = {
             "uniform": window_landscape(n, n),
             f"window of {window}": window_landscape(n, window),
@@ -86,12 +93,15 @@ class Diagnosis(Measures):
         A row a measure: the medians `chosen` and `rest`, and `higher`, the chance that a chosen
         head exceeds another. It describes this one text, and heads are not independent samples.
         """
-        chosen = head_mask(heads, self.sigma2.shape)
-        if chosen.all() or not chosen.any():
+        chosen = head_mask(as_heads(heads, self.sigma2.shape, self._headless), self.sigma2.shape)
+        rest = ~chosen
+        rest[self._headless] = False
+        if not (chosen.any() and rest.any()):
             raise InputError("Choose some of the heads, and not all of them.")
         rows = []
         for name in NAMES:
-            a, b = (getattr(self, name)[mask].double() for mask in (chosen, ~chosen))
+            a = getattr(self, name)[chosen].double()
+            b = getattr(self, name)[rest].double()
             higher = mannwhitneyu(a, b).statistic / (len(a) * len(b))
             rows.append((name, float(a.quantile(0.5)), float(b.quantile(0.5)), higher))
         return pd.DataFrame(rows, columns=["measure", "chosen", "rest", "higher"])
@@ -103,6 +113,10 @@ class Joined(NamedTuple):
     label: str
     tokens: list[int]
     response: int  # how many of the tokens, at the end, are the response's
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
 
 def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Joined:
@@ -122,7 +136,7 @@ def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Joined:
 
 
 def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str, Tensor]:
-    """`Measures`' fields, from one pass. Each layer's patterns are measured and then let go."""
+    """`Measures`' fields in the attention layers. Each one's patterns are measured and let go."""
     layers: list[dict[str, Tensor]] = []
 
     def look(pattern: Tensor, hook: Callable[..., Any]) -> None:
@@ -131,7 +145,7 @@ def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str
         layers.append({field.name: getattr(found, field.name) for field in fields(Measures)})
 
     with net.hooks.attached(
-        [*((attention_hook(i, "pattern"), look) for i in range(net.n_layers)), *more]
+        [*((attention_hook(i, "pattern"), look) for i in net.attention_layers), *more]
     ):
         whole = Batching(chunk_size=len(tokens), fuse=False)
         Stream.empty(net, whole).feed([tokens], [0], unembed=False)
@@ -143,7 +157,8 @@ def diagnose(model: Model, prompt: str, response: str) -> Diagnosis:
     net = connect(model)
     tokens = encode(Codec(net), prompt, response, "The text").tokens
     try:
-        measures = observe(net, tokens)
+        with net.pinned(len(tokens)):
+            measures = observe(net, tokens)
     except (RuntimeError, MemoryError) as error:
         if not out_of_memory(error):
             raise
@@ -151,4 +166,8 @@ def diagnose(model: Model, prompt: str, response: str) -> Diagnosis:
             f"Out of memory: a layer's patterns are {net.n_heads} × {len(tokens):,} × "
             f"{len(tokens):,} numbers, and are measured whole. Shorten the text."
         ) from None
+    for name, values in measures.items():
+        nothing = torch.nan if values.is_floating_point() else False
+        measures[name] = values.new_full((net.n_layers, *values.shape[1:]), nothing)
+        measures[name][net.attention_layers] = values
     return Diagnosis(**measures, meta={**describe(net), "tokens": len(tokens)})

@@ -40,9 +40,8 @@ def features(net: Network, tokens: Tokens, response: int) -> dict[str, Tensor]:
         parts["LLM-Check, hidden"].append(baselines.llm_check_hidden(Z))
         parts["EigenTrack-style"].append(baselines.eigentrack(Z, response))
 
-    layers = range(net.n_layers)
-    hooks: list[Hook] = [(attention_hook(i, "pattern"), attention) for i in layers]
-    hooks += [(block_hook(i, "resid_post"), hidden) for i in layers]
+    hooks: list[Hook] = [(attention_hook(i, "pattern"), attention) for i in net.attention_layers]
+    hooks += [(block_hook(i, "resid_post"), hidden) for i in range(net.n_layers)]
     found = observe(net, tokens, hooks)
     found["log kappa"] = found["kappa"].log()
     grids = {name: found[name].double() for name in _MEASURES}

@@ -67,7 +67,7 @@ class Measures(Shown):
 
     def _summary(self) -> Summary:
         table = self.to_frame()[list(NAMES)].agg(["min", "median", "max"]).T
-        count = self.sigma2.numel()
+        count = len(self.to_frame())
         notes = []
         if degenerate := int(self.degenerate.sum()):
             notes = [f"{degenerate} with a zero or repeated σ₂, and so an arbitrary sweep cut."]

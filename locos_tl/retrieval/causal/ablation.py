@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from locos_tl.heads import Head, HeadLike, as_heads
+from locos_tl.heads import Head, HeadLike
 from locos_tl.model.check import connect
 from locos_tl.model.hooks import HookPoints
 from locos_tl.model.intervene import Replacement
@@ -61,7 +61,7 @@ def ablate(
     """
     runner = Runner(batch_size, chunk_size, progress)
     net = connect(model)
-    chosen = as_heads(heads, net.shape)
+    chosen = net.checked_heads(heads)
     return Ablation(
         model, chosen, calibrate(net, site, mode, calibrate_on, runner).replacement, mode
     )

@@ -70,7 +70,7 @@ def ablation_curve(
     prompts = tokenise(codec, trials)
     ranked, notes = rank_heads(net, rankings, counts)
     reference = "locos" if "locos" in ranked else next(iter(ranked))
-    if "bottom" in controls and len(ranked[reference]) < net.n_layers * net.n_heads:
+    if "bottom" in controls and len(ranked[reference]) < len(net.heads):
         controls.remove("bottom")
         notes.append(f"No bottom control: {reference} does not rank every head.")
 
@@ -83,7 +83,7 @@ def ablation_curve(
     for name, (control, seeds) in draws.items():
         for count in counts:
             conditions[name, count] = [
-                control_heads(control, ranked[reference], count, net.shape, own) for own in seeds
+                control_heads(control, ranked[reference], count, net.heads, own) for own in seeds
             ]
 
     calibrated = calibrate(net, site, mode, calibrate_on, runner)

@@ -29,7 +29,7 @@ from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.runs.runner import Runner
 from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes
+from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes, without_layers
 
 KEEP = (0.0, 0.1, 0.25, 0.5, 0.75, 1.0)
 SINK = 4
@@ -133,7 +133,7 @@ def cache_curve(
     codec = Codec(net)
     prompts = tokenise(codec, trials)
     require_window(net)
-    groups = list(product(range(net.n_layers), range(net.n_kv_heads)))
+    groups = list(product(net.attention_layers, range(net.n_kv_heads)))
     counts = sorted({round(share * len(groups)) for share in shares})
 
     notes = []
@@ -142,7 +142,7 @@ def cache_curve(
         if not isinstance(scores, HeadScores):
             raise InputError(f"The ranking {name!r} must be HeadScores, to be pooled into groups.")
         notes += require_fit(net, name, scores)
-        by_group = scores.by_kv_group(net.n_kv_heads)
+        by_group = without_layers(scores, net.headless_layers).by_kv_group(net.n_kv_heads)
         notes += tie_notes(by_group, counts)
         orders[name] = [ranking_of(by_group)] * len(trials)
     draws = [random.Random(f"{seed} {digest(trial.prompt)}") for trial in trials]
@@ -186,4 +186,5 @@ def _kept(net: Network, window: Window, length: int, limited: KVGroups) -> float
     evicted = 0
     for layer, _ in limited:
         evicted += max(0, length - window.recent - max(window.sink, first_seen[layer]))
-    return 1 - evicted / (net.n_kv_heads * sum(length - first for first in first_seen))
+    whole = net.n_kv_heads * sum(length - first_seen[layer] for layer in net.attention_layers)
+    return 1 - evicted / whole

@@ -3,7 +3,6 @@ and interval cover the luck of the draw at the cost of a single run."""
 
 import random
 from collections.abc import Sequence
-from itertools import product
 
 from locos_tl.heads import Head
 
@@ -12,12 +11,12 @@ CONTROLS = (*HEAD_CONTROLS, "no_needle")
 
 
 def control_heads(
-    control: str, ranking: Sequence[Head], k: int, shape: Sequence[int], seed: str
+    control: str, ranking: Sequence[Head], k: int, every_head: Sequence[Head], seed: str
 ) -> list[Head]:
     """k heads to set against the top k of `ranking`. `seed` names the trial and the run."""
     if control == "bottom":
         return list(ranking[::-1][:k])
-    heads = [Head(*pair) for pair in product(*map(range, shape))]
+    heads = list(every_head)
     random.Random(f"{control} {seed}").shuffle(heads)
     return heads[:k] if control == "random" else _layer_matched(ranking[:k], heads)
 

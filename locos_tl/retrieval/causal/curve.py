@@ -167,11 +167,15 @@ class AblationCurve(Shown):
             levels += f" No needle: {guessing['score']:.2f} and {guessing['accuracy']:.2f}."
         notes = [" ".join([levels, *unanswered(base["verdict"].tolist())]), *reading(self)]
         ablated = frame[frame["k"] > 0]
-        if len(ablated) and (ablated["empty"].any() or ablated["cut_off"].any()):
+        if ablated["empty"].any():
             notes.append(
-                f"Under ablation, up to {ablated['empty'].max()} replies were empty and up to "
-                f"{ablated['cut_off'].max()} cut off by max_new_tokens (--max-new-tokens). They "
-                "count as not correct."
+                f"Under ablation, up to {ablated['empty'].max()} of a condition's replies were "
+                "empty. They count as not correct."
+            )
+        if ablated["cut_off"].any():
+            notes.append(
+                f"Under ablation, up to {ablated['cut_off'].max()} of a condition's replies were "
+                "cut off by max_new_tokens (--max-new-tokens). They count as not correct."
             )
         relative = [name for name in self.meta["controls"] if name in ("layer_matched", "bottom")]
         if relative:

@@ -23,7 +23,7 @@ from locos_tl.retrieval.score.scores import Scores
 from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.scores.comparison import compare
 from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, ranking_of, seed_of
+from locos_tl.scores.head_scores import HeadScores, layers_of, ranked_values, ranking_of, seed_of
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
 
@@ -48,7 +48,8 @@ class DirectPath(Shown):
         """A row a head, in the model's order: `layer, head, direct, linearized, total, locos`."""
         layer, head = torch.cartesian_prod(*map(torch.arange, self.scores["total"].values.shape)).T
         columns = {name: s.values.flatten().tolist() for name, s in self.scores.items()}
-        return pd.DataFrame({"layer": layer.tolist(), "head": head.tolist(), **columns})
+        frame = pd.DataFrame({"layer": layer.tolist(), "head": head.tolist(), **columns})
+        return frame[frame["layer"].isin(layers_of(self.scores["total"]))].reset_index(drop=True)
 
     def layer_profile(self) -> pd.DataFrame:
         """`effect, layer, score, low, high`: the mean over a layer's heads, with a 95% interval."""
@@ -148,7 +149,7 @@ class DirectPath(Shown):
         return self.scores.plot(x="direct", y="total")
 
     def _summary(self) -> Summary:
-        rho = spearman(self.scores["linearized"].values, self.scores["total"].values)
+        rho = spearman(*(ranked_values(self.scores[name]) for name in ("linearized", "total")))
         total = self.scores["total"]
         kind = "teacher-forced trial" if total.meta["teacher_force"] else "correct trial"
         count = counted(int((total.trials["steps"] > 0).sum()), kind)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from itertools import product
 
-import torch
 from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
@@ -76,13 +75,13 @@ def _exact(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer
     net = clean.net
     z = clean.record(["z"])
     edits = [[Edit(site, z[site], head)] for site, head in product(z, range(net.n_heads))]
-    return corrupted.effects(edits).mean(-1).unflatten(0, net.shape)
+    return net.by_layer(corrupted.effects(edits).mean(-1).unflatten(0, (-1, net.n_heads)))
 
 
 def _from_a_gradient(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer head"]:
     gradients = corrupted.gradients()
     restored = clean.record(["z"])
     before = corrupted.record(["z"])
-    change = torch.stack([(z.float() - before[site]).to(gradients) for site, z in restored.items()])
+    change = clean.net.by_layer(z.float() - before[site] for site, z in restored.items())
     total = einsum(gradients, change, "layer pos head d, layer pos head d -> layer head")
     return total / len(pair.steps)

@@ -17,7 +17,7 @@ from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
-from locos_tl.model.replay import Edit, warn_if_coarse
+from locos_tl.model.replay import Edit, sites_of, warn_if_coarse
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
@@ -30,7 +30,7 @@ from locos_tl.retrieval.score.answering import Answerer, Wanted
 from locos_tl.retrieval.score.capture import Capture
 from locos_tl.runs.runner import Runner
 
-Receiver = tuple[str, int, int | None]  # "z" or "mlp", the layer, the head
+Receiver = tuple[str, int, int | None]  # the kind of site, the layer, and for "z" the head
 
 
 class Paths(Shown):
@@ -78,7 +78,7 @@ def patch_paths(
     trials = some_trials(trials)
     require_needles(trials)
     net = connect(model)
-    head = as_head(sender, net.shape)
+    head = as_head(sender, net.shape, net.headless_layers)
     warn_if_coarse(net)
     codec = Codec(net)
     prompts = tokenise(codec, trials)
@@ -96,7 +96,7 @@ def patch_paths(
     steps = torch.tensor([x.shape[-1] for x in losses])
     groups = numbered_groups(group_names([trials[index] for index in results]))
     low, high = bootstrap_interval(per_trial, steps, seed, groups).tolist()
-    names = [f"MLP{layer}" if h is None else str(Head(layer, h)) for _, layer, h in receivers]
+    names = [f"{kind}{layer}" if h is None else str(Head(layer, h)) for kind, layer, h in receivers]
     frame = pd.DataFrame(
         {
             "receiver": ["total", "direct", *names],
@@ -113,9 +113,11 @@ def patch_paths(
 def _receivers(net: Network, sender: Head) -> list[Receiver]:
     receivers: list[Receiver] = []
     for layer in range(sender.layer, net.n_layers):
-        receivers += [("z", layer, head) for head in range(net.n_heads) if layer > sender.layer]
-        if net.module(f"blocks.{layer}.mlp") is not None:
-            receivers.append(("mlp", layer, None))
+        for kind in sites_of(net, layer):
+            if kind == "z" and layer > sender.layer:
+                receivers += [("z", layer, head) for head in range(net.n_heads)]
+            elif kind not in ("input", "z"):
+                receivers.append((kind, layer, None))
     return receivers
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from locos_tl.errors import InputError, warn, whole_number
-from locos_tl.heads import Head, HeadLike, as_heads
+from locos_tl.heads import Head, HeadLike
 from locos_tl.model.network import Network
 from locos_tl.retrieval.causal.controls import CONTROLS
 from locos_tl.retrieval.data.groups import related, ties
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes
+from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes, without_layers
 
 DEFAULT_K = (0, 5, 10, 20)
 Rankings = HeadScores | Mapping[str, HeadScores | Sequence[HeadLike]]
@@ -36,7 +36,7 @@ def checked_counts(k: Any, name: str = "k") -> list[int]:
 
 
 def counts_for(net: Network, k: Sequence[int] | None, name: str = "k") -> list[int]:
-    total = net.n_layers * net.n_heads
+    total = len(net.heads)
     if k is None:
         return sorted({min(count, total) for count in DEFAULT_K})
     counts = checked_counts(k, name)
@@ -54,11 +54,11 @@ def rank_heads(
     for name, ranking in rankings.items():
         if isinstance(ranking, HeadScores):
             notes += require_fit(net, name, ranking)
-            by_head = ranking.by_head(net.n_heads)
+            by_head = without_layers(ranking, net.headless_layers).by_head(net.n_heads)
             notes += tie_notes(by_head, counts)
             ranked[name] = ranking_of(by_head)
         else:
-            ranked[name] = as_heads(ranking, net.shape)
+            ranked[name] = net.checked_heads(ranking)
         if len(ranked[name]) < counts[-1]:
             raise InputError(
                 f"k={counts[-1]} is more than the {len(ranked[name])} heads of {name!r}: lower it."

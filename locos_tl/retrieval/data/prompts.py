@@ -29,6 +29,11 @@ class Prompt:
     def answers(self) -> tuple[str, ...]:
         return self.judge.answers
 
+    @property
+    def length(self) -> int:
+        """With the expected answer."""
+        return len(self.tokens) + len(self.forced)
+
     def reply(self, codec: Codec, limits: Limits) -> Reply:
         """An empty reply, for the model to fill."""
         if self.max_new_tokens:

@@ -63,14 +63,18 @@ class Answerer:
         self.wanted = wanted
         self._successor = dict(pairwise(sharing_order([prompt.tokens for prompt in prompts])))
         self._carried: tuple[Tokens, Stream] | None = None
+        self._carried_pin = 1
 
     def answer(self, indices: Sequence[int], batching: Batching) -> Iterator[tuple[int, Outcome]]:
         prompts = [self.prompts[i] for i in indices]
         bodies = [prompt.tokens[:-PROMPT_ROWS] for prompt in prompts]
         net = self.codec.net
-        batch = Stream.stack(prefill(net, batching, bodies, after=self._take_carried(batching)))
         fed = [[*prompt.tokens[-PROMPT_ROWS:], *prompt.forced] for prompt in prompts]
-        columns = range(max(map(len, fed)))
+        room = max(map(len, fed))
+        read = prefill(net, batching, bodies, after=self._take_carried(batching), room=room)
+        batch = Stream.stack(read, room=room)
+        read.clear()
+        columns = range(room)
         first = min(map(_tail, prompts)) - 1  # the first column that predicts any reply
         forced = Recording(batch, fed, columns, logits_at=columns[first:])
 
@@ -89,12 +93,13 @@ class Answerer:
             following = self.prompts[self._successor[indices[-1]]].tokens[:-PROMPT_ROWS]
             if length := shared_length(net, bodies[-1], following):
                 self._carried = bodies[-1][:length], batch.row(len(indices) - 1, length)
+                self._carried_pin = net.pin
 
     def _take_carried(self, batching: Batching) -> tuple[Tokens, Stream] | None:
         """The prefix that the last batch has in common with the next is all that outlives it."""
         carried = self._carried
         self._carried = None
-        return carried if batching.share else None
+        return carried if batching.share and self._carried_pin == self.codec.net.pin else None
 
     def _outcome(self, prompt: Prompt, reply: Reply, forced: _Row) -> Outcome:
         verdict: Verdict = "forced" if self.wanted.teacher_force else prompt.judge.verdict(reply)

@@ -64,6 +64,8 @@ class Attribution(Shown):
         self._labels = [token.label for token in keys]
         self._step_labels = [token.label for token in targets]
         self._scores = locos(capture).mean(-1).cpu()
+        self._heads = codec.net.heads
+        self._headless = codec.net.headless_layers
 
     def _checked(self, heads: Heads, step: int | None) -> list[Head] | None:
         """`heads` as a list, since an iterator can be read only once."""
@@ -72,7 +74,7 @@ class Attribution(Shown):
             raise InputError(
                 f"step={step} is out of range: the answer has {counted(n_steps, 'step')}."
             )
-        return None if heads is None else as_heads(heads, self.phi.shape)
+        return None if heads is None else as_heads(heads, self.phi.shape, self._headless)
 
     def _summed(self, x: Tensor, heads: list[Head] | None) -> Float[Tensor, "step key"]:
         chosen = x.flatten(0, 1) if heads is None else x[head_mask(heads, x.shape)]
@@ -126,8 +128,7 @@ class Attribution(Shown):
         then the others: all in a short prompt, and as many as a few megabytes hold in a long one.
         """
         asked = self._checked(heads, step)
-        order = self._scores.flatten().argsort(descending=True, stable=True).tolist()
-        ranked = [Head(*divmod(index, self.phi.shape[1])) for index in order]
+        ranked = sorted(self._heads, key=lambda head: -float(self._scores[head]))
         if asked is None:
             asked = ranked[:_OPENING_HEADS]
             opening = f"sum of this trial's top {len(asked)}"
@@ -180,7 +181,8 @@ def attribute(
     prompts = tokenise(codec, trials)
 
     def outcome(wanted: Wanted) -> Outcome:
-        [(_, found)] = Answerer(codec, limits, prompts, wanted).answer([0], Batching())
+        with codec.net.pinned(prompts[0].length):
+            [(_, found)] = Answerer(codec, limits, prompts, wanted).answer([0], Batching())
         return found
 
     own = outcome(Wanted(every_trial=True))

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.maths.contribution import phi, weighted_values
 from locos_tl.model.capture import Rows
+from locos_tl.model.deltanet import delta_layers, layer_phi
 from locos_tl.model.replay import Replay
 
 PROMPT_ROWS = 8  # HeadKV's observation window
@@ -63,20 +65,35 @@ class Capture:
 
     def phi_toward(self, directions: Sequence[Float[Tensor, "step d_model"]]) -> PerKey:
         """φ along directions of your own in the residual stream, one tensor for each layer."""
-        layers = []
-        for layer, u in enumerate(directions):
-            pattern, v = self.rows.layer(layer)
-            layers.append(phi(pattern, v, self.rows.net.W_O(layer), u.to(v.device)))
-        return self.rows.stacked(layers)
+        parts = []
+        for number, pattern, v, gate in self.rows.layers:
+            u = directions[number].to(v.device)
+            parts.append(phi(pattern, v, self.rows.net.W_O(number), u, gate=gate))
+        return self.rows.stacked(parts)
 
     @cached_property
     def phi_total(self) -> PerKey:
         """Through every later path, to first order, toward the logit less the mean logit."""
-        layers = []
-        for layer, gradient in enumerate(self.replay.gradients()[:, self.replay.columns]):
-            pattern, v = self.rows.layer(layer)
-            layers.append(weighted_values(pattern, v, gradient.transpose(0, 1).to(v.device)))
-        return self.rows.stacked(layers)
+        gradients = self.replay.gradients()[:, self.replay.columns]
+        parts = []
+        for layer in self.rows.layers:
+            readout = layer.gated(gradients[layer.number].to(layer.v.device))
+            parts.append(weighted_values(layer.pattern, layer.v, readout.transpose(0, 1)))
+        return self.rows.stacked(parts)
+
+    @cached_property
+    def phi_deltanet(self) -> Float[Tensor, "layer delta_head step key"]:
+        """φ of the heads of Gated DeltaNet layers, which may be more than attention's."""
+        rows = self.rows
+        parts = {
+            layer: layer_phi(
+                rows.net, layer, rows.mixer_inputs[layer], rows.positions, self.unembedding
+            )
+            for layer in delta_layers(rows.net)
+        }
+        nothing = torch.zeros_like(next(iter(parts.values())))
+        layers = [parts.get(layer, nothing) for layer in range(rows.net.n_layers)]
+        return torch.stack([x.to(rows.net.device) for x in layers])
 
     @cached_property
     def replay(self) -> Replay:

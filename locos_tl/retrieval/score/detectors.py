@@ -20,7 +20,8 @@ PerTrial = Float[Tensor, "layer head"]
 
 def marked(attribute: str) -> Callable[[Detector], Detector]:
     """Sets `whole_reply`, to have the reply's other steps recorded; or `every_trial`, to be given
-    the teacher-forced answer of a trial that the model got wrong."""
+    the teacher-forced answer of a trial that the model got wrong; or `deltanet`, to score the heads
+    of Gated DeltaNet layers."""
 
     def mark(detector: Detector) -> Detector:
         setattr(detector, attribute, True)
@@ -39,6 +40,11 @@ def locos_logit(c: Capture) -> PerStep:
 
 def locos_total(c: Capture) -> PerStep:
     return spatial_contrast(c.phi_total, c.needle, c.visible)
+
+
+@marked("deltanet")
+def locos_deltanet(c: Capture) -> PerStep:
+    return spatial_contrast(c.phi_deltanet, c.needle, c.visible)
 
 
 def attention(c: Capture) -> PerStep:
@@ -83,8 +89,9 @@ DETECTORS: dict[str, Detector] = {
     "headkv": headkv,
     "locos_total": locos_total,
     "contrastive": contrastive,
+    "locos_deltanet": locos_deltanet,
 }
-# The others cost a backward pass, or more decoding.
+# The others cost a backward pass or more decoding, or need a model with such layers.
 DEFAULT_METHODS = ("locos", "locos_logit", "attention", "dla", "wu", "headkv")
 
 

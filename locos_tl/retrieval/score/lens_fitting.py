@@ -76,7 +76,7 @@ def fit(net: Network, residuals: Residuals, steps: int, seed: int, progress: boo
 
     def predict(h: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_vocab"]:
         logits = net.normed(net.wiring.final_norm, h[None].to(W_U))[0] @ W_U + b_U
-        return net.soft_capped(logits).log_softmax(-1)
+        return net.given_out(logits).log_softmax(-1)
 
     def losses(tokens: Tensor | slice) -> Iterator[Tensor]:
         *inputs, final = residuals[:, tokens].to(W_U)

@@ -40,10 +40,15 @@ def _named(methods: Methods) -> list[tuple[str, str | Detector]]:
 
 
 def checked_scores(
-    result: object, name: str, capture: Capture, label: str
+    detector: Detector, name: str, capture: Capture, label: str
 ) -> tuple[Float[Tensor, "layer head"], str]:
-    """What a detector returned, as one trial's scores and their weighting: "steps" or "trials"."""
+    """What a detector returns, as one trial's scores and their weighting: "steps" or "trials"."""
+    result = detector(capture)
     shape = capture.pattern.shape
+    headless = capture.rows.net.headless_layers
+    if getattr(detector, "deltanet", False):
+        shape = capture.phi_deltanet.shape
+        headless = capture.rows.net.attention_layers
     if not isinstance(result, Tensor) or result.shape not in (shape[:2], shape[:3]):
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise InputError(
@@ -51,6 +56,7 @@ def checked_scores(
             f"layer × head {tuple(shape[:2])} or layer × head × step {tuple(shape[:3])}."
         )
     scores = result.detach().to("cpu", torch.float32, copy=True)
+    scores[headless] = 0
     if not scores.isfinite().all():
         raise InputError(f"The detector {name!r} returned NaN or infinity on trial {label}.")
     if scores.ndim == 3:

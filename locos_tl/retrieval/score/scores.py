@@ -6,10 +6,18 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from locos_tl.errors import one_of
+from locos_tl.errors import InputError, one_of
 from locos_tl.io.display import Shown, Summary
 from locos_tl.plots import figures
-from locos_tl.scores.head_scores import HeadScores, all_tied, ranking_of, tie_notes
+from locos_tl.scores.head_scores import (
+    HeadScores,
+    all_tied,
+    blanked,
+    ranked_values,
+    ranking_of,
+    tie_notes,
+    unit_of,
+)
 
 _HEADS_SHOWN = 6
 
@@ -50,11 +58,13 @@ class Scores(Shown, Mapping[str, HeadScores]):
         if x is None:
             return self[y].plot()
         one_of("method", x, self)
-        return figures.head_scatter(self[x].values, self[y].values, x, y)
+        if unit_of(self[x]) != unit_of(self[y]):
+            raise InputError(f"{x} and {y} do not score the same heads: plot each on its own.")
+        return figures.head_scatter(blanked(self[x]), blanked(self[y]), x, y)
 
     def _summary(self) -> Summary:
         first = next(iter(self.values()))
-        k = min(10, first.values.numel())
+        k = min(10, *(len(ranked_values(scores)) for scores in self.values()))
         rows = []
         notes = [f"stability: the share of the top {k} that random halves of the trials agree on."]
         for name, scores in self.items():

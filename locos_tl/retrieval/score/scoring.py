@@ -7,6 +7,7 @@ from typing import Any
 from locos_tl.errors import checked_seed, counted, warn
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, ReplyEnd
+from locos_tl.model.deltanet import delta_layers
 from locos_tl.model.edits import warn_if_processed
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.protocol import Model
@@ -21,6 +22,7 @@ from locos_tl.retrieval.score.gathering import TrialResult, gather, provenance
 from locos_tl.retrieval.score.methods import Methods, checked_scores, resolve
 from locos_tl.retrieval.score.scores import Scores
 from locos_tl.runs.runner import Runner
+from locos_tl.scores.sample import DELTANET_HEAD
 
 
 def score_heads(
@@ -41,8 +43,8 @@ def score_heads(
 
     Args:
         methods: Of locos, locos_logit, attention, dla, wu, headkv (the default six),
-            locos_total and contrastive; a `TunedLens`; your own functions of a `Capture`; or a
-            mapping from name to any of these.
+            locos_total, contrastive and locos_deltanet; a `TunedLens`; your own functions of a
+            `Capture`; or a mapping from name to any of these.
         teacher_force: Score the expected answer in every trial, whatever the model would say.
         max_new_tokens: The longest reply, not counting a thinking block.
         thinking_budget: The longest thinking block.
@@ -63,6 +65,8 @@ def score_heads(
     prompts = tokenise(codec, trials)
     if detectors.locos in chosen.values():
         warn_if_processed(net)
+    if any(getattr(detector, "deltanet", False) for detector in chosen.values()):
+        delta_layers(net)  # refuses a model with none
     notes = _sink_note(prompts)
     if teacher_force:
         notes += forcing_note(prompts)
@@ -80,26 +84,28 @@ def score_heads(
                 if capture is None or not (answered or name in on_every_trial):
                     continue
                 try:
-                    result = detector(capture)
+                    scores[name] = checked_scores(detector, name, capture, prompts[index].label)
                 except (RuntimeError, MemoryError) as error:
-                    if out_of_memory(error) and batching.last_resort:
-                        continue  # the other methods' scores are kept
-                    raise
-                scores[name] = checked_scores(result, name, capture, prompts[index].label)
-            yield (
-                index,
-                TrialResult(
-                    generation=outcome.generation,
-                    verdict=outcome.verdict,
-                    steps=len(outcome.steps),
-                    scores=scores,
-                ),
+                    if not (out_of_memory(error) and batching.last_resort):
+                        raise  # or else the other methods' scores are kept
+            result = TrialResult(
+                generation=outcome.generation,
+                verdict=outcome.verdict,
+                steps=len(outcome.steps),
+                scores=scores,
             )
+            yield index, result
 
     done = runner.map_batches("scoring", net, prompts, score_batch)
     settings = asdict(limits) | {"teacher_force": bool(teacher_force)}
     meta = provenance(net, trials, seed, notes + done.notes) | settings
-    return gather(list(chosen), trials, prompts, done.results, meta)
+    scores = gather(list(chosen), trials, prompts, done.results, meta)
+    for name in scores:
+        if getattr(chosen[name], "deltanet", False):
+            scores[name].meta.update(
+                {"unit": DELTANET_HEAD, "headless_layers": net.attention_layers}
+            )
+    return scores
 
 
 def _sink_note(prompts: list[Prompt]) -> list[str]:

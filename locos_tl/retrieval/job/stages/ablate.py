@@ -10,6 +10,7 @@ from locos_tl.retrieval.causal.curve import METRICS, rows_of
 from locos_tl.retrieval.causal.rankings import checked_counts, counts_for
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
 from locos_tl.runs.report import Section
+from locos_tl.scores.head_scores import ranking_of
 
 _TITLE = "Do they matter"
 _METHOD = (
@@ -43,7 +44,7 @@ def sweep_options(materials: Materials, config: AblationConfig) -> dict[str, Any
     limits = materials.asking.limits(preset.ablation_tokens)
     k = config.k
     if k is None and preset.k:
-        k = [count for count in preset.k if count <= materials.lead.values.numel()]
+        k = [count for count in preset.k if count <= len(ranking_of(materials.lead))]
     return {
         "k": k,
         "site": config.site,

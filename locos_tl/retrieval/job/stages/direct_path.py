@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from locos_tl.errors import counted, whole_number
-from locos_tl.heads import as_head
 from locos_tl.model.network import Network
 from locos_tl.retrieval.causal.direct_path import direct_path_check
 from locos_tl.retrieval.causal.paths import patch_paths
@@ -25,7 +24,7 @@ class DirectPathConfig:
 
     def check_against(self, net: Network) -> None:
         if self.sender:
-            as_head(self.sender, net.shape)
+            net.checked_heads(self.sender)
 
 
 def _direct_path(materials: Materials, config: DirectPathConfig) -> Findings:

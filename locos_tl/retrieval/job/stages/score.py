@@ -20,7 +20,8 @@ from locos_tl.retrieval.score.scores import Scores
 from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.runs.report import Section
 from locos_tl.scores.comparison import compare
-from locos_tl.scores.head_scores import ranking_of
+from locos_tl.scores.head_scores import HeadScores, ranking_of, unit_of
+from locos_tl.scores.sample import DELTANET_HEAD
 
 _HEADS_IN_THE_EXAMPLE = 10
 
@@ -88,24 +89,32 @@ def _example(materials: Materials, config: ScoreConfig) -> str:
         if not out_of_memory(error):
             raise
         return "Out of memory on the shortest prompt."
+    if unit_of(materials.lead) == DELTANET_HEAD:
+        return Markup(view.to_html())
     return Markup(view.to_html(heads=ranking_of(materials.lead)[:_HEADS_IN_THE_EXAMPLE]))
 
 
 def describe_scores(materials: Materials) -> list[Section]:
     lead = materials.lead
     items = [lead, lead.plot(), lead.plot_layers()]
-    if lead.meta.get("kv_heads", lead.values.shape[1]) < lead.values.shape[1]:
+    if (
+        unit_of(lead) == "head"
+        and lead.meta.get("kv_heads", lead.values.shape[1]) < lead.values.shape[1]
+    ):
         items.append(Section("By KV group", [lead.by_kv_group(), lead.by_kv_group().plot()]))
     if lead.sample:
         items.append(Section("Scoring trials", [lead.trials]))
     sections = [Section("Which heads", items)]
-    if len(materials.scores) > 1:
-        sections.append(_other_methods(materials))
+    alike = {name: x for name, x in materials.scores.items() if unit_of(x) != DELTANET_HEAD}
+    if len(alike) > 1:
+        sections.append(_other_methods(materials, alike))
+    for name, scores in materials.scores.items():
+        if name not in alike:
+            sections.append(Section("DeltaNet heads", [scores, scores.plot()], appendix=True))
     return sections
 
 
-def _other_methods(materials: Materials) -> Section:
-    scores = materials.scores
+def _other_methods(materials: Materials, scores: dict[str, HeadScores]) -> Section:
     n_heads = materials.model.cfg.n_heads
     by_head = Scores({name: one.by_head(n_heads) for name, one in scores.items()})
     agreement = compare(scores)

@@ -1,0 +1,73 @@
+"""φ in Gated DeltaNet layers, which have no attention pattern and yet read from positions."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from locos_tl.errors import ModelError
+from locos_tl.maths.contribution import phi
+from locos_tl.maths.delta_rule import delta_pattern
+from locos_tl.model.network import Network
+
+_PARTS = ("q", "k", "v", "beta", "log_decay", "gate_input", "recurrence_out")
+_L2_EPSILON = 1e-6  # of the kernels, which normalise q and k
+
+
+def delta_layers(net: Network) -> list[int]:
+    layers = [i for i, path in net.mixers.items() if f"{path}.hook_log_decay" in net.hooks]
+    if not layers:
+        raise ModelError(f"{net.architecture} ({net.name}) has no Gated DeltaNet layer to score.")
+    return layers
+
+
+def layer_phi(
+    net: Network,
+    layer: int,
+    inputs: Float[Tensor, "key d_model"],
+    positions: list[int],
+    u: Float[Tensor, "step d_model"],
+) -> Float[Tensor, "head step key"]:
+    """From the mixer's inputs. The norm and the gate after its read-out are frozen."""
+    seen = _record(net, layer, inputs)
+    mixer = net.module(net.mixers[layer]).original_component
+    n_heads, d_value = seen["v"].shape[1:]
+    group = n_heads // seen["k"].shape[1]
+    q = _unit(seen["q"][positions]).repeat_interleave(group, dim=1)
+    k = _unit(seen["k"]).repeat_interleave(group, dim=1)
+    pattern = delta_pattern(q / k.shape[-1] ** 0.5, k, seen["beta"], seen["log_decay"], positions)
+
+    read_out = seen["recurrence_out"][positions]
+    scale = (read_out.square().mean(-1, keepdim=True) + mixer.norm.variance_epsilon).sqrt()
+    opened = torch.nn.functional.silu(seen["gate_input"][positions])
+    gate = mixer.norm.weight.detach().float() * opened / scale
+    W_O = mixer.out_proj.weight.detach().T.reshape(n_heads, d_value, -1)
+
+    z = torch.einsum("hsk,khd->shd", pattern, seen["v"]) * gate
+    rebuilt = z.flatten(1) @ W_O.flatten(0, 1).float()
+    output = seen["out"][positions]
+    if (rebuilt - output).norm() > 10 * net.tolerance * output.norm():
+        raise ModelError(
+            f"{net.architecture} ({net.name}): the delta rule does not rebuild the output of "
+            f"layer {layer}, so it has no φ. Remove any hooks on that layer."
+        )
+    return phi(pattern, seen["v"], W_O, u.to(W_O.device), gate=gate)
+
+
+def _record(net: Network, layer: int, inputs: Float[Tensor, "key d_model"]) -> dict[str, Tensor]:
+    """Given no cache, the bridge shows the mixer's parts at its hook points."""
+    path = net.mixers[layer]
+    seen = {}
+
+    def saver(part: str) -> Any:
+        return lambda x, hook: seen.update({part: x[0].float()})
+
+    savers = [(f"{path}.hook_{part}", saver(part)) for part in (*_PARTS, "out")]
+    with net.hooks.set_aside(only=f"{path}.hook_in"), net.hooks.attached(savers), net.inference():
+        net.module(path)(hidden_states=inputs[None])
+    return seen
+
+
+def _unit(x: Float[Tensor, "*pos d"]) -> Float[Tensor, "*pos d"]:
+    return x * (x.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt()
