@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from locos_tl.retrieval.score.capture import Capture
     from locos_tl.retrieval.score.lens import TunedLens
     from locos_tl.retrieval.score.scoring import score_heads
+    from locos_tl.retrieval.uses.citing import cite
+    from locos_tl.retrieval.uses.generation import generate
+    from locos_tl.retrieval.uses.scaling import scale
+    from locos_tl.retrieval.uses.steering_curve import steering_curve
     from locos_tl.scores.comparison import compare
     from locos_tl.scores.head_scores import HeadScores
 
@@ -39,8 +43,10 @@ __all__ = [
     "ablation_curve",
     "attribute",
     "cache_curve",
+    "cite",
     "compare",
     "direct_path_check",
+    "generate",
     "load",
     "make_trials",
     "patch_heads",
@@ -48,8 +54,10 @@ __all__ = [
     "patch_residual",
     "phi_from_cache",
     "read_trials",
+    "scale",
     "score_heads",
     "specificity",
+    "steering_curve",
 ]
 
 # Importing torch takes seconds, which `locos-tl --help` should not wait for.
@@ -64,8 +72,10 @@ _HOMES = {
     "ablation_curve": "retrieval.causal.ablation_curve",
     "attribute": "retrieval.score.attribution",
     "cache_curve": "retrieval.causal.cache_budget",
+    "cite": "retrieval.uses.citing",
     "compare": "scores.comparison",
     "direct_path_check": "retrieval.causal.direct_path",
+    "generate": "retrieval.uses.generation",
     "load": "model.loading",
     "make_trials": "retrieval.data.tasks",
     "patch_heads": "retrieval.causal.head_patching",
@@ -73,8 +83,10 @@ _HOMES = {
     "patch_residual": "retrieval.causal.residual_patching",
     "phi_from_cache": "model.from_cache",
     "read_trials": "retrieval.data.trial_files",
+    "scale": "retrieval.uses.scaling",
     "score_heads": "retrieval.score.scoring",
     "specificity": "retrieval.causal.specificity",
+    "steering_curve": "retrieval.uses.steering_curve",
 }
 _PACKAGES = ("circuits", "maths", "sudoku", "transport")
 

@@ -1,10 +1,11 @@
 """The errors we raise on purpose. Each message names the cause and the way out."""
 
 import inspect
+import math
 import os
 import warnings
 from collections.abc import Collection, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,12 @@ def whole_number(name: str, value: Any, minimum: int = 0, maximum: int | None = 
     if maximum is not None and int(value) > maximum:
         raise InputError(f"{name} must be at most {maximum:,}, not {int(value):,}.")
     return int(value)
+
+
+def finite_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}.")
+    return float(value)
 
 
 def checked_seed(seed: Any) -> int:

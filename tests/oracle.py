@@ -94,7 +94,7 @@ class Plain:
         if layer is not None:
             x = x * self.write_scale
         x = self.frozen(self.final_norm, x, seen[self.final_norm][0][0, position])
-        return self.logit_scale * x @ self.model.get_output_embeddings().weight[token]
+        return self.logit_scale * x @ self.model.get_output_embeddings().weight[token].t()
 
     def encode(self, trial):
         """The prompt's tokens, and those that overlap a needle."""

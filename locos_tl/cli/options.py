@@ -35,6 +35,7 @@ _scoring = _in_panel("Scoring")
 _ablation = _in_panel("Ablation")
 _checks = _in_panel("Checks")
 _cache = _in_panel("KV cache")
+_steering = _in_panel("Steering")
 _running = _in_panel("Running")
 
 
@@ -42,7 +43,7 @@ def model(
     model: Annotated[
         str | None,
         _model(
-            "Hub name or local folder.",
+            "Hub name or local folder, also of a PEFT adapter.",
             show_default="SmolLM2-135M-Instruct, or the score files' model",
         ),
     ] = None,
@@ -123,7 +124,8 @@ def scoring(
     methods: Annotated[
         str | None,
         _scoring(
-            "Of locos, locos_logit, attention, dla, wu, headkv, locos_total and contrastive.",
+            "Of locos, locos_logit, attention, dla, wu, headkv, locos_total, contrastive and "
+            "locos_deltanet.",
             listing=str,
             show_default="the first six",
         ),
@@ -132,6 +134,7 @@ def scoring(
         bool, _scoring("Score the expected answer in every trial.", "--teacher-force")
     ] = False,
     lens: Annotated[Path | None, _scoring("A tuned lens: adds the method locos_lens.")] = None,
+    needles: Annotated[str, _scoring("'cited' finds one where a trial marks none.")] = "marked",
 ) -> None: ...
 
 
@@ -189,11 +192,19 @@ def cache(
 ) -> None: ...
 
 
+def steering(
+    steer_heads: Annotated[int, _steering("How many of the top heads steer.")] = 10,
+    strength: Annotated[
+        str | None, _steering("Of the steering.", listing=float, show_default="0,0.5,1,2")
+    ] = None,
+) -> None: ...
+
+
 COMMON = (model, trials, files)
-EVERYTHING = (*COMMON, scoring, ablation, checks, patching, paths, transfer, cache)
+EVERYTHING = (*COMMON, scoring, ablation, checks, patching, paths, transfer, cache, steering)
 
 Also = Annotated[
-    str | None, _checks("Add direct-path, patch, specificity or cache to the report.", listing=str)
+    str | None, _checks("Add direct-path, patch, specificity, cache or steer.", listing=str)
 ]
 Out = Annotated[Path, typer.Option(help="Folder for the results. Run again to resume in it.")]
 Rankings = Annotated[

@@ -14,7 +14,7 @@ _TEST = "Test them"
 _FILES = "Head files"
 
 
-def _job(out: Path, command: str, **options: Any) -> None:
+def start_job(out: Path, command: str, **options: Any) -> None:
     with running(options["quiet"]) as progress:
         from locos_tl.retrieval.job.job import run_job
         from locos_tl.runs.runner import Pace, Runner
@@ -31,13 +31,13 @@ def run(
     out: Out = Path("locos-results"), rankings: Rankings = None, also: Also = None, **shared: Any
 ) -> None:
     """Score heads on half of the trials, ablate them on the other half, and write a report."""
-    _job(out, "run", rankings=rankings, also=also, **shared)
+    start_job(out, "run", rankings=rankings, also=also, **shared)
 
 
 @command(*COMMON, options.scoring, panel=_FIND)
 def score(out: Out = Path("locos-scores"), **shared: Any) -> None:
     """Score heads on all of your trials, or on the first half of the built-in ones."""
-    _job(out, "score", **shared)
+    start_job(out, "score", **shared)
 
 
 @command(*options.EVERYTHING, panel=_FIND)
@@ -51,7 +51,7 @@ def paper(
     checks.
     """
     shared["trials"] = shared["trials"] or "hf:amodaresi/NoLiMa"
-    _job(out, "paper", rankings=rankings, also=also, **shared)
+    start_job(out, "paper", rankings=rankings, also=also, **shared)
 
 
 @command(*COMMON, options.ablation, panel=_TEST)
@@ -62,19 +62,19 @@ def ablate(
     **shared: Any,
 ) -> None:
     """Ablate the top heads of saved scores on held-out trials."""
-    _job(out, "ablate", scores=scores, calibrate_on=calibrate_on, **shared)
+    start_job(out, "ablate", scores=scores, calibrate_on=calibrate_on, **shared)
 
 
 @command(*COMMON, options.checks, options.paths, panel=_TEST)
 def direct_path(out: Out = Path("locos-direct-path"), **shared: Any) -> None:
     """Set each head's direct effect against its total effect, and trace one head's paths."""
-    _job(out, "direct-path", **shared)
+    start_job(out, "direct-path", **shared)
 
 
 @command(*COMMON, options.checks, options.patching, panel=_TEST)
 def patch(out: Out = Path("locos-patching"), **shared: Any) -> None:
     """Corrupt the needle, and patch every head and every layer's input."""
-    _job(out, "patch", **shared)
+    start_job(out, "patch", **shared)
 
 
 @command(*COMMON, options.ablation, panel=_TEST)
@@ -85,7 +85,7 @@ def specificity(
     **shared: Any,
 ) -> None:
     """Ablate the same heads on literal retrieval, recall and arithmetic."""
-    _job(out, "specificity", scores=scores, calibrate_on=calibrate_on, **shared)
+    start_job(out, "specificity", scores=scores, calibrate_on=calibrate_on, **shared)
 
 
 @command(*COMMON, options.ablation, options.transfer, panel=_TEST)
@@ -96,13 +96,13 @@ def transfer(
     **shared: Any,
 ) -> None:
     """Ablate the same heads on MuSiQue, BABILong or PopQA files."""
-    _job(out, "transfer", scores=scores, calibrate_on=calibrate_on, **shared)
+    start_job(out, "transfer", scores=scores, calibrate_on=calibrate_on, **shared)
 
 
 @command(*COMMON, options.cache, panel=_TEST)
 def cache(scores: ScoreFiles, out: Out = Path("locos-cache"), **shared: Any) -> None:
     """Measure accuracy when only the top KV groups keep the whole context."""
-    _job(out, "cache", scores=scores, **shared)
+    start_job(out, "cache", scores=scores, **shared)
 
 
 @command(panel=_FILES)

@@ -1,10 +1,19 @@
 """How results show themselves in a terminal and in a notebook."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Any
 
 import pandas as pd
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"[": "{[}", "]": "{]}", "*": "{*}", "−": "$-$", "×": r"$\times$", "₂": "$_2$"}
+    | {"φ": r"$\phi$", "ρ": r"$\rho$", "σ": r"$\sigma$", "κ": r"$\kappa$"}
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,16 @@ class Summary:
             f"<p><b>{escape(self.title)}</b></p>{table}{notes}</div>"
         )
 
+    def latex(self) -> str:
+        numeric = [pd.api.types.is_numeric_dtype(kind) for kind in self.table.dtypes]
+        alignment = "".join("r" if is_number else "l" for is_number in numeric)
+        lines = [r"\begin{table}", r"\centering", rf"\caption{{{_as_latex(self.title)}}}"]
+        lines += [rf"\begin{{tabular}}{{{alignment or 'l'}}}", r"\toprule"]
+        lines += [_latex_row(self.table.columns), r"\midrule"]
+        lines += [_latex_row(row) for row in self.table.itertuples(index=False)]
+        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+        return "\n".join(lines) + "\n"
+
 
 class Shown:
     """Gives a result both reprs from one `_summary`."""
@@ -39,6 +58,10 @@ class Shown:
 
     def __repr__(self) -> str:
         return self._summary().text()
+
+    def to_latex(self) -> str:
+        """The printed table, for the booktabs package."""
+        return self._summary().latex()
 
     def __html__(self) -> str:
         """For a report, by Jinja's convention."""
@@ -56,6 +79,20 @@ def with_interval(value: float, low: float, high: float) -> str:
     if pd.isna(low):
         return f"{value:.2f}"
     return f"{value:.2f} [{low:.2f}, {high:.2f}]"
+
+
+def _latex_row(cells: Iterable[Any]) -> str:
+    texts = []
+    for cell in cells:
+        if isinstance(cell, float):
+            cell = "" if pd.isna(cell) else _number(cell)
+        texts.append(_as_latex(str(cell)))
+    return " & ".join(texts) + r" \\"
+
+
+def _as_latex(text: str) -> str:
+    """On one line. The brackets are hidden so that they cannot be taken for a command's option."""
+    return " ".join(text.split()).translate(_LATEX)
 
 
 def _number(value: float) -> str:

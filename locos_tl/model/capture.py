@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -39,15 +40,15 @@ class Rows:
     net: Network
     positions: list[int]
     pattern: Float[Tensor, "layer head row key"]
-    layers: list[Layer]  # those that have heads
-    mixer_inputs: dict[int, Float[Tensor, "key d_model"]]  # of the others
+    layers: list[Layer]  # those that were recorded: by default, all that have heads
+    mixer_inputs: dict[int, Float[Tensor, "key d_model"]]  # of the layers that have none
     scales: dict[Norm, Float[Tensor, "row 1"]]
-    constant: Bool[Tensor, "layer head"]  # heads whose write a hook has replaced by a constant
+    factors: Float[Tensor, "layer head"]  # on each head's write, from the user's hooks
 
     def stacked(self, parts: Sequence[Tensor]) -> Float[Tensor, "layer head *rest"]:
         """Something that splits by position, from each of `layers`, as one tensor."""
         result = self.net.by_layer(parts)
-        result[self.constant] = 0  # a constant comes from no position
+        result *= self.factors.reshape(*self.factors.shape, *[1] * (result.ndim - 2))
         self.net.require_finite(result, "attention or values")
         return result
 
@@ -62,6 +63,29 @@ class Rows:
             return u
         return through_norm(u, self.net.gain(norm).to(u), self.scales[norm].to(u), norm.centres)
 
+    def write_from(
+        self, keys: Bool[Tensor, " key"], heads: Bool[Tensor, "layer head"]
+    ) -> Float[Tensor, "row d_model"]:
+        """What some heads write from some keys, as it comes out of the final norm."""
+        net = self.net
+        weights = self.factors * heads.to(self.factors)
+        total = torch.zeros(len(self.positions), net.model.cfg.d_model, device=net.device)
+        for layer in self.layers:
+            if heads[layer.number].any():
+                z = layer.gated(head_output(layer.pattern * keys.to(layer.pattern), layer.v))
+                chosen = z * weights[layer.number, :, None].to(z)
+                write = einsum(chosen, net.W_O(layer.number).float(), "row h d, h d m -> row m")
+                total += self._after(net.wiring.attention_norms[layer.number], write).to(total)
+        return self._after(net.wiring.final_norm, total * net.wiring.write_scale)
+
+    def _after(self, norm: Norm | None, x: Directions) -> Directions:
+        """Through a norm whose scale is frozen."""
+        if norm is None:
+            return x
+        if norm.centres:
+            x = x - x.mean(-1, keepdim=True)
+        return x * self.net.gain(norm).to(x) / self.scales[norm].to(x)
+
     def output_from(self, keys: Bool[Tensor, " key"]) -> Float[Tensor, "layer row head d_head"]:
         """The part of each head's z that comes from some keys."""
         parts = []
@@ -72,7 +96,10 @@ class Rows:
 
 
 class Recording:
-    """Feeds a stream, keeping the attention rows at `columns` and the logits at `logits_at`."""
+    """Feeds a stream, keeping the attention rows at `columns` and the logits at `logits_at`.
+
+    `layers` are those whose heads are of interest, if not all. `unembed` is that of `Stream.feed`.
+    """
 
     def __init__(
         self,
@@ -80,10 +107,14 @@ class Recording:
         sequences: Sequence[Tokens],
         columns: Sequence[int],
         logits_at: Sequence[int] = (),
+        *,
+        layers: Sequence[int] | None = None,
+        unembed: bool = True,
     ) -> None:
         self.net = stream.net
         self.stream = stream
         self._read_before = stream.real.sum(-1).tolist()
+        self._layers = self.net.attention_layers if layers is None else layers
         self._index = {column: i for i, column in enumerate(columns)}
         wiring = self.net.wiring
         self._norms = [norm for norm in (*wiring.attention_norms, wiring.final_norm) if norm]
@@ -93,7 +124,7 @@ class Recording:
         shape = (len(sequences), *self.net.shape, len(columns), n_keys)
         self._patterns = torch.zeros(shape, device=self.net.device)
         with edits.watching_the_direct_path(self.net):
-            self.logits = stream.feed(sequences, logits_at, observe=self._hooks)
+            self.logits = stream.feed(sequences, logits_at, observe=self._hooks, unembed=unembed)
 
     def _hooks(self, chunk: range) -> list[Hook]:
         columns = [column - chunk.start for column in self._index if column in chunk]
@@ -115,7 +146,7 @@ class Recording:
 
             return attention_hook(layer, "pattern"), save
 
-        layers = self.net.attention_layers
+        layers = self._layers
         hooks = [pattern_saver(layer) for layer in layers]
         hooks += [saver(f"{norm.path}.hook_scale") for norm in self._norms]
         if self.net.is_gated:
@@ -145,8 +176,8 @@ class Recording:
         # The cache holds what `hook_v` gave, for shared prefixes too, so it is not kept twice.
         past = self.stream.row(index, n_keys).past
         layers = []
-        constant = torch.zeros(net.shape, dtype=torch.bool, device=pattern.device)
-        for number in net.attention_layers:
+        factors = torch.ones(net.shape, device=pattern.device)
+        for number in self._layers:
             v = past[number][1][0].transpose(0, 1)
             gate = None
             if net.is_gated:
@@ -154,18 +185,16 @@ class Recording:
                 gate = logits.sigmoid().unflatten(-1, (net.n_heads, -1)).to(v.device)
             layers.append(Layer(number, pattern[number].to(v.device), v, gate))
             if self._may_be_edited:
-                constant[number] = self._constant_heads(layers[-1], index, columns)
+                factors[number] = self._factors(layers[-1], index, columns)
         scales = {x: self._saved(f"{x.path}.hook_scale", index, columns) for x in self._norms}
         mixer_inputs = {number: past[number][0][0, 0] for number in net.mixers}
         positions = [self._read_before[index] + column for column in columns]
-        return Rows(net, positions, pattern, layers, mixer_inputs, scales, constant)
+        return Rows(net, positions, pattern, layers, mixer_inputs, scales, factors)
 
-    def _constant_heads(
-        self, layer: Layer, index: int, columns: Sequence[int]
-    ) -> Bool[Tensor, " head"]:
+    def _factors(self, layer: Layer, index: int, columns: Sequence[int]) -> Float[Tensor, " head"]:
         so_far = [column for column in self._index if column <= max(columns)]
         at = [so_far.index(column) for column in columns]
         z = self._saved(attention_hook(layer.number, "z"), index, so_far).to(layer.v.device)
         output = self._saved(block_hook(layer.number, "attn_out"), index, so_far).to(z)
         seen = edits.Observed(layer.pattern, layer.v, at, z, output, layer.gate)
-        return edits.constant_heads(self.net, layer.number, seen)
+        return edits.write_factors(self.net, layer.number, seen)

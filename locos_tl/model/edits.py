@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.errors import ModelError, warn
@@ -41,20 +41,25 @@ def has_hooks(net: Network) -> bool:
     return any(map(internals.is_hooked, net.modules))
 
 
-def constant_heads(net: Network, layer: int, seen: Observed) -> Bool[Tensor, " head"]:
-    """The heads whose write was replaced by a constant. Any other edit of a write has no φ."""
+def write_factors(net: Network, layer: int, seen: Observed) -> Float[Tensor, " head"]:
+    """What hooks have multiplied each head's write by: 1 if nothing, and 0 if they replaced it by
+    a constant, which comes from no position. Any other edit of a write has no φ."""
     z = head_output(seen.pattern, seen.v)
     if seen.gate is not None:
         z = z * seen.gate
-    constant = torch.zeros(net.n_heads, dtype=torch.bool, device=z.device)
+    factors = torch.ones(net.n_heads, device=z.device)
     if seen.z is not None:
+        given = seen.z[seen.at].float()
         # Rounding grows with the size of the terms, also where they cancel.
-        size = head_output(seen.pattern.abs(), seen.v.abs()).norm(dim=(0, 2))
-        constant = (seen.z[seen.at] - z).norm(dim=(0, 2)) > net.tolerance * size
+        rounding = net.tolerance * head_output(seen.pattern.abs(), seen.v.abs()).norm(dim=(0, 2))
+        edited = (given - z).norm(dim=(0, 2)) > rounding
+        multiple = (given * z).sum((0, 2)) / z.square().sum((0, 2)).clamp(min=1e-30)
+        is_scaled = (given - multiple[:, None] * z).norm(dim=(0, 2)) <= rounding * multiple.abs()
         varies = (seen.z != seen.z[0]).any(-1).any(0)
-        if unexplained := (constant & varies).nonzero().flatten().tolist():
+        if unexplained := (edited & varies & ~is_scaled).nonzero().flatten().tolist():
             _refuse(f"hook_z of L{layer}H{unexplained[0]}")
-        z = seen.z[seen.at].float()
+        factors[edited] = multiple.where(is_scaled, 0)[edited]
+        z = given
     if seen.output is not None:
         with net.hooks.set_aside(), net.inference():
             rebuilt = net.written(layer, net.attention_output(layer, z)[None])[0]
@@ -62,8 +67,8 @@ def constant_heads(net: Network, layer: int, seen: Observed) -> Bool[Tensor, " h
         if (error > net.tolerance * rebuilt.norm(dim=-1)).any():
             if (seen.output != seen.output[0]).any():
                 _refuse(f"the output of layer {layer}'s attention, after hook_z")
-            constant[:] = True
-    return constant
+            factors[:] = 0
+    return factors
 
 
 def _refuse(what: str) -> None:

@@ -99,7 +99,7 @@ def _layer_phi(
             None if output is None else output[index],
             None if gate is None else gate[index],
         )
-        result[index][edits.constant_heads(net, layer, seen)] = 0
+        result[index] *= edits.write_factors(net, layer, seen)[:, None, None]
     return result.to(u.device)
 
 

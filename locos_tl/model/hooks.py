@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from locos_tl.model import internals
 from locos_tl.model.protocol import Hook, Model
+
+_HookSet = TypeVar("_HookSet", bound="HookSet")
 
 
 def attention_hook(layer: int, name: str) -> str:
@@ -58,6 +60,24 @@ class HookPoints:
             for point in hooked.values():
                 stack.enter_context(internals.hooks_set_aside(point))
             yield
+
+
+class HookSet:
+    """Hooks for a user: enter it, or pass its `fwd_hooks` to TransformerLens."""
+
+    def __init__(self, model: Model, hooks: list[Hook]) -> None:
+        self.fwd_hooks = hooks
+        self._model = model
+        self._entered: list[ExitStack] = []
+
+    def __enter__(self: _HookSet) -> _HookSet:
+        stack = ExitStack()
+        stack.enter_context(HookPoints(self._model).attached(self.fwd_hooks))
+        self._entered.append(stack)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.pop().close()
 
 
 def _remove(point: Any, handle: Any) -> None:

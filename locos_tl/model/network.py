@@ -213,6 +213,10 @@ class Network:
         """What an `attention_output` adds to the residual stream."""
         return self.normed(self.wiring.attention_norms[layer], output) * self.wiring.write_scale
 
+    def times_W_U(self, x: Float[Tensor, "*pos d_model"]) -> Float[Tensor, "*pos d_vocab"]:
+        W_U = self.model.unembed.W_U.detach()
+        return torch.nn.functional.linear(x.to(W_U), W_U.T).float()
+
     def given_out(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         """Logits as the model gives them out, from the final norm's output times W_U."""
         return self.soft_capped(logits * self.wiring.logit_scale)

@@ -18,7 +18,9 @@ class Rotary:
 
     def __init__(self, module: Any, parameters: dict[str, Any], n_ctx: int) -> None:
         self.module = module
-        self.is_dynamic = parameters["rope_type"] == "dynamic"
+        self._kind = parameters["rope_type"]
+        self._length = 1
+        self.is_dynamic = self._kind == "dynamic"
         if self.is_dynamic:
             self.plain_up_to = n_ctx
             self.limit = int(n_ctx * parameters["factor"])
@@ -34,17 +36,21 @@ class Rotary:
 
     @contextmanager
     def pinned(self, length: int) -> Iterator[None]:
-        self._choose_frequencies(1)  # dynamic RoPE remembers a longer sequence until then
+        outer = self._length
         self._choose_frequencies(length)
         try:
             with internals.swapped(self.module, "rope_type", "default"):
                 yield
         finally:
-            self._choose_frequencies(1)
+            self._choose_frequencies(outer)
 
     def _choose_frequencies(self, length: int) -> None:
+        """Dynamic RoPE remembers a longer sequence until it has seen a short one."""
         like = self.module.inv_freq
-        self.module(like, torch.tensor([[length - 1]], device=like.device))
+        with internals.swapped(self.module, "rope_type", self._kind):
+            for last_position in (0, length - 1):
+                self.module(like, torch.tensor([[last_position]], device=like.device))
+        self._length = length
 
 
 def length_dependent(root: torch.nn.Module, config: Any, n_ctx: int) -> Rotary | None:

@@ -85,12 +85,18 @@ class Codec:
 
         Encoded alone, it could gain the space that some tokenizers put first.
         """
+        return self.encode_reply(prompt, text).tokens
+
+    def encode_reply(self, prompt: str, text: str) -> Encoded:
+        """`continuation`, with the characters of `text` that each token covers."""
         for context in (prompt[-200:], "\n"):
             before = self.plain(context).tokens
-            joined = self.plain(context + text).tokens
-            if joined[: len(before)] == before and len(joined) > len(before):
-                return joined[len(before) :]
-        return self.plain(text).tokens
+            joined = self.plain(context + text)
+            if joined.tokens[: len(before)] == before and len(joined.tokens) > len(before):
+                shift = len(context)
+                offsets = [(a - shift, b - shift) for a, b in joined.offsets[len(before) :]]
+                return Encoded(text, joined.tokens[len(before) :], offsets)
+        return self.plain(text)
 
     def require_fit(self, what: str, prompt: int, answer: int = 0) -> None:
         if prompt + answer > self.net.n_ctx:

@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 
 from locos_tl.heads import Head, HeadLike
 from locos_tl.model.check import connect
-from locos_tl.model.hooks import HookPoints
+from locos_tl.model.hooks import HookSet
 from locos_tl.model.intervene import Replacement
-from locos_tl.model.protocol import Hook, Model
+from locos_tl.model.protocol import Model
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate
 from locos_tl.runs.runner import Runner
 
 
-class Ablation:
+class Ablation(HookSet):
     """Hooks that ablate some heads: enter it, or pass its `fwd_hooks` to TransformerLens."""
 
     def __init__(
         self, model: Model, heads: list[Head], replacement: Replacement, mode: str
     ) -> None:
+        super().__init__(model, replacement.hooks([heads]))
         self.heads = heads
         self.site = replacement.site
         self.mode = mode
-        self.fwd_hooks: list[Hook] = replacement.hooks([heads])
-        self._model = model
-        self._entered: list[ExitStack] = []
-
-    def __enter__(self) -> Ablation:
-        stack = ExitStack()
-        stack.enter_context(HookPoints(self._model).attached(self.fwd_hooks))
-        self._entered.append(stack)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._entered.pop().close()
 
     def __repr__(self) -> str:
         return f"Ablation({self.mode} {self.site} of {self.heads})"

@@ -35,7 +35,7 @@ def checked_counts(k: Any, name: str = "k") -> list[int]:
     return counts
 
 
-def counts_for(net: Network, k: Sequence[int] | None, name: str = "k") -> list[int]:
+def counts_for(net: Network, k: int | Sequence[int] | None, name: str = "k") -> list[int]:
     total = len(net.heads)
     if k is None:
         return sorted({min(count, total) for count in DEFAULT_K})

@@ -129,7 +129,8 @@ def require_needles(trials: Iterable[Trial]) -> None:
         if not trial.spans:
             raise InputError(
                 f"Trial {trial.id or index} has no needle: it marks no evidence span, as is so in "
-                "BABILong, LongBench and PopQA. Scoring needs one; use such trials for ablation."
+                "BABILong, LongBench and PopQA. Scoring needs one: let it be cited "
+                "(needles='cited', --needles cited), or use such trials for ablation."
             )
 
 

@@ -49,6 +49,7 @@ class TrialInputs:
         self.asking = from_options(Asking, options)
         self._preset = preset
         self._use = use
+        self._cites_needles = options.get("needles") == "cited"
         self.recorded = asdict(self.own) | asdict(self.made) | asdict(self.spread)
         self.placement = self._placement()
         self.source: Source | None = None
@@ -110,7 +111,7 @@ class TrialInputs:
                     "--question-type."
                 )
             source = replace(source, needles=needles)
-        if self._use == "fit" or "score" in self._preset.stages:
+        if (self._use == "fit" or "score" in self._preset.stages) and not self._cites_needles:
             require_needles(source.whole)
         if needs_placing(source, self.placement):
             check_grid(self.spread.lengths, self.spread.depths, tasks.LENGTHS)

@@ -75,7 +75,7 @@ class Request:
         if self.command in _ON_SCORING_TRIALS:
             return "fit"
         has_means = options.get("calibrate_on") or options.get("mode") == "zero"
-        if self.given and (has_means or self.command == "cache"):
+        if self.given and (has_means or self.command in ("cache", "steer")):
             return "held_out"
         return "both"
 

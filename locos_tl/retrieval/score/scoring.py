@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from locos_tl.errors import checked_seed, counted, warn
+from locos_tl.errors import checked_seed, counted, one_of, warn
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, ReplyEnd
 from locos_tl.model.deltanet import delta_layers
@@ -18,6 +18,7 @@ from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import require_needles, some_trials
 from locos_tl.retrieval.score import detectors
 from locos_tl.retrieval.score.answering import Answerer, Wanted
+from locos_tl.retrieval.score.cited_needles import NEEDLES, with_cited_needles
 from locos_tl.retrieval.score.gathering import TrialResult, gather, provenance
 from locos_tl.retrieval.score.methods import Methods, checked_scores, resolve
 from locos_tl.retrieval.score.scores import Scores
@@ -30,6 +31,7 @@ def score_heads(
     trials: Iterable[Trial],
     *,
     methods: Methods | None = None,
+    needles: str = "marked",
     teacher_force: bool = False,
     max_new_tokens: int = 50,
     thinking_budget: int = 1024,
@@ -45,6 +47,8 @@ def score_heads(
         methods: Of locos, locos_logit, attention, dla, wu, headkv (the default six),
             locos_total, contrastive and locos_deltanet; a `TunedLens`; your own functions of a
             `Capture`; or a mapping from name to any of these.
+        needles: With "cited", a trial that marks no needle takes the sentence of its context that
+            `cite` puts first for the expected answer. That costs a second pass.
         teacher_force: Score the expected answer in every trial, whatever the model would say.
         max_new_tokens: The longest reply, not counting a thinking block.
         thinking_budget: The longest thinking block.
@@ -59,15 +63,19 @@ def score_heads(
     seed = checked_seed(seed)
     chosen = resolve(methods, teacher_force)
     trials = some_trials(trials)
-    require_needles(trials)
+    one_of("needles", needles, NEEDLES)
     net = connect(model)
     codec = Codec(net)
+    notes: list[str] = []
+    if needles == "cited":
+        trials, notes = with_cited_needles(codec, trials, runner)
+    require_needles(trials)
     prompts = tokenise(codec, trials)
     if detectors.locos in chosen.values():
         warn_if_processed(net)
     if any(getattr(detector, "deltanet", False) for detector in chosen.values()):
         delta_layers(net)  # refuses a model with none
-    notes = _sink_note(prompts)
+    notes += _sink_note(prompts)
     if teacher_force:
         notes += forcing_note(prompts)
     on_every_trial = {name for name, f in chosen.items() if getattr(f, "every_trial", False)}

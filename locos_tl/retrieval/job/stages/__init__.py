@@ -1,6 +1,14 @@
 """The experiments that the commands run. One that is listed here can be added with `--also`."""
 
-from locos_tl.retrieval.job.stages import ablate, across_tasks, cache, direct_path, patch, score
+from locos_tl.retrieval.job.stages import (
+    ablate,
+    across_tasks,
+    cache,
+    direct_path,
+    patch,
+    score,
+    steer,
+)
 
 STAGES = [
     score.STAGE,
@@ -10,4 +18,5 @@ STAGES = [
     across_tasks.SPECIFICITY,
     across_tasks.TRANSFER,
     cache.STAGE,
+    steer.STAGE,
 ]

@@ -8,17 +8,22 @@ from typing import Any
 
 from markupsafe import Markup
 
+from locos_tl.errors import one_of
+from locos_tl.model.check import connect
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
+from locos_tl.model.text import Codec
 from locos_tl.retrieval.job.presets import Preset
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
 from locos_tl.retrieval.score.attribution import attribute
+from locos_tl.retrieval.score.cited_needles import NEEDLES, with_cited_needles
 from locos_tl.retrieval.score.detectors import Detector
 from locos_tl.retrieval.score.lens import TunedLens, require_lens_fit
 from locos_tl.retrieval.score.methods import resolve
 from locos_tl.retrieval.score.scores import Scores
 from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.runs.report import Section
+from locos_tl.runs.runner import Runner
 from locos_tl.scores.comparison import compare
 from locos_tl.scores.head_scores import HeadScores, ranking_of, unit_of
 from locos_tl.scores.sample import DELTANET_HEAD
@@ -31,6 +36,10 @@ class ScoreConfig:
     methods: list[str] | None = None
     teacher_force: bool = False
     lens: Path | None = None
+    needles: str = "marked"
+
+    def __post_init__(self) -> None:
+        one_of("needles", self.needles, NEEDLES)
 
     @cached_property
     def loaded_lens(self) -> TunedLens | None:
@@ -56,6 +65,11 @@ class ScoreConfig:
 
 def _score(materials: Materials, config: ScoreConfig) -> Findings:
     limits = materials.asking.limits()
+    notes: list[str] = []
+    if config.needles == "cited":  # here, so that later stages have those needles too
+        codec = Codec(connect(materials.model))
+        fit, notes = with_cited_needles(codec, materials.sets["fit"], Runner(**materials.pace))
+        materials.sets = {**materials.sets, "fit": fit}
     materials.scores = score_heads(
         materials.model,
         materials.sets["fit"],
@@ -67,6 +81,8 @@ def _score(materials: Materials, config: ScoreConfig) -> Findings:
         seed=materials.asking.seed,
         **materials.pace,
     )
+    for scores in materials.scores.values():
+        scores.meta["notes"] = notes + scores.meta["notes"]
     files = {f"{name}.json": scores for name, scores in materials.scores.items()}
     example = Section("One prompt", [_example(materials, config)], appendix=True)
     return Findings(files, [materials.lead], [example, *describe_scores(materials)])

@@ -1,0 +1,60 @@
+"""A needle for a trial that marks none: the sentence that writes the most toward its answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from locos_tl.errors import InputError, ModelError
+from locos_tl.heads import head_mask
+from locos_tl.io.sentences import sentence_spans
+from locos_tl.model.prefill import prefill
+from locos_tl.model.stream import Batching
+from locos_tl.model.text import Codec, Span
+from locos_tl.retrieval.data.prompts import tokenise
+from locos_tl.retrieval.data.trial import Trial, marked
+from locos_tl.retrieval.data.trials import Trials
+from locos_tl.retrieval.score.sources import Tracer, membership
+from locos_tl.runs.runner import Runner
+
+NEEDLES = ("marked", "cited")
+
+
+def with_cited_needles(codec: Codec, trials: Trials, runner: Runner) -> tuple[Trials, list[str]]:
+    """The trials, and a note. One that has a needle keeps it."""
+    net = codec.net
+    lacking = [index for index, trial in enumerate(trials) if not trial.spans]
+    if not lacking:
+        return trials, []
+    every_prompt = tokenise(codec, trials)
+    prompts = [every_prompt[index] for index in lacking]
+    sentences = [_sentences(trials[index], every_prompt[index].label) for index in lacking]
+
+    def best_sentence(index: int, batching: Batching) -> int:
+        prompt = prompts[index]
+        tracer = Tracer(list(prompt.tokens), prompt.forced, head_mask(net.heads, net.shape))
+        [stream] = prefill(net, batching, [prompt.tokens[:-1]], room=len(prompt.forced))
+        written = tracer.direct(stream, range(len(prompt.forced)))[prompt.forced_steps(codec)]
+        inside = membership(codec.encode(prompt.text), sentences[index])
+        return int((inside.float() @ written.sum(0)).argmax())
+
+    chosen, lost = runner.map("citing", net, prompts, best_sentence)
+    if lost:
+        raise ModelError(lost[0].removesuffix(" They are left out."))
+    found = list(trials)
+    for place, index in enumerate(lacking):
+        span = sentences[place][chosen[place]]
+        found[index] = replace(trials[index], needle=marked(trials[index].prompt, span))
+    note = (
+        f"In {len(lacking)} of {len(trials)} trials the needle is the cited sentence. φ chose it, "
+        "which favours LOCOS over the methods that do not use φ."
+    )
+    return Trials(found), [note]
+
+
+def _sentences(trial: Trial, label: str) -> Sequence[Span]:
+    if trial.context_span is None:
+        raise InputError(
+            f"Trial {label} has neither a needle nor a context to cite one from: give it "
+            "context=, the part of its prompt that is evidence."
+        )
+    start, end = trial.context_span
+    return [(start + a, start + b) for a, b in sentence_spans(trial.prompt[start:end])]

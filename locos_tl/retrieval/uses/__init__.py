@@ -1,0 +1,1 @@
+"""Putting the heads to use: citing sources and steering."""

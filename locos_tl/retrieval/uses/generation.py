@@ -1,0 +1,75 @@
+"""`generate`: a greedy reply, steered toward its context if you wish."""
+
+from collections.abc import Iterable
+
+from locos_tl.errors import InputError, finite_number, one_of
+from locos_tl.heads import HeadLike
+from locos_tl.model.check import connect
+from locos_tl.model.decode import Limits, Reply, ReplyEnd
+from locos_tl.model.protocol import Model
+from locos_tl.model.stream import Batching
+from locos_tl.model.text import Codec
+from locos_tl.retrieval.uses.asking import Context, asked, checked_text, context_spans
+from locos_tl.retrieval.uses.steering import METHODS, Decoder, Steering
+
+DEFAULT_STRENGTH = {"boost": 1.0, "cad": 0.5, "decore": 1.0}
+
+
+def generate(
+    model: Model,
+    prompt: str,
+    *,
+    context: Context | None = None,
+    heads: HeadLike | Iterable[HeadLike] | None = None,
+    strength: float | None = None,
+    method: str = "boost",
+    chat: bool = False,
+    max_new_tokens: int = 50,
+    thinking_budget: int = 1024,
+    end_at: ReplyEnd = "stop token",
+    chunk_size: int | None = None,
+) -> str:
+    """The greedy reply alone, without any thinking block.
+
+    With `heads` and a `context` it is steered toward that context, and away from memory.
+
+    Args:
+        context: A part of the prompt, or a list of parts.
+        heads: Retrieval heads, such as `scores.top(10)`.
+        strength: 0 gives the plain reply. By default 1, and 0.5 for "cad".
+        method: "boost" adds to the logits what the heads write from the context. "cad" contrasts
+            with the prompt without its context, and needs no heads. "decore" contrasts with the
+            model without the heads. Those two take a second pass for every token.
+        chat: Put the prompt into the model's chat template first.
+        end_at: A reply ends at a "stop token", or with its first "line" of text.
+    """
+    one_of("method", method, METHODS)
+    limits = Limits(max_new_tokens, thinking_budget, end_at)
+    checked_text("prompt", prompt)
+    spans = [] if context is None else context_spans(prompt, context)
+    net = connect(model)
+    chosen = () if heads is None else tuple(net.checked_heads(heads))
+    is_steered = heads is not None or method != "boost"
+    if strength is None:
+        strength = DEFAULT_STRENGTH[method] if is_steered else 0.0
+    steering = Steering(method, finite_number("strength", strength), chosen)
+    _require_its_inputs(steering, has_context=bool(spans))
+
+    codec = Codec(net)
+    question = asked(codec, prompt, chat)
+    encoded = question.encoded
+    reply = Reply(codec, limits, encoded.text, len(encoded.tokens))
+    decoder = Decoder(codec, encoded, question.moved(spans), [steering], [reply])
+    with net.pinned(len(encoded.tokens)):
+        decoder.run(Batching(chunk_size=chunk_size))
+    return reply.text
+
+
+def _require_its_inputs(steering: Steering, has_context: bool) -> None:
+    needs_context = steering.method == "cad" or (steering.method == "boost" and steering.heads)
+    if needs_context and not has_context:
+        raise InputError("Steering needs a context: give the part of the prompt to be followed.")
+    if steering.strength and steering.method != "cad" and not steering.heads:
+        raise InputError(
+            f"The method {steering.method!r} needs heads to steer with, such as scores.top(10)."
+        )

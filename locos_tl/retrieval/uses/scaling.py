@@ -1,0 +1,43 @@
+"""Turning heads up or down while you run the model yourself."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from locos_tl.errors import finite_number
+from locos_tl.heads import Head, HeadLike, head_mask
+from locos_tl.model.check import connect
+from locos_tl.model.hooks import HookSet, attention_hook
+from locos_tl.model.protocol import Hook, Model
+
+
+class Scaling(HookSet):
+    """Hooks that multiply some heads' output."""
+
+    def __init__(self, model: Model, hooks: list[Hook], heads: list[Head], factor: float) -> None:
+        super().__init__(model, hooks)
+        self.heads = heads
+        self.factor = factor
+
+    def __repr__(self) -> str:
+        return f"Scaling({self.factor:g} × the output of {self.heads})"
+
+
+def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> Scaling:
+    """Multiply heads' output at every position, inside a `with` block or through `.fwd_hooks`."""
+    factor = finite_number("factor", factor)
+    net = connect(model)
+    chosen = net.checked_heads(heads)
+    factors = torch.where(head_mask(chosen, net.shape), factor, 1.0)
+
+    def scaler(layer: int) -> Hook:
+        def scale_heads(z: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
+            return z * factors[layer, :, None].to(z)
+
+        return attention_hook(layer, "z"), scale_heads
+
+    layers = sorted({head.layer for head in chosen})
+    return Scaling(model, [scaler(layer) for layer in layers], chosen, factor)

@@ -1,0 +1,193 @@
+"""`steering_curve`: how often a reply follows its context, by method and strength."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from locos_tl.errors import InputError, checked_seed, finite_number, one_of
+from locos_tl.io.files import digest
+from locos_tl.model.check import connect
+from locos_tl.model.decode import Limits, Reply, ReplyEnd
+from locos_tl.model.identity import describe
+from locos_tl.model.network import Network
+from locos_tl.model.protocol import Model
+from locos_tl.model.stream import Batching
+from locos_tl.model.text import Codec, Encoded
+from locos_tl.retrieval.causal.controls import control_heads
+from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, named, rank_heads
+from locos_tl.retrieval.data import matching
+from locos_tl.retrieval.data.groups import group_names
+from locos_tl.retrieval.data.prompts import Prompt, tokenise
+from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.retrieval.uses.steered import SteeringCurve
+from locos_tl.retrieval.uses.steering import Decoder, Steering, pasted_share, repeated_share
+from locos_tl.runs.runner import Cell, Runner
+
+STRENGTHS = (0.0, 0.5, 1.0, 2.0)
+CONTROLS = ("random", "all", "cad", "decore")
+
+Line = tuple[str, int]  # a method's name, and its number of heads
+
+
+def steering_curve(
+    model: Model,
+    trials: Iterable[Trial],
+    rankings: Rankings,
+    *,
+    k: int | Sequence[int] = 10,
+    strength: float | Sequence[float] = STRENGTHS,
+    controls: Sequence[str] = CONTROLS,
+    max_new_tokens: int = 50,
+    thinking_budget: int = 1024,
+    end_at: ReplyEnd = "line",
+    seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> SteeringCurve:
+    """Boost each ranking's top k heads at each strength, and judge the greedy replies.
+
+    Args:
+        trials: Each needs a `context`, or else its needle is taken for one. `meta["memory"]` lists
+            what a model would answer without it.
+        controls: The boost with "random" heads and with "all"; "cad"; and "decore", with the heads
+            of the ranking named locos or else of the first.
+        batch_size: Conditions of one trial at a time.
+
+    The other options are those of `generate` and `ablation_curve`.
+    """
+    runner = Runner(batch_size, chunk_size, progress)
+    limits = Limits(max_new_tokens, thinking_budget, end_at)
+    seed = checked_seed(seed)
+    strengths = checked_strengths(strength)
+    trials = some_trials(trials)
+    _require_contexts(trials)
+    rankings = named(rankings)
+    net = connect(model)
+    codec = Codec(net)
+    prompts = tokenise(codec, trials)
+    methods = _Methods(net, rankings, counts_for(net, k), controls, seed)
+    points = {
+        f"{name}/{count}/{x:g}": (name, count, x)
+        for name, count in methods.lines
+        for x in strengths
+    }
+
+    def answer(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
+        for index in dict.fromkeys(index for index, _ in cells):
+            own = [cell for cell in cells if cell[0] == index]
+            wanted = {cell: methods.steering(*points[cell[1]], trials[index]) for cell in own}
+            distinct = list(dict.fromkeys(wanted.values()))
+            results = _answers(codec, trials[index], prompts[index], distinct, limits, batching)
+            yield {cell: results[steering] for cell, steering in wanted.items()}
+
+    results, lost = runner.map_cells("steering", net, prompts, list(points), answer)
+    groups = group_names(trials)
+    rows = []
+    for key, (name, count, x) in points.items():
+        for index, result in results.items():
+            row = {"method": name, "k": count, "strength": x, "id": prompts[index].label}
+            row["answer"] = prompts[index].answers[0]
+            rows.append(row | result[key] | {"group": groups[index]})
+    notes = methods.notes + lost + leak_note(trials, rankings.values())
+    meta = {**describe(net), "seed": seed, "reference": methods.reference, "notes": notes}
+    return SteeringCurve(pd.DataFrame(rows).astype({"memory": float}), meta)
+
+
+def checked_strengths(strength: float | Sequence[float]) -> list[float]:
+    listed = list(strength) if isinstance(strength, Iterable) else [strength]
+    if not listed:
+        raise InputError("strength is empty: give some, such as [0, 1, 2].")
+    return sorted({finite_number("strength", x) for x in listed})
+
+
+def _require_contexts(trials: Sequence[Trial]) -> None:
+    for index, trial in enumerate(trials):
+        if not (trial.context_span or trial.spans):
+            raise InputError(
+                f"Trial {trial.id or index} has no context to steer toward: give it context=, the "
+                "part of its prompt that is evidence."
+            )
+
+
+class _Methods:
+    """The lines of the curve, and what each does on a trial."""
+
+    def __init__(
+        self,
+        net: Network,
+        rankings: dict[str, Any],
+        counts: list[int],
+        controls: Sequence[str],
+        seed: int,
+    ) -> None:
+        if taken := set(rankings) & set(CONTROLS):
+            raise InputError(f"A ranking cannot be named {min(taken)!r}, as a control is.")
+        if 0 in counts:
+            raise InputError("k must be at least 1: strength=0 gives the plain reply.")
+        self._net = net
+        self._seed = seed
+        self._ranked, self.notes = rank_heads(net, rankings, counts)
+        self.reference = "locos" if "locos" in rankings else next(iter(rankings))
+        self.lines: list[Line] = [(name, count) for name in rankings for count in counts]
+        for control in [controls] if isinstance(controls, str) else dict.fromkeys(controls):
+            one_of("control", control, CONTROLS)
+            own_counts = {"all": [len(net.heads)], "cad": [0]}.get(control, counts)
+            self.lines += [(control, count) for count in own_counts]
+
+    def steering(self, name: str, count: int, strength: float, trial: Trial) -> Steering:
+        if strength == 0:
+            return Steering()
+        if name in ("cad", "decore"):
+            return Steering(name, strength, tuple(self._ranked[self.reference][:count]))
+        heads = self._ranked.get(name, self._net.heads)[:count]
+        if name == "random":
+            draw = f"{self._seed} {digest(trial.prompt)}"
+            heads = control_heads("random", [], count, self._net.heads, draw)
+        return Steering("boost", strength, tuple(heads))
+
+
+def _answers(
+    codec: Codec,
+    trial: Trial,
+    prompt: Prompt,
+    conditions: list[Steering],
+    limits: Limits,
+    batching: Batching,
+) -> dict[Steering, dict[str, Any]]:
+    encoded = codec.encode(trial.prompt)
+    context = [trial.context_span] if trial.context_span else list(trial.spans)
+    size = batching.batch_size or max(1, codec.net.cache_tokens // (2 * prompt.length))
+    results = {}
+    for first in range(0, len(conditions), size):
+        some = conditions[first : first + size]
+        replies = [prompt.reply(codec, limits) for _ in some]
+        Decoder(codec, encoded, context, some, replies).run(batching)
+        for steering, reply in zip(some, replies, strict=True):
+            results[steering] = _judged(trial, prompt, reply, _tokens_in(encoded, context))
+    return results
+
+
+def _tokens_in(encoded: Encoded, spans: list[tuple[int, int]]) -> list[int]:
+    return [encoded.tokens[position] for position in encoded.overlapping(*spans)]
+
+
+def _judged(trial: Trial, prompt: Prompt, reply: Reply, context: list[int]) -> dict[str, Any]:
+    verdict = prompt.judge.verdict(reply)
+    memory = None
+    if remembered := meta_of(trial).get("memory"):
+        aliases = [remembered] if isinstance(remembered, str) else remembered
+        memory = float(verdict != "correct" and bool(matching.find_answers(aliases, reply.text)))
+    tokens = reply.tokens[reply.start :]
+    return {
+        "generation": reply.text.strip(),
+        "accuracy": float(verdict == "correct"),
+        "memory": memory,
+        "score": prompt.judge.rouge_l(reply.text),
+        "repeated": repeated_share(tokens),
+        "pasted": pasted_share(tokens, context),
+        "tokens": len(tokens),
+        "verdict": verdict,
+    }
