@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from locos_tl.retrieval.causal.cache_budget import cache_curve
     from locos_tl.retrieval.causal.direct_path import direct_path_check
     from locos_tl.retrieval.causal.head_patching import patch_heads
+    from locos_tl.retrieval.causal.inspection import inspect_head
     from locos_tl.retrieval.causal.paths import patch_paths
     from locos_tl.retrieval.causal.residual_patching import patch_residual
     from locos_tl.retrieval.causal.specificity import specificity
+    from locos_tl.retrieval.causal.sufficiency import sufficiency_curve
     from locos_tl.retrieval.data.tasks import make_trials
     from locos_tl.retrieval.data.trial import Trial
     from locos_tl.retrieval.data.trial_files import read_trials
@@ -47,6 +49,7 @@ __all__ = [
     "compare",
     "direct_path_check",
     "generate",
+    "inspect_head",
     "load",
     "make_trials",
     "patch_heads",
@@ -58,6 +61,7 @@ __all__ = [
     "score_heads",
     "specificity",
     "steering_curve",
+    "sufficiency_curve",
 ]
 
 # Importing torch takes seconds, which `locos-tl --help` should not wait for.
@@ -76,6 +80,7 @@ _HOMES = {
     "compare": "scores.comparison",
     "direct_path_check": "retrieval.causal.direct_path",
     "generate": "retrieval.uses.generation",
+    "inspect_head": "retrieval.causal.inspection",
     "load": "model.loading",
     "make_trials": "retrieval.data.tasks",
     "patch_heads": "retrieval.causal.head_patching",
@@ -87,6 +92,7 @@ _HOMES = {
     "score_heads": "retrieval.score.scoring",
     "specificity": "retrieval.causal.specificity",
     "steering_curve": "retrieval.uses.steering_curve",
+    "sufficiency_curve": "retrieval.causal.sufficiency",
 }
 _PACKAGES = ("circuits", "maths", "sudoku", "transport")
 

@@ -167,8 +167,8 @@ class Plain:
             rest += linear(bias, self.model.get_output_embeddings().weight[token])
         return out.logits[0, position, token], rest
 
-    def ablated(self, heads, site, mode, prompts=()):
-        """A context in which the heads are ablated."""
+    def ablated(self, heads, site, mode, prompts=(), start=0):
+        """A context in which the heads are ablated, from the position `start` on."""
 
         def activation(seen, layer):
             if site == "output":
@@ -184,10 +184,10 @@ class Plain:
             module, part = self.projection(layer, "q")
 
             def edit_query(_, __, y, head=head, value=value, part=part):
-                part(y)[:, head] = value
+                part(y)[start:, head] = value
 
             def edit_output(_, x, head=head, value=value):
-                x[0][0].unflatten(-1, (self.n_heads, -1))[:, head] = value
+                x[0][0].unflatten(-1, (self.n_heads, -1))[start:, head] = value
 
             stack.enter_context(
                 module.register_forward_hook(edit_query)

@@ -261,3 +261,35 @@ def hooked_transformer(folder, family, **processing):
         convert(plain, cfg), **dict.fromkeys(steps, False) | processing
     )
     return model
+
+
+def save_planted(folder):
+    """L2H1 finds the token "#" and writes toward "A". Three heads feed it, each on one path.
+
+    Attention is uniform in layers 0 and 1, so a head there writes the mean so far of what it reads.
+    L0H0 gives the query (it reads "?"), L1H2 the keys ("#") and L0H3 the values ("!").
+    """
+    words = tokenizer()
+    rope = {"rope_type": "default", "rope_theta": 1e12}  # the fourth dimension of a head stays put
+    model = transformers.AutoModelForCausalLM.from_config(config("llama", rope_parameters=rope))
+    senders = {"q": ("?", 0, 0), "k": ("#", 1, 2), "v": ("!", 0, 3)}
+    answer = 7
+    receiver = model.model.layers[2].self_attn
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.fill_(weight.ndim == 1)
+        model.model.embed_tokens.weight[:, 0] = 30
+        for number, (path, (token, layer, head)) in enumerate(senders.items()):
+            read = 1 + number
+            written = 4 + number
+            model.model.embed_tokens.weight[words.convert_tokens_to_ids(token), read] = 1
+            sender = model.model.layers[layer].self_attn
+            sender.v_proj.weight[head // 2 * 8, read] = 5
+            sender.o_proj.weight[written, head * 8] = 4
+            row = 8 + 3 if path == "q" else 3
+            getattr(receiver, f"{path}_proj").weight[row, written] = 20
+        receiver.o_proj.weight[answer, 8 + 3] = 1
+        model.lm_head.weight[words.convert_tokens_to_ids("A"), answer] = 5
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder

@@ -124,8 +124,8 @@ def scoring(
     methods: Annotated[
         str | None,
         _scoring(
-            "Of locos, locos_logit, attention, dla, wu, headkv, locos_total, contrastive and "
-            "locos_deltanet.",
+            "Of locos, locos_logit, attention, dla, wu, headkv, locos_total, contrastive, "
+            "qrhead, headkv_r2 and locos_deltanet.",
             listing=str,
             show_default="the first six",
         ),

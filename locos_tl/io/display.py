@@ -3,9 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from locos_tl.errors import InputError, one_of
+from locos_tl.io.files import PathLike, write_bytes
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -62,6 +67,16 @@ class Shown:
     def to_latex(self) -> str:
         """The printed table, for the booktabs package."""
         return self._summary().latex()
+
+    def save_plot(self, path: PathLike, *arguments: Any) -> None:
+        """Write `plot(*arguments)` as a PDF, SVG or PNG file, by the path's suffix."""
+        kind = Path(path).suffix.lower().removeprefix(".")
+        one_of("kind of figure", kind, ("pdf", "svg", "png"))
+        if not hasattr(self, "plot"):
+            raise InputError(f"{type(self).__name__} has no figure.")
+        if find_spec("kaleido") is None:
+            raise InputError("Saving a figure needs an extra: pip install 'locos-tl[figures]'.")
+        write_bytes(path, self.plot(*arguments).to_image(format=kind))
 
     def __html__(self) -> str:
         """For a report, by Jinja's convention."""

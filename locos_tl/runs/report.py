@@ -61,6 +61,7 @@ class Report:
     sections: Sequence[Section]
     settings: Mapping[str, Any]
     pending: Sequence[str] = ()  # the titles of sections that are still being computed
+    findings: Sequence[str] = ()
 
     def save(self, path: PathLike) -> None:
         environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -69,6 +70,7 @@ class Report:
             title=self.title,
             lead=self.lead,
             pending=self.pending,
+            findings=self.findings,
             sections=sorted(self.sections, key=lambda section: section.appendix),
             settings=Section("Settings", [self._settings_table()]),
             plotly=Markup(get_plotlyjs()),

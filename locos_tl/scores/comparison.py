@@ -11,6 +11,7 @@ from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import spearman, top_k_chances, top_k_overlap
 from locos_tl.model.identity import changed_parts, short_name
 from locos_tl.plots import figures
+from locos_tl.scores.by_depth import DepthComparison
 from locos_tl.scores.head_scores import (
     HeadScores,
     all_tied,
@@ -71,40 +72,54 @@ class Comparison(Shown):
         return Summary("Agreement between rankings", table, [note, *self._notes])
 
 
-def compare(rankings: Mapping[str, HeadScores], *, k: int | None = None) -> Comparison:
+def compare(
+    rankings: Mapping[str, HeadScores], *, k: int | None = None, by_depth: bool = False
+) -> Comparison | DepthComparison:
     """Compare two or more rankings of one model's heads, over all heads and in the top k (20).
 
-    If one of them is by KV group, the others are pooled into those groups by the mean.
+    If one of them is by KV group, the others are pooled into those groups by the mean. Rankings
+    of different shapes, or any with `by_depth`, are compared by relative depth instead.
     """
     named = dict(rankings) if isinstance(rankings, Mapping) else {}
     if len(named) < 2 or not all(isinstance(scores, HeadScores) for scores in named.values()):
         raise InputError("Give at least two rankings, as a mapping from name to HeadScores.")
-    if len({unit_of(scores) == DELTANET_HEAD for scores in named.values()}) > 1:
-        raise InputError("DeltaNet heads and attention heads are not the same heads to compare.")
+    if by_depth or not _have_the_same_heads(list(named.values())):
+        smallest = min(named.values(), key=lambda scores: len(ranked_values(scores)))
+        return DepthComparison(named, _top_count(smallest, k))
     notes = []
     by_group = [scores for scores in named.values() if unit_of(scores) == KV_GROUP]
     for name, scores in named.items():
         if by_group and unit_of(scores) != KV_GROUP:
             named[name] = scores.by_kv_group(by_group[0].values.shape[1])
             notes.append(f"{name} is pooled into KV groups by the mean.")
-    if len({scores.values.shape for scores in named.values()}) > 1:
-        sizes = ["{} is {} × {}".format(name, *s.values.shape) for name, s in named.items()]
-        raise InputError(
-            f"These scores are from different models ({', '.join(sizes)}): compare one model's."
-        )
     if note := _different_models(list(named.values())):
         notes.append(note)
         warn(note)
     headless = sorted({i for x in named.values() for i in x.meta.get("headless_layers", [])})
     named = {name: without_layers(scores, headless) for name, scores in named.items()}
     first = next(iter(named.values()))
-    k = min(20, max(1, len(ranked_values(first)) // 4)) if k is None else checked_k(first, k, 1)
+    k = _top_count(first, k)
     for name, scores in named.items():
         if all_tied(scores):
             notes += tie_notes(scores, [k])
         elif tie_notes(scores, [k]):
             notes.append(f"{name} has ties at the edge of its top {k}: each counts by its chance.")
     return Comparison(named, k, notes)
+
+
+def _top_count(scores: HeadScores, k: int | None) -> int:
+    if k is None:
+        return min(20, max(1, len(ranked_values(scores)) // 4))
+    return checked_k(scores, k, 1)
+
+
+def _have_the_same_heads(rankings: list[HeadScores]) -> bool:
+    """Scores by KV group fit any number of heads that falls into those groups."""
+    kinds = {(len(scores.values), unit_of(scores) == DELTANET_HEAD) for scores in rankings}
+    heads = {scores.values.shape[1] for scores in rankings if unit_of(scores) != KV_GROUP}
+    groups = {scores.values.shape[1] for scores in rankings if unit_of(scores) == KV_GROUP}
+    divide = all(n_heads % n_groups == 0 for n_heads in heads for n_groups in groups)
+    return len(kinds) == 1 and len(heads) <= 1 and len(groups) <= 1 and divide
 
 
 def _different_models(rankings: list[HeadScores]) -> str | None:

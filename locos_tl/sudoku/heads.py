@@ -73,8 +73,11 @@ class HeadRoles(Shown):
         table = self._frame.nlargest(12, "focus").sort_index()
         table["head"] = [str(Head(r.layer, r.head)) for r in table.itertuples()]
         note = (
-            f"focus is 1 for even attention and {self._board.size} for one unit alone. same_digit "
-            "is negative where a head suppresses the digits that it sees."
+            f"focus is 1 for even attention and {self._board.size} for one unit alone; digit_focus "
+            "is the same for the head's favourite digit. same_digit and other_digits are the "
+            "logits that it writes to the digit that it sees and to the others, in the same units. "
+            "illegal_inside and illegal_outside are how much its ablation raises illegal "
+            "placements, inside its unit and outside."
         )
         return Summary(
             "Heads by the unit that they attend to most", table.drop(columns="layer"), [note]

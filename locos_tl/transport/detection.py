@@ -145,6 +145,30 @@ class Detection(Shown):
             pd.DataFrame(rows), "Detecting hallucinations", subtitle, "AUROC", level=0.5
         )
 
+    def reading(self) -> list[str]:
+        """Sentences on which methods beat chance once length is controlled."""
+        frame = self._ranked().set_index("method")
+        sentences = []
+        if "length alone" in frame.index:
+            length = with_interval(*frame.loc["length alone", ["auroc", "low", "high"]])
+            sentences.append(f"Length alone has an AUROC of {length}, where 0.5 is chance.")
+        others = frame.drop("length alone", errors="ignore")
+        better = others[others["lc_low"] > 0.5]
+        if not len(better):
+            return [
+                *sentences,
+                f"With length controlled, none of {len(others)} methods is clearly above chance.",
+            ]
+        listed = [
+            f"{name} {with_interval(x.lc_auroc, x.lc_low, x.lc_high)}"
+            for name, x in better.iterrows()
+        ]
+        sentences.append(
+            f"With length controlled, {len(better)} of {len(others)} methods are above chance: "
+            f"{'; '.join(listed)}. For the others it is unclear, or they are below it."
+        )
+        return sentences
+
     def _ranked(self) -> pd.DataFrame:
         return self._frame.sort_values("lc_auroc", ascending=False, kind="stable")
 

@@ -18,7 +18,11 @@ from locos_tl.transport.examples import Example
 _LEAD = (
     "Each response is teacher-forced, and every head's attention is measured as a transport "
     "between queries and keys. Hallucinated responses are often longer, and these measures move "
-    "with length, so read the length-controlled AUROC beside that of length alone."
+    "with length, so read the length-controlled (LC) AUROC beside that of length alone. AUROC is "
+    "the chance that a hallucinated response scores above a right one. Conductance is how much "
+    "attention crosses the narrowest cut between tokens; prefix conductance takes only the cuts "
+    "between earlier and later tokens. sigma2 is the pattern's second singular value, kappa how "
+    "unevenly the keys are attended to, and sink mass the share of attention on the first token."
 )
 
 
@@ -41,7 +45,9 @@ def run_job(
         shortest = examples[lengths.index(min(lengths))]
         sections = [Section("Detection", [result, result.plot()]), _one_text(model, shortest)]
         title = f"Attention as transport in {choice.name}"
-        output.publish(Report(title, _LEAD, sections, {**settings, **about}))
+        output.publish(
+            Report(title, _LEAD, sections, {**settings, **about}, findings=result.reading())
+        )
 
 
 def _one_text(model: Model, example: Example) -> Section:

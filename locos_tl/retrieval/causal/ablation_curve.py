@@ -13,12 +13,12 @@ from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate, check_options
 from locos_tl.retrieval.causal.controls import CONTROLS, HEAD_CONTROLS, control_heads
-from locos_tl.retrieval.causal.curve import AblationCurve, CurveMeta
+from locos_tl.retrieval.causal.curve import AblationCurve, CurveMeta, own_metric
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, named, rank_heads
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
 from locos_tl.retrieval.data.judge import unanswered
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
-from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.runs.runner import Runner
 
@@ -98,9 +98,6 @@ def ablation_curve(
     verdicts = table.loc[table["method"] == "none", "verdict"].tolist()
     if verdicts.count("empty") > len(verdicts) / 2:
         warn(" ".join(["With no ablation:", *unanswered(verdicts)]))
-    judged_by_accuracy = all(
-        meta_of(trial).get("metric") not in (None, "ROUGE-1 recall") for trial in trials
-    )
     meta = {
         **describe(net),
         **asdict(limits),
@@ -111,7 +108,7 @@ def ablation_curve(
         "seed": seed,
         "reference": reference,
         "notes": notes + lost + forcing_note(prompts),
-        "metric": "accuracy" if judged_by_accuracy else "score",
+        "metric": own_metric(trials),
     }
     return AblationCurve(table, cast(CurveMeta, meta))
 

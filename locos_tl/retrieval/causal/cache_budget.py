@@ -21,7 +21,7 @@ from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.curve import METRICS, CurveMeta, mean_and_interval, resampling_note
-from locos_tl.retrieval.causal.differences import paired_tests
+from locos_tl.retrieval.causal.differences import in_words, paired_tests
 from locos_tl.retrieval.causal.rankings import leak_note, named
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table, kept_trials
 from locos_tl.retrieval.data.prompts import tokenise
@@ -67,6 +67,17 @@ class CacheCurve(Shown):
         one_of("metric", metric, METRICS)
         return paired_tests(self.trials, a, b, axis="groups", metric=metric, seed=self.meta["seed"])
 
+    def reading(self) -> list[str]:
+        """A sentence on the first ranking against random groups, at the smallest real budget."""
+        lead = self.trials["method"].iloc[0]
+        total = self.meta["kv_groups"]
+        tests = self.test(lead, "random").query(f"0 < groups < {total}")
+        if not len(tests):
+            return []
+        test = tests.iloc[0]
+        verdict = in_words(test, "accuracy", lead, "random groups")
+        return [f"If {test['groups']:.0f} of {total} KV groups keep the whole context, {verdict}"]
+
     @property
     def _rule(self) -> str:
         return f"Other groups see {self.meta['sink']} sink and {self.meta['recent']} recent tokens."
@@ -97,7 +108,9 @@ class CacheCurve(Shown):
             "Accuracy by the number of KV groups that keep the whole context, "
             f"{counted(len(rows), 'trial')} [95% interval]"
         )
-        return Summary(title, table, [self._rule, *resampling_note(rows), *self.meta["notes"]])
+        return Summary(
+            title, table, [self._rule, *self.reading(), *resampling_note(rows), *self.meta["notes"]]
+        )
 
 
 def cache_curve(
@@ -162,6 +175,7 @@ def cache_curve(
     table.insert(table.columns.get_loc("heads"), "kept", kept)
     notes += lost + leak_note(trials, by_name.values())
     meta = {**describe(net), "sink": sink, "recent": recent, "seed": seed, "notes": notes}
+    meta["kv_groups"] = len(groups)
     table = table.drop(columns="heads").rename(columns={"k": "groups"})
     return CacheCurve(table, cast(CurveMeta, meta))
 

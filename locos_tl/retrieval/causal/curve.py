@@ -1,5 +1,7 @@
 """The result of an ablation sweep: its table, intervals and figure."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 import torch
 from plotly.graph_objects import Figure
@@ -11,6 +13,7 @@ from locos_tl.model.identity import ModelInfo
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.differences import in_words, paired_tests
 from locos_tl.retrieval.data.judge import unanswered
+from locos_tl.retrieval.data.trial import Trial, meta_of
 
 METRICS = {
     "score": "ROUGE-L F1",
@@ -31,9 +34,18 @@ class CurveMeta(ModelInfo, total=False):
     max_new_tokens: int
     thinking_budget: int
     end_at: str
+    positions: str  # of a sufficiency curve
+    from_layer: int
     sink: int  # of a limited cache
     recent: int
+    kv_groups: int
     notes: list[str]
+
+
+def own_metric(trials: Sequence[Trial]) -> str:
+    """Accuracy for a data set that is judged by it, and else the paper's ROUGE-L."""
+    metrics = {meta_of(trial).get("metric") for trial in trials}
+    return "score" if metrics & {None, "ROUGE-1 recall"} else "accuracy"
 
 
 def rows_of(trials: pd.DataFrame, method: str) -> pd.DataFrame:
@@ -78,9 +90,16 @@ class AblationCurve(Shown):
             that the layer_matched and bottom controls refer to.
     """
 
+    axis = "k"
+    _fate = "ablated"  # of the heads that the axis counts
+
     def __init__(self, trials: pd.DataFrame, meta: CurveMeta) -> None:
         self.trials = trials
         self.meta = meta
+
+    @property
+    def _label(self) -> str:
+        return ablation_label(self.meta)
 
     @property
     def no_needle(self) -> dict[str, float] | None:
@@ -98,14 +117,14 @@ class AblationCurve(Shown):
         unablated = rows_of(self.trials, "none")["score"].to_numpy()
         swept = self.trials[~self.trials["method"].isin(_UNABLATED)]
         table = []
-        for (method, k), rows in swept.groupby(["method", "k"], sort=False):
+        for (method, k), rows in swept.groupby(["method", self.axis], sort=False):
             columns = {
                 "score": (rows["score"], (0, 1)),
                 "accuracy": (rows["accuracy"], (0, 1)),
                 "logprob": (rows["logprob"], None),
-                "change": (rows["score"] - unablated, (-1, 1) if k else None),
+                "change": (rows["score"] - unablated, (-1, 1) if any(rows["heads"]) else None),
             }
-            row = {"method": method, "k": k}
+            row = {"method": method, self.axis: k}
             for name, (values, limits) in columns.items():
                 estimate = mean_and_interval(values, rows, self.meta["seed"], limits)
                 row |= dict(zip((name, *bound_names(name)), estimate, strict=True))
@@ -124,7 +143,24 @@ class AblationCurve(Shown):
         """
         metric = metric or self.meta["metric"]
         one_of("metric", metric, METRICS)
-        return paired_tests(self.trials, a, b, axis="k", metric=metric, seed=self.meta["seed"])
+        return paired_tests(
+            self.trials, a, b, axis=self.axis, metric=metric, seed=self.meta["seed"]
+        )
+
+    def reading(self) -> list[str]:
+        """Sentences on how the leading ranking differs from random heads and the other rankings."""
+        meta = self.meta
+        lead = meta["reference"]
+        count = max(meta["k"])
+        methods = self.trials["method"].unique()
+        rankings = [x for x in methods if x not in (lead, *_UNABLATED, *meta["controls"])]
+        draws = [name for name in meta["controls"] if name.startswith("random")]
+        sentences = []
+        for other in [*draws[:1], *rankings] if count else []:
+            test = self.test(lead, other, metric="accuracy").iloc[-1]
+            verdict = in_words(test, "accuracy", lead, other)
+            sentences.append(f"With {counted(count, 'head')} {self._fate}, {verdict}")
+        return sentences
 
     def plot(self, metric: str | None = None) -> Figure:
         """The curves with their bands, for "score" (ROUGE-L F1), "accuracy" or "logprob".
@@ -135,10 +171,10 @@ class AblationCurve(Shown):
         one_of("metric", metric, METRICS)
         guessing = self.no_needle
         return figures.curves(
-            self.to_frame()[["method", "k", metric, *bound_names(metric)]],
-            ablation_label(self.meta).capitalize(),
+            self.to_frame()[["method", self.axis, metric, *bound_names(metric)]],
+            self._label.capitalize(),
             f"{counted(len(rows_of(self.trials, 'none')), 'trial')}. Bands: 95% intervals",
-            "heads ablated (k)",
+            f"heads {self._fate} ({self.axis})",
             METRICS[metric],
             controls=self.meta["controls"],
             levels={"no needle": guessing[metric]} if guessing else {},
@@ -150,13 +186,13 @@ class AblationCurve(Shown):
         for metric, name in (("score", "ROUGE-L"), ("accuracy", "accuracy")):
             estimates = frame[[metric, *bound_names(metric)]].itertuples(index=False)
             frame["cell"] = [with_interval(*estimate) for estimate in estimates]
-            block = frame.pivot(index="method", columns="k", values="cell")
-            block = block.loc[frame["method"].unique()].rename(columns="k={}".format)
+            block = frame.pivot(index="method", columns=self.axis, values="cell")
+            block = block.loc[frame["method"].unique()].rename(columns=f"{self.axis}={{}}".format)
             block = block.rename_axis(columns=None).reset_index()
             block.insert(0, "metric", [name] + [""] * (len(block) - 1))
             blocks.append(block)
         count = counted(len(rows_of(self.trials, "none")), "trial")
-        title = f"ROUGE-L F1 and accuracy under {ablation_label(self.meta)}, {count} [95% interval]"
+        title = f"ROUGE-L F1 and accuracy under {self._label}, {count} [95% interval]"
         return Summary(title, pd.concat(blocks), self._notes(frame))
 
     def _notes(self, frame: pd.DataFrame) -> list[str]:
@@ -165,8 +201,8 @@ class AblationCurve(Shown):
         levels += f"accuracy {base['accuracy'].mean():.2f}."
         if guessing := self.no_needle:
             levels += f" No needle: {guessing['score']:.2f} and {guessing['accuracy']:.2f}."
-        notes = [" ".join([levels, *unanswered(base["verdict"].tolist())]), *reading(self)]
-        ablated = frame[frame["k"] > 0]
+        notes = [" ".join([levels, *unanswered(base["verdict"].tolist())]), *self.reading()]
+        ablated = frame[frame[self.axis] > 0]
         if ablated["empty"].any():
             notes.append(
                 f"Under ablation, up to {ablated['empty'].max()} of a condition's replies were "
@@ -182,22 +218,6 @@ class AblationCurve(Shown):
             reference = self.meta["reference"]
             notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
         return notes + resampling_note(base) + self.meta["notes"]
-
-
-def reading(curve: AblationCurve) -> list[str]:
-    """Whether the leading ranking does more damage than random heads and the other rankings."""
-    meta = curve.meta
-    lead = meta["reference"]
-    k = max(meta["k"])
-    methods = curve.trials["method"].unique()
-    rankings = [x for x in methods if x not in (lead, *_UNABLATED, *meta["controls"])]
-    draws = [name for name in meta["controls"] if name.startswith("random")]
-    sentences = []
-    for other in [*draws[:1], *rankings] if k else []:
-        test = curve.test(lead, other, metric="accuracy").iloc[-1]
-        verdict = in_words(test, "accuracy", lead, other)
-        sentences.append(f"With {counted(k, 'head')} ablated, {verdict}")
-    return sentences
 
 
 def bound_names(metric: str) -> tuple[str, str]:

@@ -67,19 +67,23 @@ class ResidualPatching(Shown):
             "share recovered",
         )
 
-    def _summary(self) -> Summary:
+    def reading(self) -> str:
+        """Where the content moves, in a sentence."""
         table = self.to_frame().pivot(index="layer", columns="site", values="recovered")
         ahead = table.index[table["answer"] > table["needle"]]
-        note = "The needle recovers more than the answer position at every layer's input."
-        if len(ahead):
-            note = (
-                "The answer position first recovers more than the needle at the input of layer "
-                f"{ahead[0]}."
-            )
+        if not len(ahead):
+            return "The needle recovers more than the answer position at every layer's input."
+        return (
+            "The answer position first recovers more than the needle at the input of layer "
+            f"{ahead[0]}."
+        )
+
+    def _summary(self) -> Summary:
+        table = self.to_frame().pivot(index="layer", columns="site", values="recovered")
         shown = table[list(_SITES)].rename_axis(columns=None).reset_index()
         every = math.ceil(len(shown) / _ROWS_SHOWN)
         title = "Share of the logit difference that a layer's input recovers (teacher-forced)"
-        return Summary(title, shown[::every], [note, *self._measured.notes])
+        return Summary(title, shown[::every], [self.reading(), *self._measured.notes])
 
 
 def patch_residual(

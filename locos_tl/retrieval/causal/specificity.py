@@ -93,6 +93,14 @@ class Specificity(Shown):
         tests = {task: curve.test(a, b, metric=metric) for task, curve in self.curves.items()}
         return pd.concat(tests, names=["task"]).reset_index("task").reset_index(drop=True)
 
+    def reading(self) -> list[str]:
+        """A sentence for each other task, on the leading ranking against random heads."""
+        sentences = []
+        for task, curve in self.curves.items():
+            if task != RETRIEVAL:
+                sentences += [f"On {task}: {sentence}" for sentence in curve.reading()[:1]]
+        return sentences
+
     def plot(self, method: str | None = None) -> Figure:
         """Every task's accuracy under one ranking's ablation: by default LOCOS, or the first."""
         frame = self.to_frame()

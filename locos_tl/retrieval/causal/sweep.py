@@ -5,7 +5,7 @@ another condition, so it starts there. Replies of all conditions are then decode
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -59,6 +59,7 @@ class Sweep:
     limits: Limits
     intervention: Intervention
     runner: Runner
+    at_answer: bool = False  # edit only from the prompt's last token on
 
     def run(self, name: str, prompts: Sequence[Prompt], conditions: Conditions) -> Swept:
         heads = {f"{method}/{k}": chosen for (method, k), chosen in conditions.items()}
@@ -71,7 +72,8 @@ class Sweep:
                     reply = prompts[index].reply(self.codec, self.limits)
                     rows[index, edits] = _Row(index, edits, [], prompts[index], reply)
                 rows[index, edits].cells.append((index, condition))
-            for finished in self._decoded(self._prefilled(list(rows.values()), batching), batching):
+            read = self._read_unedited if self.at_answer else self._prefilled
+            for finished in self._decoded(read(list(rows.values()), batching), batching):
                 yield {cell: _result(row) for row in finished for cell in row.cells}
 
         done = self.runner.map_cells(name, self.codec.net, prompts, list(heads), answer)
@@ -84,6 +86,17 @@ class Sweep:
         return tuple(map(tuple, layers))
 
     # Reading the prompts
+
+    def _read_unedited(self, rows: list[_Row], batching: Batching) -> Iterator[_Row]:
+        prompts = {row.index: row.prompt.tokens[:-1] for row in rows}
+        streams = dict(
+            zip(prompts, prefill(self.codec.net, batching, list(prompts.values())), strict=True)
+        )
+        for row in rows:
+            row.stream = replace(
+                streams[row.index].row(0), intervention=self.intervention, ablated=[row.heads]
+            )
+            yield row
 
     def _prefilled(self, rows: list[_Row], batching: Batching) -> Iterator[_Row]:
         """Every row, once it has read all of its prompt but the last token."""

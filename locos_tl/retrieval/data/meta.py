@@ -20,6 +20,7 @@ class TrialMeta(TypedDict, total=False):
     pool: str  # trials of one pool stay on one side of a split, and may still be independent
 
     # Where the needle is
+    question: str  # for qrhead, where the prompt does not mark it
     length: int
     depth: float
     length_unit: str

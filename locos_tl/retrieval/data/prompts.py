@@ -1,5 +1,6 @@
 """Trials as one model's tokens."""
 
+import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +8,14 @@ from dataclasses import dataclass, replace
 from locos_tl.errors import InputError, excerpt
 from locos_tl.model.decode import Limits, Reply
 from locos_tl.model.stream import Tokens
-from locos_tl.model.text import THINK_CLOSE, THINK_OPEN, Codec, opens_thinking
+from locos_tl.model.text import THINK_CLOSE, THINK_OPEN, Codec, Span, opens_thinking
 from locos_tl.retrieval.data.judge import Judge
 from locos_tl.retrieval.data.trial import Trial, meta_of, without_needles
+
+_QUESTIONS = (
+    re.compile(r"(?<=Question: )[^\n?？]+[?？]?"),
+    re.compile(r"[^\s.!?。？][^\n.!?。？]{0,300}[?？]"),
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Prompt:
     answer_start: int  # where that alias starts in `forced`
     judge: Judge
     max_new_tokens: int | None  # the trial's own limit, if it has one
+    trial: Trial
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -80,7 +87,20 @@ def _prompt(codec: Codec, trial: Trial, label: str, needles: bool) -> Prompt:
         answer_start=len(lead_tokens),
         judge=Judge.of(trial),
         max_new_tokens=meta_of(trial).get("max_new_tokens"),
+        trial=trial,
     )
+
+
+def question_span(trial: Trial) -> Span | None:
+    """After the needles: the text of `meta["question"]`, or else what follows the last
+    `Question: `, or else the last sentence that ends in a question mark."""
+    after = max((end for _, end in trial.spans), default=0)
+    given = trial.meta.get("question")
+    patterns = [re.compile(re.escape(given))] if given and isinstance(given, str) else []
+    for pattern in [*patterns, *_QUESTIONS]:
+        if matches := list(pattern.finditer(trial.prompt, after)):
+            return matches[-1].span()
+    return None
 
 
 def _lead(codec: Codec, trial: Trial) -> str:

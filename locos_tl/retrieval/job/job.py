@@ -72,6 +72,7 @@ def run_job(command: str, options: Mapping[str, Any], output: Output, pace: Pace
         for name, trials in sets.items():
             output.keep(f"trials/{name}.jsonl", trials)
         sections = describe_scores(materials) if request.given else []
+        sentences: list[str] = []
         for place, stage in enumerate(stages):
             with resumable(journal, stage.file_for):
                 findings = stage.findings(materials, request.configs[stage.name])
@@ -80,8 +81,10 @@ def run_job(command: str, options: Mapping[str, Any], output: Output, pace: Pace
             for result in findings.printed:
                 output.show(result)
             sections += findings.sections
+            sentences += findings.sentences
             pending = [later.title for later in stages[place + 1 :]]
-            output.publish(Report(title, lead, sections, {**shown, **describe(net)}, pending))
+            about = {**shown, **describe(net)}
+            output.publish(Report(title, lead, sections, about, pending, sentences))
 
 
 def _stored_sets(folder: Path, saved: SavedRun | None) -> dict[str, Trials]:

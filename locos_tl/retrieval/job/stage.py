@@ -70,6 +70,7 @@ class Findings:
     files: Mapping[str, Any]  # from a file's name to a DataFrame, or to a result that can `save`
     printed: Sequence[Any]
     sections: Sequence[Section]
+    sentences: Sequence[str] = ()  # its answer, for the top of the report
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,17 @@ would have written it. Only where it would not is the reply decoded, and its ste
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from os.path import commonprefix
 from typing import NamedTuple
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import pad
 
+from locos_tl.errors import InputError
 from locos_tl.model.capture import Recording
 from locos_tl.model.decode import Limits, Reply, finish
 from locos_tl.model.prefill import prefill, shared_length, sharing_order
@@ -18,7 +24,7 @@ from locos_tl.model.replay import Replay
 from locos_tl.model.stream import Batching, Stream, Tokens
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.judge import Verdict
-from locos_tl.retrieval.data.prompts import Prompt
+from locos_tl.retrieval.data.prompts import Prompt, question_span
 from locos_tl.retrieval.score.capture import PROMPT_ROWS, Capture
 
 _NO_TOKEN = -1  # as the target of the step that stops a reply
@@ -167,7 +173,27 @@ class Answerer:
             other_targets=targets(others),
             rows=recording.rows(row, columns(steps), len(tokens)),
             _make_replay=replay,
+            _ask=partial(self._question_pattern, prompt, _Row(recording, row), len(tokens)),
         )
+
+    def _question_pattern(
+        self, prompt: Prompt, read: _Row, n_keys: int, instead: str | None
+    ) -> Float[Tensor, "layer head key"]:
+        span = question_span(prompt.trial)
+        if span is None:
+            raise InputError(
+                f"Trial {prompt.label} has no question after its needle: write 'Question: ' before "
+                "it, or put its text into meta['question']."
+            )
+        start, end = span
+        question = instead or prompt.text[start:end]
+        encoded = self.codec.encode(prompt.text[:start] + question)
+        first = encoded.overlapping((start, start + len(question)))[0]
+        shared = len(commonprefix([encoded.tokens[:first], list(prompt.tokens)]))
+        fed = encoded.tokens[shared:]
+        columns = range(first - shared, len(fed))
+        recording = Recording(read.recording.stream.row(read.number, shared), [fed], columns)
+        return pad(recording.pattern(0, columns, shared).mean(2), (0, n_keys - shared))
 
 
 def _tail(prompt: Prompt) -> int:

@@ -42,6 +42,7 @@ class Capture:
     other_targets: Int[Tensor, " other"]
     rows: Rows
     _make_replay: Callable[[], Replay]
+    _ask: Callable[[str | None], Float[Tensor, "layer head key"]]
 
     @property
     def pattern(self) -> PerKey:
@@ -94,6 +95,11 @@ class Capture:
         nothing = torch.zeros_like(next(iter(parts.values())))
         layers = [parts.get(layer, nothing) for layer in range(rows.net.n_layers)]
         return torch.stack([x.to(rows.net.device) for x in layers])
+
+    def question_pattern(self, instead: str | None = None) -> Float[Tensor, "layer head key"]:
+        """The mean attention from the question's tokens to all before it, or from a text that is
+        asked `instead`. It takes a short pass."""
+        return self._ask(instead)
 
     @cached_property
     def replay(self) -> Replay:

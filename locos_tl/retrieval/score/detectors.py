@@ -72,6 +72,21 @@ def headkv(c: Capture) -> PerTrial:
     return c.prompt_pattern[..., c.needle].sum(-1).amax(-1)
 
 
+def headkv_r2(c: Capture) -> PerTrial:
+    """HeadKV's own score: of a head's n most-attended positions, the attention on the needle's."""
+    n = int(c.needle.sum())
+    lowest = c.pattern.topk(n).values[..., -1:]
+    tied = c.pattern == lowest
+    above = c.pattern > lowest
+    chances = above + tied * (n - above.sum(-1, keepdim=True)) / tied.sum(-1, keepdim=True)
+    return (c.pattern * chances)[..., c.needle].sum((-2, -1)) / n
+
+
+def qrhead(c: Capture) -> PerTrial:
+    """QRHead: attention from the question to the needle, less that from "N/A" in its place."""
+    return (c.question_pattern() - c.question_pattern("N/A"))[..., c.needle].sum(-1)
+
+
 @marked("whole_reply")
 def contrastive(c: Capture) -> PerStep:
     on_needle = c.pattern[..., c.needle].sum(-1)
@@ -90,8 +105,23 @@ DETECTORS: dict[str, Detector] = {
     "locos_total": locos_total,
     "contrastive": contrastive,
     "locos_deltanet": locos_deltanet,
+    "qrhead": qrhead,
+    "headkv_r2": headkv_r2,
 }
-# The others cost a backward pass or more decoding, or need a model with such layers.
+MEANINGS = {
+    "locos": "what it writes toward the answer from the needle, less that from elsewhere",
+    "locos_logit": "the same as locos, in logits",
+    "attention": "its attention on the needle, less that on as many other tokens",
+    "dla": "all that it writes toward the answer, from anywhere (direct logit attribution)",
+    "wu": "how often it looks straight at the answer's token in the needle (Wu et al.)",
+    "headkv": "its largest attention on the needle from the end of the prompt",
+    "locos_total": "the same as locos, through all later layers",
+    "contrastive": "its attention on the needle during the answer, less that at other steps",
+    "qrhead": "its attention from the question to the needle",
+    "headkv_r2": "how much of its strongest attention is on the needle",
+    "locos_lens": "the same as locos, read through a tuned lens",
+}
+# The others are asked for by name. Most cost a pass or more decoding.
 DEFAULT_METHODS = ("locos", "locos_logit", "attention", "dla", "wu", "headkv")
 
 

@@ -44,9 +44,9 @@ def score_heads(
     """Score every attention head on the trials that the model answers correctly.
 
     Args:
-        methods: Of locos, locos_logit, attention, dla, wu, headkv (the default six),
-            locos_total, contrastive and locos_deltanet; a `TunedLens`; your own functions of a
-            `Capture`; or a mapping from name to any of these.
+        methods: Of locos, locos_logit, attention, dla, wu, headkv (the default six), locos_total,
+            contrastive, qrhead, headkv_r2 and locos_deltanet; a `TunedLens`; your own functions of
+            a `Capture`; or a mapping from name to any of these.
         needles: With "cited", a trial that marks no needle takes the sentence of its context that
             `cite` puts first for the expected answer. That costs a second pass.
         teacher_force: Score the expected answer in every trial, whatever the model would say.

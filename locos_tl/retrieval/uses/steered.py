@@ -69,6 +69,18 @@ class SteeringCurve(Shown):
         trials = pd.concat([trials, plain.assign(method="none")])
         return paired_tests(trials, a, b, axis="strength", metric=metric, seed=self.meta["seed"])
 
+    def reading(self) -> list[str]:
+        """Sentences on whether the leading ranking's boost beats the plain reply."""
+        if not (self.trials["strength"] == 0).any():
+            return []
+        lines = _by_line(self.trials)["method"]
+        lead = lines[self.trials["method"] == self.meta["reference"]].iloc[-1]
+        sentences = []
+        for _, test in self.test(lead, "none").query("strength != 0").iterrows():
+            verdict = in_words(test, "accuracy", lead, "no steering")
+            sentences.append(f"At strength {test['strength']:g}, {verdict}")
+        return sentences
+
     def plot(self, metric: str = "accuracy") -> Figure:
         """A curve for each method: of "accuracy", "memory", "score", "repeated" or "pasted"."""
         one_of("metric", metric, METRICS)
@@ -101,7 +113,7 @@ class SteeringCurve(Shown):
                 blocks.append(block)
         rows = self._one_condition
         title = f"Replies that follow the context, {counted(len(rows), 'trial')} [95% interval]"
-        notes = [*reading(self), *resampling_note(rows), *self.meta["notes"]]
+        notes = [*self.reading(), *resampling_note(rows), *self.meta["notes"]]
         return Summary(title, pd.concat(blocks), notes)
 
 
@@ -110,16 +122,3 @@ def _by_line(frame: pd.DataFrame) -> pd.DataFrame:
     several = frame.groupby("method")["k"].transform("nunique") > 1
     named = frame["method"] + ", k=" + frame["k"].astype(str)
     return frame.assign(method=frame["method"].mask(several, named))
-
-
-def reading(curve: SteeringCurve) -> list[str]:
-    """Whether the leading ranking's boost beats the plain reply, at each strength."""
-    if not (curve.trials["strength"] == 0).any():
-        return []
-    lines = _by_line(curve.trials)["method"]
-    lead = lines[curve.trials["method"] == curve.meta["reference"]].iloc[-1]
-    sentences = []
-    for _, test in curve.test(lead, "none").query("strength != 0").iterrows():
-        verdict = in_words(test, "accuracy", lead, "no steering")
-        sentences.append(f"At strength {test['strength']:g}, {verdict}")
-    return sentences

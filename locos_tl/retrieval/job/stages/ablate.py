@@ -76,7 +76,7 @@ def _ablate(materials: Materials, config: AblationConfig) -> Findings:
         Section("The test trials, with no ablation", [unablated]),
     ]
     files = {"ablation.csv": curve.to_frame(), "generations.csv": curve.trials}
-    return Findings(files, [curve], [Section(_TITLE, items)])
+    return Findings(files, [curve], [Section(_TITLE, items)], curve.reading())
 
 
 STAGE = Stage(

@@ -36,7 +36,7 @@ def _specificity(materials: Materials, config: AblationConfig) -> Findings:
     result = _across(materials, config, None)
     method = "The same heads are ablated on literal retrieval, and on tasks that need no context."
     section = Section(SPECIFICITY.title, [method, result, result.plot()])
-    return Findings(_files("specificity", result), [result], [section])
+    return Findings(_files("specificity", result), [result], [section], result.reading())
 
 
 def _transfer(materials: Materials, config: AblationConfig) -> Findings:
@@ -45,7 +45,9 @@ def _transfer(materials: Materials, config: AblationConfig) -> Findings:
     items = [method, result, result.plot()]
     for name in materials.transfer:
         items.append(Section(name, [result.curves[name], result.curves[name].plot()]))
-    return Findings(_files("transfer", result), [result], [Section(TRANSFER.title, items)])
+    return Findings(
+        _files("transfer", result), [result], [Section(TRANSFER.title, items)], result.reading()
+    )
 
 
 # Each task is one ablation sweep. The first, retrieval itself, is that of the ablation stage, and

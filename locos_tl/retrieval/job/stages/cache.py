@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from locos_tl.retrieval.causal import cache_budget
-from locos_tl.retrieval.causal.cache_budget import CacheCurve, cache_curve
-from locos_tl.retrieval.job.stage import Materials, Stage, own_name
+from locos_tl.retrieval.causal.cache_budget import cache_curve
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.runs.report import Section
+
+_TITLE = "KV-cache budget"
+_METHOD = (
+    "Do only the top heads need the whole context? Heads that share their keys and values form a "
+    "KV group. The top groups see every token. The others see only the first few, which are the "
+    "attention sink, and the most recent ones."
+)
 
 
 @dataclass(frozen=True)
@@ -18,9 +26,9 @@ class CacheConfig:
         cache_budget.check_options(self.keep or cache_budget.KEEP, self.sink, self.recent)
 
 
-def _cache(materials: Materials, config: CacheConfig) -> CacheCurve:
+def _cache(materials: Materials, config: CacheConfig) -> Findings:
     limits = materials.asking.limits()
-    return cache_curve(
+    curve = cache_curve(
         materials.model,
         materials.sets["held_out"],
         materials.rankings(most=2),
@@ -32,6 +40,8 @@ def _cache(materials: Materials, config: CacheConfig) -> CacheCurve:
         seed=materials.asking.seed,
         **materials.pace,
     )
+    section = Section(_TITLE, [_METHOD, curve, curve.plot()])
+    return Findings({"cache.csv": curve.to_frame()}, [curve], [section], curve.reading())
 
 
-STAGE = Stage("cache", "KV-cache budget", _cache, CacheConfig, journal_file=own_name)
+STAGE = Stage("cache", _TITLE, _cache, CacheConfig, journal_file=own_name)

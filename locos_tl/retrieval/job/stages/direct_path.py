@@ -48,7 +48,7 @@ def _direct_path(materials: Materials, config: DirectPathConfig) -> Findings:
     items = [method, check, check.plot(), check.plot_heads(), agreement, paths.plot()]
     files = {f"{effect}.json": check.scores[effect] for effect in _EFFECTS}
     tables = {"direct_path.csv": check.to_frame(), "paths.csv": paths.to_frame()}
-    return Findings(files | tables, [check, paths], [Section(_TITLE, items)])
+    return Findings(files | tables, [check, paths], [Section(_TITLE, items)], [check.reading()])
 
 
 def _journal_file(computation: str, use: int) -> str:

@@ -8,6 +8,7 @@ from locos_tl.retrieval.causal.residual_patching import patch_residual
 from locos_tl.retrieval.data.corruption import KINDS
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
 from locos_tl.runs.report import Section
+from locos_tl.scores.head_scores import ranking_of
 
 _TITLE = "Patching"
 
@@ -56,7 +57,9 @@ def _patch(materials: Materials, config: PatchConfig) -> Findings:
         Section("Corruptions", [corruptions]),
     ]
     files = {"patching.json": heads, "residual_patching.csv": layers.to_frame()}
-    return Findings(files, [heads, layers], [Section(_TITLE, items)])
+    best = ", ".join(map(str, ranking_of(heads)[:3]))
+    answer = f"In patching, the heads that restore the most are {best}. {layers.reading()}"
+    return Findings(files, [heads, layers], [Section(_TITLE, items)], [answer])
 
 
 STAGE = Stage(

@@ -1,11 +1,13 @@
 """Scoring, and the report's sections on any scores."""
 
+import math
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from markupsafe import Markup
 
 from locos_tl.errors import one_of
@@ -17,7 +19,7 @@ from locos_tl.retrieval.job.presets import Preset
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
 from locos_tl.retrieval.score.attribution import attribute
 from locos_tl.retrieval.score.cited_needles import NEEDLES, with_cited_needles
-from locos_tl.retrieval.score.detectors import Detector
+from locos_tl.retrieval.score.detectors import MEANINGS, Detector
 from locos_tl.retrieval.score.lens import TunedLens, require_lens_fit
 from locos_tl.retrieval.score.methods import resolve
 from locos_tl.retrieval.score.scores import Scores
@@ -25,7 +27,7 @@ from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.runs.report import Section
 from locos_tl.runs.runner import Runner
 from locos_tl.scores.comparison import compare
-from locos_tl.scores.head_scores import HeadScores, ranking_of, unit_of
+from locos_tl.scores.head_scores import HeadScores, all_tied, ranking_of, unit_of
 from locos_tl.scores.sample import DELTANET_HEAD
 
 _HEADS_IN_THE_EXAMPLE = 10
@@ -85,7 +87,24 @@ def _score(materials: Materials, config: ScoreConfig) -> Findings:
         scores.meta["notes"] = notes + scores.meta["notes"]
     files = {f"{name}.json": scores for name, scores in materials.scores.items()}
     example = Section("One prompt", [_example(materials, config)], appendix=True)
-    return Findings(files, [materials.lead], [example, *describe_scores(materials)])
+    return Findings(
+        files, [materials.lead], [example, *describe_scores(materials)], [_answer(materials.lead)]
+    )
+
+
+def _answer(scores: HeadScores) -> str:
+    if all_tied(scores):
+        return f"{scores.method} gives every head the same score."
+    top = ranking_of(scores)[:_HEADS_IN_THE_EXAMPLE]
+    layers = sorted(head.layer for head in top)
+    answer = (
+        f"The top heads by {scores.method} are {', '.join(map(str, top[:3]))}. The top {len(top)} "
+        f"lie in the layers {layers[0]} to {layers[-1]}, of {len(scores.values)}."
+    )
+    stability = scores.stability(len(top))
+    if math.isnan(stability):
+        return answer
+    return f"{answer} Two halves of the trials agree on {stability:.0%} of those."
 
 
 def _example(materials: Materials, config: ScoreConfig) -> str:
@@ -135,7 +154,9 @@ def _other_methods(materials: Materials, scores: dict[str, HeadScores]) -> Secti
     by_head = Scores({name: one.by_head(n_heads) for name, one in scores.items()})
     agreement = compare(scores)
     maps = [one.plot() for one in scores.values() if one is not materials.lead]
+    meanings = [(name, MEANINGS[name]) for name in scores if name in MEANINGS]
     items = [
+        pd.DataFrame(meanings, columns=["method", "scores a head by"]),
         by_head,
         by_head.plot(),
         agreement.plot(),

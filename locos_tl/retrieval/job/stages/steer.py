@@ -46,7 +46,7 @@ def _steer(materials: Materials, config: SteerConfig) -> Findings:
         items.append(curve.plot("memory"))
     items.append(Section("What it costs", [curve.plot(x) for x in ("repeated", "pasted", "score")]))
     files = {"steering_generations.csv": curve.trials, "steering.csv": curve.to_frame()}
-    return Findings(files, [curve], [Section(_TITLE, items)])
+    return Findings(files, [curve], [Section(_TITLE, items)], curve.reading())
 
 
 _OUTPUTS = ("steering_generations.csv", "steering.csv")

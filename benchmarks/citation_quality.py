@@ -1,0 +1,197 @@
+"""How good are the citations? `python benchmarks/citation_quality.py STUDY DATA_FOLDER`.
+
+DATA_FOLDER holds the public files that docs/results.md names. Each set is split in two: defaults
+were chosen on the first part, and the second is reported.
+"""
+
+import argparse
+import json
+import random
+import re
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from common import MODEL
+from sklearn.linear_model import Lasso
+from sklearn.preprocessing import StandardScaler
+
+import locos_tl as lt
+from locos_tl.io.sources import ReadOptions
+from locos_tl.model.check import connect
+from locos_tl.model.prefill import prefill
+from locos_tl.model.protocol import Model
+from locos_tl.model.stream import Batching
+from locos_tl.model.text import Codec
+from locos_tl.retrieval.score.sources import membership
+from locos_tl.retrieval.uses.asking import without
+from locos_tl.retrieval.uses.citing import source_spans
+from locos_tl.transport.examples import read_examples
+
+Removed = frozenset[int]
+
+
+class Question:
+    """A trial with its expected answer as the reply."""
+
+    def __init__(self, model: Model, trial: lt.Trial, by_paragraph: bool) -> None:
+        self.model = model
+        self.codec = Codec(connect(model))
+        self.trial = trial
+        self.reply = f" {trial.answers[0]}"
+        self.sources = source_spans(trial.prompt, trial.context_span)
+        if by_paragraph:
+            paragraphs = re.compile(r"(?s)\S.*?(?=\n\n|$)")
+            found = paragraphs.finditer(trial.prompt, *trial.context_span)
+            self.sources = [match.span() for match in found]
+        self.known: dict[Removed, float] = {}
+
+    def is_true(self, source: int) -> bool:
+        start, end = self.sources[source]
+        return any(start < high and end > low for low, high in self.trial.spans)
+
+    def log_probabilities(self, removals: list[Removed]) -> np.ndarray:
+        """Of the reply. Each prompt is read once, and after the one that is most like it."""
+        answer = self.codec.continuation(self.trial.prompt, self.reply)
+        prompts = {}
+        for removed in set(removals) - set(self.known):
+            text = without(self.trial.prompt, [self.sources[index] for index in removed])
+            prompts[removed] = self.codec.encode(text).tokens
+        last = None
+        for removed, tokens in sorted(prompts.items(), key=lambda item: item[1]):
+            [stream] = prefill(
+                self.codec.net, Batching(), [tokens[:-1]], after=last, room=len(answer)
+            )
+            logits = stream.feed([[tokens[-1], *answer[:-1]]], range(len(answer)))[0]
+            self.known[removed] = float(logits.log_softmax(-1)[range(len(answer)), answer].sum())
+            last = (tokens[:-1], stream)
+        return np.array([self.known[removed] for removed in removals])
+
+    def cite(self, **options: object) -> np.ndarray:
+        found = lt.cite(self.model, self.trial.prompt, self.reply, context=self.sources, **options)
+        return found.scores.sum(0).numpy()
+
+    def attention(self) -> np.ndarray:
+        def by_source(c: lt.Capture) -> torch.Tensor:
+            mass.append(c.pattern.sum((0, 1, 2)))
+            return c.pattern.sum(-1)
+
+        mass: list[torch.Tensor] = []
+        lt.score_heads(
+            self.model, [self.trial], methods=by_source, teacher_force=True, progress=False
+        )
+        inside = membership(self.codec.encode(self.trial.prompt), self.sources).float()
+        return (inside[:, 1:] @ mass[0][1 : inside.shape[1]]).numpy()
+
+    def word_overlap(self) -> np.ndarray:
+        words = set(re.findall(r"\w+", self.reply.casefold()))
+        texts = [self.trial.prompt[start:end].casefold() for start, end in self.sources]
+        return np.array([len(words & set(re.findall(r"\w+", text))) for text in texts])
+
+    def leave_one_out(self) -> np.ndarray:
+        return -self.log_probabilities([frozenset([i]) for i in range(len(self.sources))])
+
+    def context_cite(self) -> np.ndarray:
+        """A Lasso from 64 random ablations to the logit of the reply's probability, per token."""
+        kept = np.random.default_rng(0).random((64, len(self.sources))) < 0.5
+        logs = self.log_probabilities([frozenset(np.flatnonzero(~row).tolist()) for row in kept])
+        n_tokens = len(self.codec.continuation(self.trial.prompt, self.reply))
+        logits = (logs - np.log(-np.expm1(logs.clip(max=-1e-9)))) / n_tokens
+        scaler = StandardScaler().fit(kept)
+        return Lasso(alpha=0.01).fit(scaler.transform(kept), logits).coef_ / scaler.scale_
+
+
+def _five_paragraphs(row: dict[str, Any]) -> dict[str, object]:
+    """MuSiQue's supporting paragraphs, and as many of its distractors as make five."""
+    chosen = sorted(row["paragraphs"], key=lambda paragraph: not paragraph["is_supporting"])[:5]
+    return row | {"paragraphs": [x for x in row["paragraphs"] if x in chosen]}
+
+
+def _sets(model: Model, data: Path) -> dict[str, lt.Trials]:
+    rows = json.loads((data / "musique_train_60.json").read_text(encoding="utf-8"))
+    return {
+        "XQuAD": lt.read_trials(data / "xquad_en.json", n=120),
+        "inferred": lt.make_trials(model, n=60, lengths=[96], rival=True),
+        "MuSiQue": lt.read_trials([_five_paragraphs(row) for row in rows]),
+    }
+
+
+def _judged(question: Question, method: Callable[[Question], np.ndarray]) -> dict[str, float]:
+    start = time.process_time()
+    scores = method(question)
+    seconds = time.process_time() - start
+    best = np.flatnonzero(scores == scores.max())
+    order = np.lexsort((np.random.default_rng(0).random(len(scores)), -scores)).tolist()
+    whole, *rest = question.log_probabilities([frozenset(order[:k]) for k in (0, 1, 2)])
+    first = np.mean([question.is_true(source) for source in best])
+    return {
+        "first": first,
+        "drop 1": whole - rest[0],
+        "drop 2": whole - rest[1],
+        "seconds": seconds,
+    }
+
+
+def compare(model: Model, options: argparse.Namespace) -> None:
+    methods = {"cite": Question.cite, "cite, gradient": lambda q: q.cite(gradient=True)}
+    if options.study == "choose":
+        heads = lt.score_heads(model, lt.make_trials(model, n=24, seed=1), progress=False)["locos"]
+        methods["cite, 10 heads"] = lambda q: q.cite(heads=heads.top(10))
+    else:
+        methods |= {"attention": Question.attention, "word overlap": Question.word_overlap}
+        methods |= {"leave one out": Question.leave_one_out, "ContextCite": Question.context_cite}
+    rows = []
+    for name, trials in _sets(model, options.data).items():
+        part = list(trials.split()[0 if options.study == "choose" else 1])
+        random.Random(0).shuffle(part)
+        questions = [Question(model, trial, name == "MuSiQue") for trial in part]
+        count = options.n // 2 if name == "MuSiQue" else options.n
+        for question in [x for x in questions if len(x.sources) >= 4][:count]:
+            for method, function in methods.items():
+                rows.append({"set": name, "method": method, **_judged(question, function)})
+        table = pd.DataFrame(rows).query(f"set == '{name}'").groupby(["set", "method"], sort=False)
+        print(table.agg(["mean", "sem"]).round(2).to_string(), flush=True)
+
+
+def support(model: Model, options: argparse.Namespace) -> None:
+    """Does a low best score, per token, mark a hallucinated response?"""
+    for file in ("halueval_qa_100.json", "medhallu_labeled_300.csv"):
+        rows = []
+        for x in read_examples(options.data / file, ReadOptions(), options.n, 0):
+            passage = (0, x.prompt.rindex("\n\nQuestion:"))
+            found = lt.cite(model, x.prompt, f" {x.response}", context=passage)
+            length = len(model.tokenizer.encode(found.reply))
+            best = float(found.scores.amax(1).sum())
+            rows.append((-best / length, x.hallucinated, length, x.question))
+        scores, labels, lengths, groups = zip(*rows, strict=True)
+        value = lt.transport.lc_auroc(scores, labels, lengths)
+        low, high = lt.transport.lc_auroc_interval(scores, labels, lengths, groups=groups)
+        print(f"{file}: LC-AUROC {value:.2f} [{low:.2f}, {high:.2f}]", flush=True)
+        pd.DataFrame(rows).to_csv(f"/tmp/res/support_{file[:4]}.csv")
+
+
+def needles(model: Model, options: argparse.Namespace) -> None:
+    marked = lt.read_trials(options.data / "xquad_en.json", n=options.n)
+    bare = [replace(trial, needle=None) for trial in marked]
+    how = {"methods": "locos", "teacher_force": True, "progress": False}
+    true = lt.score_heads(model, marked, **how)["locos"]
+    cited = lt.score_heads(model, bare, needles="cited", **how)["locos"]
+    print(lt.compare({"true": true, "cited": cited}, k=10))
+
+
+if __name__ == "__main__":
+    studies = {"choose": compare, "report": compare, "support": support, "needles": needles}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument(
+        "--n", type=int, default=20, help="questions a set; half as many of MuSiQue"
+    )
+    arguments = parser.parse_args()
+    studies[arguments.study](lt.load(arguments.model), arguments)

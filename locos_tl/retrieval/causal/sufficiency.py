@@ -1,0 +1,119 @@
+"""`sufficiency_curve`: are the top heads enough, if all others are ablated?"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import cast
+
+from locos_tl.errors import InputError, checked_seed, one_of, whole_number
+from locos_tl.heads import Head
+from locos_tl.io.files import digest
+from locos_tl.model.check import connect
+from locos_tl.model.decode import Limits
+from locos_tl.model.identity import describe
+from locos_tl.model.protocol import Model
+from locos_tl.model.text import Codec
+from locos_tl.retrieval.causal.calibration import Calibration, calibrate, check_options
+from locos_tl.retrieval.causal.controls import control_heads
+from locos_tl.retrieval.causal.curve import AblationCurve, CurveMeta, ablation_label, own_metric
+from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, named, rank_heads
+from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
+from locos_tl.retrieval.data.prompts import forcing_note, tokenise
+from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.runs.runner import Runner
+
+
+class SufficiencyCurve(AblationCurve):
+    """An `AblationCurve` whose axis is `keep`: how many heads are spared."""
+
+    axis = "keep"
+    _fate = "kept"
+
+    @property
+    def _label(self) -> str:
+        where = "the answer" if self.meta["positions"] == "answer" else "every position"
+        scope = f" from layer {self.meta['from_layer']} on" if self.meta["from_layer"] else ""
+        return f"{ablation_label(self.meta)} of the other heads{scope}, at {where}"
+
+
+def sufficiency_curve(
+    model: Model,
+    trials: Iterable[Trial],
+    rankings: Rankings,
+    *,
+    keep: Sequence[int] | None = None,
+    calibrate_on: Calibration | None = None,
+    positions: str = "answer",
+    from_layer: int = 0,
+    site: str = "query",
+    mode: str = "mean",
+    max_new_tokens: int = 50,
+    thinking_budget: int = 1024,
+    seed: int = 0,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> SufficiencyCurve:
+    """Keep each ranking's top heads, or as many random ones, and ablate the rest.
+
+    A model cannot read at all without its early heads, so the ablation has a scope.
+
+    Args:
+        keep: The numbers of heads to keep, of those in that scope; 0, 5, 10 and 20 by default.
+        positions: Ablate from the prompt's last token on ("answer"), or at "all" positions.
+        from_layer: Leave the layers below this one as they are.
+
+    The other options are those of `ablation_curve`.
+    """
+    runner = Runner(batch_size, chunk_size, progress)
+    limits = Limits(max_new_tokens, thinking_budget)
+    seed = checked_seed(seed)
+    check_options(site, mode)
+    one_of("positions", positions, ("answer", "all"))
+    trials = some_trials(trials)
+    rankings = named(rankings)
+    net = connect(model)
+    codec = Codec(net)
+    from_layer = whole_number("from_layer", from_layer, maximum=net.attention_layers[-1])
+    scope = [head for head in net.heads if head.layer >= from_layer]
+    counts = counts_for(net, keep, "keep")
+    prompts = tokenise(codec, trials)
+    ranked, notes = rank_heads(net, rankings, counts)
+
+    def all_but(kept: Sequence[Head]) -> list[Head]:
+        return sorted(set(scope) - set(kept))
+
+    conditions: Conditions = {("none", 0): [[] for _ in trials]}
+    for name, heads in ranked.items():
+        in_scope = [head for head in heads if head.layer >= from_layer]
+        if len(in_scope) < counts[-1]:
+            raise InputError(
+                f"keep={counts[-1]} is more than the {len(in_scope)} heads of {name!r} from layer "
+                f"{from_layer} on: lower it."
+            )
+        for count in counts:
+            conditions[name, count] = [all_but(in_scope[:count])] * len(trials)
+    for count in counts:
+        draws = [f"{seed} {digest(trial.prompt)}" for trial in trials]
+        drawn = [control_heads("random", [], count, scope, draw) for draw in draws]
+        conditions["random", count] = [all_but(heads) for heads in drawn]
+
+    calibrated = calibrate(net, site, mode, calibrate_on, runner)
+    notes += leak_note(trials, rankings.values(), calibrated.prompts)
+    sweep = Sweep(codec, limits, calibrated.replacement, runner, at_answer=positions == "answer")
+    table, lost = as_table(trials, [sweep.run("sufficiency", prompts, conditions)])
+    meta = {
+        **describe(net),
+        **asdict(limits),
+        "k": counts,
+        "site": site,
+        "mode": mode,
+        "positions": positions,
+        "from_layer": from_layer,
+        "controls": ["random"],
+        "seed": seed,
+        "reference": "locos" if "locos" in ranked else next(iter(ranked)),
+        "notes": notes + lost + forcing_note(prompts),
+        "metric": own_metric(trials),
+    }
+    return SufficiencyCurve(table.rename(columns={"k": "keep"}), cast(CurveMeta, meta))
