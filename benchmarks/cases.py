@@ -7,6 +7,7 @@ from typing import Any
 
 import retrieval
 import studies
+import uses
 from common import GRANITE, Timed, floor
 
 from locos_tl.sudoku.training import ROUND
@@ -72,6 +73,16 @@ CASES: dict[str, list[Entry]] = {
             one(1024),
             onednn=False,
         ),
+    ],
+    "cite": [
+        Entry("floor", uses.floor_with_the_reply, one(1024)),
+        Entry("ours", uses.citing, one(1024)),
+        Entry("ours, on the floor's kernels", uses.citing, one(1024), onednn=False),
+    ],
+    "cite_long": _growth(uses.citing, [one(7900)]),
+    "steer": [
+        Entry("transformers", uses.plain_decoding, one(256)),
+        *(Entry(name, partial(uses.generating, name), one(256)) for name in uses.STEERINGS),
     ],
     "patching": [
         Entry("a pass a head", retrieval.forward_per_head, one(512), scale=retrieval.HEADS_SAMPLED),

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -106,18 +105,20 @@ class Question:
         return Lasso(alpha=0.01).fit(scaler.transform(kept), logits).coef_ / scaler.scale_
 
 
-def _five_paragraphs(row: dict[str, Any]) -> dict[str, object]:
-    """MuSiQue's supporting paragraphs, and as many of its distractors as make five."""
-    chosen = sorted(row["paragraphs"], key=lambda paragraph: not paragraph["is_supporting"])[:5]
-    return row | {"paragraphs": [x for x in row["paragraphs"] if x in chosen]}
+def musique_in_five_paragraphs(data: Path) -> lt.Trials:
+    """Its supporting paragraphs, and as many of its distractors as make five."""
+    rows = json.loads((data / "musique_train_60.json").read_text(encoding="utf-8"))
+    for row in rows:
+        chosen = sorted(row["paragraphs"], key=lambda x: not x["is_supporting"])[:5]
+        row["paragraphs"] = [x for x in row["paragraphs"] if x in chosen]
+    return lt.read_trials(rows)
 
 
 def _sets(model: Model, data: Path) -> dict[str, lt.Trials]:
-    rows = json.loads((data / "musique_train_60.json").read_text(encoding="utf-8"))
     return {
         "XQuAD": lt.read_trials(data / "xquad_en.json", n=120),
         "inferred": lt.make_trials(model, n=60, lengths=[96], rival=True),
-        "MuSiQue": lt.read_trials([_five_paragraphs(row) for row in rows]),
+        "MuSiQue": musique_in_five_paragraphs(data),
     }
 
 
@@ -172,7 +173,6 @@ def support(model: Model, options: argparse.Namespace) -> None:
         value = lt.transport.lc_auroc(scores, labels, lengths)
         low, high = lt.transport.lc_auroc_interval(scores, labels, lengths, groups=groups)
         print(f"{file}: LC-AUROC {value:.2f} [{low:.2f}, {high:.2f}]", flush=True)
-        pd.DataFrame(rows).to_csv(f"/tmp/res/support_{file[:4]}.csv")
 
 
 def needles(model: Model, options: argparse.Namespace) -> None:

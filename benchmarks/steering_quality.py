@@ -4,6 +4,7 @@ DATA_FOLDER holds the public files that docs/results.md names. Each set is split
 were chosen on the first part, and the second is reported. The heads come from the built-in task.
 """
 
+from locos_tl.retrieval.uses.steered import SteeringCurve
 import argparse
 import random
 from pathlib import Path
@@ -39,15 +40,25 @@ def choose(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> 
 def report(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> None:
     sets = {name: _part(options.data / file, 1, options.n) for name, file in FILES.items()}
     sets["beside the point"] = _beside_the_point(sets["XQuAD"])
-    for name, trials in sets.items():
-        curve = lt.steering_curve(model, trials, scores, strength=[0, *options.strength], **SHORT)
+    how = {"max_new_tokens": 32, "progress": False}
+    for name, trials in sets.items():  # each method as it did best on the first part
+        ours = lt.steering_curve(
+            model, trials, scores, strength=[0, 2], controls=["random", "all"], **how
+        )
+        peers = lt.steering_curve(
+            model, trials, scores, k=10, strength=0.5, controls=["cad", "decore"], **how
+        )
+        rivals = peers.trials.query("method != 'locos'").assign(strength=2.0)
+        curve = SteeringCurve(pd.concat([ours.trials, rivals]), ours.meta)
         print(
-            name, curve.to_frame()[["method", "strength", "accuracy", "memory"]].round(2), sep="\n"
+            name,
+            curve.to_frame()[["method", "strength", "accuracy", "memory", "tokens"]].round(2),
+            sep="\n",
         )
         pairs = [(x, "none") for x in ("locos", "random", "all", "cad", "decore")]
-        tests = {f"{a} - {b}": curve.test(a, b)[1:] for a, b in pairs}
+        pairs += [("locos", "cad"), ("locos", "decore")]
+        tests = {f"{a} - {b}": curve.test(a, b).query("strength == 2") for a, b in pairs}
         print(pd.concat(tests).round(2), flush=True)
-        curve.trials.to_pickle(f"/tmp/res/steer_{options.model[-13:-9]}_{name[:4]}.pkl")
 
 
 def _beside_the_point(others: list[lt.Trial]) -> list[lt.Trial]:
@@ -65,7 +76,7 @@ def _beside_the_point(others: list[lt.Trial]) -> list[lt.Trial]:
 
 def long_replies(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> None:
     trials = []
-    for trial in _part(options.data / FILES["XQuAD"], options.half, options.n):
+    for trial in _part(options.data / FILES["XQuAD"], 1, options.n):
         passage = trial.prompt[slice(*trial.context_span)]
         prompt = f"Here is a text.\n\n{passage}\n\nExplain it to a child, in your own words."
         trials.append(lt.Trial(prompt, None, "none", context=passage))
@@ -73,14 +84,16 @@ def long_replies(model: Model, scores: lt.HeadScores, options: argparse.Namespac
         model,
         lt.Trials(trials).as_chat(model),
         scores,
-        strength=[0, *options.strength],
-        controls=["cad"],
+        strength=[0, 2],
+        controls=[],
         max_new_tokens=100,
         end_at="stop token",
         progress=False,
     )
     print(curve.to_frame()[["method", "strength", "repeated", "pasted", "tokens"]].round(2))
-    print(*curve.trials.query("id == '0'")["generation"], sep="\n---\n")
+    print(
+        curve.test("locos", "none", metric="repeated"), curve.test("locos", "none", metric="pasted")
+    )
 
 
 if __name__ == "__main__":
@@ -90,8 +103,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--n", type=int, default=60, help="trials a set")
-    parser.add_argument("--strength", type=float, nargs="+", default=[0.5, 1])
-    parser.add_argument("--half", type=int, default=1, help="for long: 0 is the first part")
     arguments = parser.parse_args()
     loaded = lt.load(arguments.model)
     built_in = lt.make_trials(loaded, n=24)

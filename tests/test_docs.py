@@ -1,12 +1,17 @@
 """The manual's Python examples run, on a tiny model in place of the named one; its links hold."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import pytest
-from cases import ending
+import typer
+from cases import assert_close, ending, hooks_on
 
 import locos_tl as lt
+from locos_tl.cli.main import app
+from locos_tl.retrieval.job import stages
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,7 +25,8 @@ def examples(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_examples_run(page, scripted, monkeypatch, tmp_path):
     def trials(model, **_):  # ones that the scripted model can answer
-        return lt.Trials(ending("A", needle=f"Fact number {i}.") for i in range(4))
+        made = [ending("A", needle=f"Fact number {i}?") for i in range(4)]
+        return lt.Trials(replace(trial, context=trial.needle) for trial in made)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(lt, "load", lambda name: scripted, raising=False)
@@ -29,7 +35,43 @@ def test_examples_run(page, scripted, monkeypatch, tmp_path):
     names = {}
     for code in [examples(ROOT / "docs" / "method.md")[0], *examples(page)]:
         exec(code.replace("k=[0, 5, 10, 20]", "k=[0, 5]").replace("n=1000", "n=10"), names)
-    assert isinstance(names["scores"]["locos"], lt.HeadScores)
+    want = lt.score_heads(scripted, names["fit"])["locos"]
+    assert_close(names["scores"]["locos"].values, want.values)
+    assert hooks_on(scripted) == {}
+
+
+def test_the_experiment_of_the_architecture_page_needs_one_line_to_be_run(
+    command, scripted, monkeypatch
+):
+    [code] = examples(ROOT / "docs" / "architecture.md")
+    names = {"model": scripted, "held_out": [ending("A")]}
+    exec(code, names)
+    monkeypatch.setattr(stages, "STAGES", [*stages.STAGES, names["STAGE"]])
+    assert command("run --model model --trials trials.jsonl --k 1 --also sureness")[0] == 0
+    held_out = lt.read_trials("locos-results/trials/held_out.jsonl")
+    want = [float(scripted(x.prompt)[0, -1].detach().softmax(-1).max()) for x in held_out]
+    assert_close(pd.read_csv("locos-results/sureness.csv")["chance"].tolist(), want)
+    assert len(list(Path("locos-results/state/progress").glob("sureness*"))) == 1
+    assert "How sure is it" in Path("locos-results/report.html").read_text(encoding="utf-8")
+
+
+def test_the_readmes_figures_are_those_of_the_pages():
+    pages = " ".join(page.read_text(encoding="utf-8") for page in PAGES[1:])
+    figures = re.findall(r"\d\.\d\d \[.*?\]", PAGES[0].read_text(encoding="utf-8"))
+    assert len(figures) > 5
+    assert [figure for figure in figures if figure not in pages] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_flags_exist(page):
+    commands = typer.main.get_command(app).commands
+    text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    for name, rest in re.findall(r"(?m)^locos-tl (\S+)(.*)$", text):
+        command = commands[name]
+        if name == "sudoku":
+            command = command.commands[rest.split()[0]]
+        known = {flag for option in command.params for flag in option.opts}
+        assert set(re.findall(r"--[a-z-]+", rest)) <= known
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

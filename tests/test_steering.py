@@ -88,7 +88,7 @@ def test_decore_zeroes_the_queries_only_while_decoding(llama, checkpoint):
         entropy = -(own.exp() * own).sum()
         return (1 + entropy) * own - entropy * rival
 
-    got = lt.generate(llama, PROMPT, heads=HEADS, method="decore", max_new_tokens=6)
+    got = lt.generate(llama, PROMPT, heads=HEADS, method="decore", strength=1, max_new_tokens=6)
     assert got == decoded(plain, logits_after) != decoded(plain, boosted(plain, 0))
 
 

@@ -193,7 +193,7 @@ def cache(
 
 
 def steering(
-    steer_heads: Annotated[int, _steering("How many of the top heads steer.")] = 10,
+    steer_heads: Annotated[int, _steering("How many of the top heads steer.")] = 5,
     strength: Annotated[
         str | None, _steering("Of the steering.", listing=float, show_default="0,0.5,1,2")
     ] = None,

@@ -24,9 +24,9 @@ _LEAD = (
     "The model reads shuffled clues and writes placements. Does it keep the board in mind by cell, "
     "or by unit: row, column and box? All puzzles here are ones that singles solve, and none was "
     "drawn for training. Layers, heads, rows and columns count from 0. A single is a placement "
-    "that is the only one left for a cell (a naked single), or for a digit in a unit. clues_end is the "
-    "token after the last clue. A probe is a linear classifier on the residual stream, and its "
-    "exact match the share of units or cells in which it has every digit right."
+    "that is the only one left for a cell (a naked single), or for a digit in a unit. "
+    "clues_end is the token after the last clue. A probe is a linear classifier on the residual "
+    "stream, and its exact match the share of units or cells in which it has every digit right."
 )
 
 

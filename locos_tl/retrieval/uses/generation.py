@@ -12,7 +12,7 @@ from locos_tl.model.text import Codec
 from locos_tl.retrieval.uses.asking import Context, asked, checked_text, context_spans
 from locos_tl.retrieval.uses.steering import METHODS, Decoder, Steering
 
-DEFAULT_STRENGTH = {"boost": 1.0, "cad": 0.5, "decore": 1.0}
+DEFAULT_STRENGTH = {"boost": 2.0, "cad": 0.5, "decore": 0.5}
 
 
 def generate(
@@ -35,8 +35,8 @@ def generate(
 
     Args:
         context: A part of the prompt, or a list of parts.
-        heads: Retrieval heads, such as `scores.top(10)`.
-        strength: 0 gives the plain reply. By default 1, and 0.5 for "cad".
+        heads: Retrieval heads, such as `scores.top(5)`.
+        strength: 0 gives the plain reply. By default 2 for the boost, and 0.5 for the others.
         method: "boost" adds to the logits what the heads write from the context. "cad" contrasts
             with the prompt without its context, and needs no heads. "decore" contrasts with the
             model without the heads. Those two take a second pass for every token.
@@ -71,5 +71,5 @@ def _require_its_inputs(steering: Steering, has_context: bool) -> None:
         raise InputError("Steering needs a context: give the part of the prompt to be followed.")
     if steering.strength and steering.method != "cad" and not steering.heads:
         raise InputError(
-            f"The method {steering.method!r} needs heads to steer with, such as scores.top(10)."
+            f"The method {steering.method!r} needs heads to steer with, such as scores.top(5)."
         )

@@ -36,7 +36,7 @@ def steering_curve(
     trials: Iterable[Trial],
     rankings: Rankings,
     *,
-    k: int | Sequence[int] = 10,
+    k: int | Sequence[int] = 5,
     strength: float | Sequence[float] = STRENGTHS,
     controls: Sequence[str] = CONTROLS,
     max_new_tokens: int = 50,

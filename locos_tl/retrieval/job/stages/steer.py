@@ -20,7 +20,7 @@ _METHOD = (
 
 @dataclass(frozen=True)
 class SteerConfig:
-    steer_heads: int = 10
+    steer_heads: int = 5
     strength: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
