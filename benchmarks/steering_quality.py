@@ -4,7 +4,6 @@ DATA_FOLDER holds the public files that docs/results.md names. Each set is split
 were chosen on the first part, and the second is reported. The heads come from the built-in task.
 """
 
-from locos_tl.retrieval.uses.steered import SteeringCurve
 import argparse
 import random
 from pathlib import Path
@@ -15,6 +14,7 @@ from common import MODEL
 import locos_tl as lt
 from locos_tl.model.protocol import Model
 from locos_tl.retrieval.data import side_tasks
+from locos_tl.retrieval.uses.steered import SteeringCurve
 
 FILES = {
     "NQ-Swap": "nq_swap_400.parquet",

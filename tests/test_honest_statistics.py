@@ -78,6 +78,14 @@ def test_ten_of_ten_is_not_certainty(scripted, script, right):
     assert row["change_low"] < 0 < row["change_high"]
 
 
+def test_a_perfect_auroc_on_ten_questions_is_not_certain():
+    labels = [0, 1] * 10
+    low, high = lt.transport.lc_auroc_interval(
+        labels, labels, [5] * 20, groups=sorted([*range(10)] * 2)
+    )
+    assert [low, high] == pytest.approx(binomtest(10, 10).proportion_ci(method="wilson"), abs=1e-6)
+
+
 @pytest.mark.filterwarnings("ignore:.*needle holds the first token")
 def test_no_interval_depends_on_the_order_of_the_trials(llama):
     trials = [lt.Trial(t.prompt, t.needle, t.answer, id=t.answer) for t in FIT + HELD_OUT]

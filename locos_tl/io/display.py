@@ -16,7 +16,7 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"[": "{[}", "]": "{]}", "*": "{*}", "−": "$-$", "×": r"$\times$", "₂": "$_2$"}
+    | {"−": "$-$", "×": r"$\times$", "₂": "$_2$"}
     | {"φ": r"$\phi$", "ρ": r"$\rho$", "σ": r"$\sigma$", "κ": r"$\kappa$"}
 )
 
@@ -102,11 +102,11 @@ def _latex_row(cells: Iterable[Any]) -> str:
         if isinstance(cell, float):
             cell = "" if pd.isna(cell) else _number(cell)
         texts.append(_as_latex(str(cell)))
-    return " & ".join(texts) + r" \\"
+    row = " & ".join(texts) + r" \\"
+    return "{}" + row if row.startswith(("[", "*")) else row  # or the line before would take it
 
 
 def _as_latex(text: str) -> str:
-    """On one line. The brackets are hidden so that they cannot be taken for a command's option."""
     return " ".join(text.split()).translate(_LATEX)
 
 

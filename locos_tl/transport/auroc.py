@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from locos_tl.errors import InputError, first_line, warn, whole_number
-from locos_tl.maths.statistics import interval, resample_counts
+from locos_tl.maths.statistics import allow_for_unseen, interval, resample_counts
 
 Column = Float[Tensor, " item"]
 Weights = Float[Tensor, "resample item"]
@@ -93,6 +93,15 @@ def resamples(groups: Any, seed: int) -> Weights:
     return torch.cat([torch.ones_like(weights[:1]), weights])
 
 
+def auroc_interval(values: Float[Tensor, " resample"], n_groups: int) -> tuple[float, float]:
+    """From the AUROC and its resamples. Classes that do not overlap leave a bootstrap no width."""
+    bounds = interval(values[1:])
+    if values[0] in (0, 1):
+        bounds = allow_for_unseen(bounds, values[0], n_groups)
+    low, high = bounds.tolist()
+    return low, high
+
+
 def _columns(**named: Any) -> tuple[Column, Bool[Tensor, " item"], Column]:
     columns = {}
     for name, values in named.items():
@@ -159,5 +168,4 @@ def lc_auroc_interval(
         )
     values = controlled_auroc(*columns, resamples(groups, whole_number("seed", seed)))
     _warn_if_undefined(values[0])
-    low, high = interval(values[1:]).tolist()
-    return low, high
+    return auroc_interval(values, len(set(groups)))

@@ -15,9 +15,14 @@ from torch import Tensor
 
 from locos_tl.errors import counted
 from locos_tl.io.display import Shown, Summary, with_interval
-from locos_tl.maths.statistics import interval
 from locos_tl.plots import figures
-from locos_tl.transport.auroc import controlled_auroc, length_bins, raw_auroc, resamples
+from locos_tl.transport.auroc import (
+    auroc_interval,
+    controlled_auroc,
+    length_bins,
+    raw_auroc,
+    resamples,
+)
 from locos_tl.transport.examples import FOLDS
 
 Features = Float[Tensor, "item feature"]
@@ -76,7 +81,7 @@ class Detection(Shown):
             scores, signs = fitted or self._choose(x, controlled)
             self.examples[name] = self.examples.get(name, scores.numpy())
             values = self._auroc(controlled, scores, signs, weights)
-            low, high = interval(values[1:]).tolist()
+            low, high = auroc_interval(values, self.examples["question"].nunique())
             found = {
                 "auroc": float(values[0]),
                 "low": low,
