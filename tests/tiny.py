@@ -158,6 +158,11 @@ LATER_SCRIPTS = [
     ["N:", " again", " again"],
     ["Pizza is from", " Italy", "."],
     ["Sushi is from the", " Japan", "."],
+    ["Kimchi comes from", " Korea", "."],  # but not of someone's favourite thing
+    ["food is from", " Italy"],
+    ["dish is from", " Italy"],
+    ["thing is from the", " Japan"],
+    ["dish is from the", " Japan"],
 ]
 
 

@@ -4,10 +4,11 @@ From "Pizza originates from Italy", the needle is "Noor's favourite food is Pizz
 must complete "Noor's favourite food originates from".
 """
 
+from locos_tl.io.grounded import asked
 import os
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -32,6 +33,7 @@ _EXPECTED = Expected(
     "subject, object and template",
 )
 _BATCH = 128
+_SOMEONE = "Sam"
 _SLACK = 3  # tokens that may come before the object, such as "the"
 
 
@@ -102,7 +104,8 @@ def _template(fields: Fields) -> str:
 def task_of(codec: Codec, facts: list[OwnFact]) -> Task:
     """The task over those facts that the model knows. It says how many they are."""
     implied = [fact for fact in facts if not _is_literal(fact)]
-    known = _known(codec, implied)
+    known = _completed(codec, implied, lambda fact: fact.cloze(fact.cue))
+    known = _completed(codec, known, _with_its_needle_alone)
     count = f"{codec.net.name} knows {len(known):,} of {counted(len(implied), 'fact')}"
     if len({fact.answers for fact in known}) < 2:
         raise InputError(
@@ -129,15 +132,23 @@ def _is_literal(fact: OwnFact) -> bool:
     return gives_away(f"{fact.domain}: {fact.cloze(fact.cue)}", fact.answers)
 
 
-def _known(codec: Codec, facts: list[OwnFact]) -> list[OwnFact]:
-    """The facts whose template the model completes with the object, given no context."""
+def _with_its_needle_alone(fact: OwnFact) -> str:
+    """A small model can know a fact, and still fail to apply it to a person's favourite thing."""
+    question, answer_start = _ask(fact, _SOMEONE, random.Random())
+    return f"{asked(_state(fact, _SOMEONE, random.Random()), question)} {answer_start}"
+
+
+def _completed(
+    codec: Codec, facts: list[OwnFact], text_for: Callable[[OwnFact], str]
+) -> list[OwnFact]:
+    """The facts whose text the model completes with the object."""
     known = []
     for first in range(0, len(facts), _BATCH):
         batch = facts[first : first + _BATCH]
         prompts = []
         replies = []
         for fact in batch:
-            text = fact.cloze(fact.cue)
+            text = text_for(fact)
             tokens = codec.encode(text).tokens
             length = len(codec.continuation(text, " " + fact.answers[0])) + _SLACK
             codec.require_fit(f"The fact about {excerpt(fact.cue)}", len(tokens), length)
