@@ -102,8 +102,7 @@ def member(result, name):
     if inspect.ismethod(value):
         described["arguments"] = arguments(value)
         if "DataFrame" in str(inspect.signature(value).return_annotation):
-            needs_heads = name == "contrast"
-            value = value("L0H0") if needs_heads else value()
+            value = value(*{"contrast": ["L0H0"], "test": ["locos", "random"]}.get(name, []))
     if isinstance(value, pd.DataFrame):
         described["columns"] = [str(column) for column in value.columns]
     if name == "meta":

@@ -152,5 +152,4 @@ def test_compare():
     frame = lt.compare(named, k=2).to_frame()
     assert frame.iloc[0].tolist() == ["a", "b", pytest.approx(1 - 6 * 2 / (8 * 63)), 0.5, "L1H3"]
     assert frame["overlap"].isna().tolist() == [False, True, True]
-    with pytest.raises(ValueError, match="a is 2 × 4, b is 4 × 2"):
-        lt.compare({"a": named["a"], "b": lt.HeadScores(a.T)})
+    assert "by relative depth" in repr(lt.compare({"a": named["a"], "b": lt.HeadScores(a.T)}))

@@ -63,6 +63,14 @@ def test_decoding_writes_into_the_room_and_leaves_its_source_alone(checkpoint):
     assert torch.equal(stream.past[0][0], source)
 
 
+def test_onednn_is_given_only_whole_weights():
+    whole = torch.nn.Linear(64, 64)
+    sliced = torch.nn.Linear(64, 64)
+    sliced.weight.data = torch.zeros(64, 192)[:, :64].T
+    with internals.onednn_products([whole, sliced]):
+        assert ["forward" in vars(layer) for layer in (whole, sliced)] == [True, False]
+
+
 def off_by_a_little(function):
     return lambda *arguments: function(*arguments) * 1.2
 

@@ -20,7 +20,7 @@ LEVELS = [  # a module may import from its own part, and from the levels before 
     {"cli"},
     {"__init__", "__main__"},
 ]
-RETRIEVAL_LEVELS = [{"data"}, {"score"}, {"causal", "uses"}, {"job"}]
+RETRIEVAL_LEVELS = [{"data"}, {"score"}, {"causal"}, {"uses"}, {"job"}]
 
 
 def module_name(path):

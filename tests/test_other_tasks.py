@@ -35,7 +35,7 @@ def test_dissociation():
             for x in xs
         ]
         table = pd.DataFrame(rows, columns=["method", "k", "accuracy", "score", "logprob"])
-        table = table.assign(verdict="wrong", group=list(range(len(before))) * 2)
+        table = table.assign(heads="L0H0", verdict="wrong", group=list(range(len(before))) * 2)
         return AblationCurve(table, {"seed": 0, "site": "query", "mode": "mean"})
 
     tasks = {

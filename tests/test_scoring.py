@@ -209,7 +209,7 @@ def test_scoring_under_ablation(llama, checkpoint):
 
 def test_an_edit_of_z_that_phi_cannot_describe_is_refused(llama):
     with (
-        llama.hooks([("blocks.1.attn.hook_z", lambda z, hook: z / 2)]),
+        llama.hooks([("blocks.1.attn.hook_z", lambda z, hook: z.flip(-1))]),
         pytest.raises(ValueError, match="hook_z of L1H0"),
     ):
         lt.score_heads(llama, FIT, teacher_force=True)

@@ -169,7 +169,9 @@ def onednn_products(layers: Iterable[torch.nn.Linear]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for layer in layers:
-            if "forward" not in vars(layer):  # as it is under accelerate's own hooks
+            is_wrapped = "forward" in vars(layer)  # as it is under accelerate's own hooks
+            # Given a slice of a weight, such as GPT-2's W_Q, oneDNN is a hundred times slower.
+            if layer.weight.is_contiguous() and not is_wrapped:
                 stack.enter_context(swapped(layer, "forward", partial(product, layer)))
         yield
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import spearman, top_k_chances
 from locos_tl.plots import figures
-from locos_tl.scores.head_scores import HeadScores, layers_of, ranked_values
+from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.ranking import layers_of, ranked_values
 
 _BINS = 10
 

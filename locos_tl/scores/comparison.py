@@ -12,15 +12,14 @@ from locos_tl.maths.statistics import spearman, top_k_chances, top_k_overlap
 from locos_tl.model.identity import changed_parts, short_name
 from locos_tl.plots import figures
 from locos_tl.scores.by_depth import DepthComparison
-from locos_tl.scores.head_scores import (
-    HeadScores,
+from locos_tl.scores.head_scores import HeadScores, without_layers
+from locos_tl.scores.ranking import (
     all_tied,
     checked_k,
     ranked_values,
     ranking_of,
     tie_notes,
     unit_of,
-    without_layers,
 )
 from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP
 

@@ -3,7 +3,8 @@
 from locos_tl.errors import InputError, warn
 from locos_tl.model.identity import ModelInfo, changed_parts, describe, is_related
 from locos_tl.model.network import Network
-from locos_tl.scores.head_scores import HeadScores, unit_of
+from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.ranking import unit_of
 from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP
 
 

@@ -15,13 +15,24 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.errors import InputError, checked_seed, counted, one_of, warn, whole_number
+from locos_tl.errors import InputError, counted, one_of, warn, whole_number
 from locos_tl.heads import Head, HeadLike, KVGroup, as_head
 from locos_tl.io.display import Shown, Summary
 from locos_tl.io.files import PathLike, write_csv
 from locos_tl.maths import statistics
 from locos_tl.plots import figures
 from locos_tl.scores import files, writing
+from locos_tl.scores.ranking import (
+    all_tied,
+    blanked,
+    checked_k,
+    layers_of,
+    ranked_values,
+    ranking_of,
+    seed_of,
+    tie_notes,
+    unit_of,
+)
 from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP, Contents, Sample, ScoresMeta, finite
 
 _TRIAL_COLUMNS = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
@@ -320,80 +331,8 @@ def load_several(paths: list[Path]) -> dict[str, HeadScores]:
     }
 
 
-def unit_of(scores: HeadScores) -> str:
-    """What a column is: "head", "KV group" or "DeltaNet head"."""
-    unit = scores.meta.get("unit")
-    return unit if unit in (KV_GROUP, DELTANET_HEAD) else "head"
-
-
-def layers_of(scores: HeadScores) -> list[int]:
-    """The layers that have heads."""
-    headless = scores.meta.get("headless_layers", [])
-    return [layer for layer in range(len(scores.values)) if layer not in headless]
-
-
 def without_layers(scores: HeadScores, headless: list[int]) -> HeadScores:
     """Other tools' files do not say which layers have no heads, so we may have to."""
     known = copy(scores)
     known.meta = scores.meta | {"headless_layers": headless}
     return known
-
-
-def ranked_values(scores: HeadScores) -> Float[Tensor, " head"]:
-    """The scores of those layers, in the model's order."""
-    return scores.values[layers_of(scores)].flatten()
-
-
-def blanked(scores: HeadScores) -> Float[Tensor, "layer head"]:
-    """For a figure: NaN in the other layers."""
-    values = scores.values.clone()
-    values[scores.meta.get("headless_layers", [])] = torch.nan
-    return values
-
-
-def seed_of(scores: HeadScores) -> int:
-    return checked_seed(scores.meta.get("seed", 0))
-
-
-def checked_k(scores: HeadScores, k: int, minimum: int = 0) -> int:
-    count = len(ranked_values(scores))
-    if whole_number("k", k, minimum) > count:
-        raise InputError(f"k={k} is more than the model's {count} heads.")
-    return int(k)
-
-
-def ranking_of(scores: HeadScores) -> list[Head]:
-    """Every head, best first. A seeded draw breaks ties."""
-    kind = KVGroup if unit_of(scores) == KV_GROUP else Head
-    heads = [kind(*pair) for pair in product(layers_of(scores), range(scores.values.shape[1]))]
-    return [
-        heads[index]
-        for index in statistics.ranking(ranked_values(scores), seed_of(scores)).tolist()
-    ]
-
-
-def all_tied(scores: HeadScores) -> bool:
-    values = ranked_values(scores)
-    return len(values) > 1 and bool(values.min() == values.max())
-
-
-def tie_notes(scores: HeadScores, ks: list[int], *, bottom: bool = False) -> list[str]:
-    """A sentence if the top k, for any of these k, owes some of its heads to a draw."""
-    ks = [k for k in ks if k]
-    if ks and all_tied(scores):
-        reason = ", as it is when the answer is not in the needle" if scores.method == "wu" else ""
-        return [
-            f"{scores.method} is {ranked_values(scores)[0]:g} for every head{reason}: its "
-            "ranking is a seeded random draw."
-        ]
-    values = -ranked_values(scores) if bottom else ranked_values(scores)
-    for k in sorted(ks, reverse=True):
-        chances = statistics.top_k_chances(values, k)
-        drawn = k - int((chances == 1).sum())
-        if drawn:
-            tied = int(((chances > 0) & (chances < 1)).sum())
-            return [
-                f"{scores.method} ties {tied} {unit_of(scores)}s at the edge of its "
-                f"{'bottom' if bottom else 'top'} {k}, so a seeded draw chose {drawn} of the {k}."
-            ]
-    return []

@@ -10,7 +10,7 @@ from locos_tl.runs.model_choice import ModelChoice
 from locos_tl.runs.output import Output
 from locos_tl.runs.report import Report, Section
 from locos_tl.runs.runner import resumable
-from locos_tl.scores.head_scores import ranking_of
+from locos_tl.scores.ranking import ranking_of
 from locos_tl.transport.diagnosis import diagnose, encode
 from locos_tl.transport.evaluation import evaluate
 from locos_tl.transport.examples import Example

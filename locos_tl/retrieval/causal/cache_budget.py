@@ -29,7 +29,8 @@ from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.runs.runner import Runner
 from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes, without_layers
+from locos_tl.scores.head_scores import HeadScores, without_layers
+from locos_tl.scores.ranking import ranking_of, tie_notes
 
 KEEP = (0.0, 0.1, 0.25, 0.5, 0.75, 1.0)
 SINK = 4

@@ -23,7 +23,8 @@ from locos_tl.retrieval.score.scores import Scores
 from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.scores.comparison import compare
 from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, layers_of, ranked_values, ranking_of, seed_of
+from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.ranking import layers_of, ranked_values, ranking_of, seed_of
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
 

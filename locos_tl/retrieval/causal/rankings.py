@@ -10,7 +10,8 @@ from locos_tl.retrieval.causal.controls import CONTROLS
 from locos_tl.retrieval.data.groups import related, ties
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, ranking_of, tie_notes, without_layers
+from locos_tl.scores.head_scores import HeadScores, without_layers
+from locos_tl.scores.ranking import ranking_of, tie_notes
 
 DEFAULT_K = (0, 5, 10, 20)
 Rankings = HeadScores | Mapping[str, HeadScores | Sequence[HeadLike]]

@@ -4,7 +4,6 @@ From "Pizza originates from Italy", the needle is "Noor's favourite food is Pizz
 must complete "Noor's favourite food originates from".
 """
 
-from locos_tl.io.grounded import asked
 import os
 import random
 import re
@@ -17,6 +16,7 @@ from typing import Any
 from locos_tl.errors import InputError, counted, excerpt, warn
 from locos_tl.io.containers import SUFFIXES
 from locos_tl.io.fields import Fields, as_list, as_texts, required, structured, text_of
+from locos_tl.io.grounded import asked
 from locos_tl.io.rows import Expected, Row
 from locos_tl.io.sources import ReadOptions, open_rows
 from locos_tl.model.decode import Limits, Reply, finish

@@ -9,15 +9,8 @@ from plotly.graph_objects import Figure
 from locos_tl.errors import InputError, one_of
 from locos_tl.io.display import Shown, Summary
 from locos_tl.plots import figures
-from locos_tl.scores.head_scores import (
-    HeadScores,
-    all_tied,
-    blanked,
-    ranked_values,
-    ranking_of,
-    tie_notes,
-    unit_of,
-)
+from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.ranking import all_tied, blanked, ranked_values, ranking_of, tie_notes, unit_of
 
 _HEADS_SHOWN = 6
 

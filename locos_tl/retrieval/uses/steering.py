@@ -1,8 +1,8 @@
 """Greedy decoding that is steered toward a context. One prompt's conditions decode together.
 
 - "boost" adds to the logits what some heads write from the context. It takes one pass a token.
-- "cad" (Shi et al., 2023) contrasts the prediction with that of a prompt without the context.
-- "decore" (Gema et al., 2024) contrasts it with that of the model without those heads' queries.
+- "cad" contrasts the prediction with that of a prompt without the context.
+- "decore" contrasts it with that of the model without those heads' queries.
 """
 
 from collections.abc import Sequence

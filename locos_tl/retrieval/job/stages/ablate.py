@@ -10,7 +10,7 @@ from locos_tl.retrieval.causal.curve import METRICS, rows_of
 from locos_tl.retrieval.causal.rankings import checked_counts, counts_for
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
 from locos_tl.runs.report import Section
-from locos_tl.scores.head_scores import ranking_of
+from locos_tl.scores.ranking import ranking_of
 
 _TITLE = "Do they matter"
 _METHOD = (

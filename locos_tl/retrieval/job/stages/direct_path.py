@@ -8,7 +8,7 @@ from locos_tl.retrieval.causal.direct_path import direct_path_check
 from locos_tl.retrieval.causal.paths import patch_paths
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage
 from locos_tl.runs.report import Section
-from locos_tl.scores.head_scores import ranking_of
+from locos_tl.scores.ranking import ranking_of
 
 _TITLE = "Are late layers real"
 _EFFECTS = ("direct", "linearized", "total")

@@ -8,7 +8,7 @@ from locos_tl.retrieval.causal.residual_patching import patch_residual
 from locos_tl.retrieval.data.corruption import KINDS
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
 from locos_tl.runs.report import Section
-from locos_tl.scores.head_scores import ranking_of
+from locos_tl.scores.ranking import ranking_of
 
 _TITLE = "Patching"
 

@@ -27,7 +27,8 @@ from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.runs.report import Section
 from locos_tl.runs.runner import Runner
 from locos_tl.scores.comparison import compare
-from locos_tl.scores.head_scores import HeadScores, all_tied, ranking_of, unit_of
+from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.ranking import all_tied, ranking_of, unit_of
 from locos_tl.scores.sample import DELTANET_HEAD
 
 _HEADS_IN_THE_EXAMPLE = 10
