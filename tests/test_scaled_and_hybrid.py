@@ -126,7 +126,7 @@ def test_phi_of_a_delta_net_layer_rebuilds_its_output(pair, family):
     captured = []
 
     def keep(capture):
-        captured.append(capture.phi_deltanet)
+        captured.append(capture.phi_deltanet())
         return capture.phi.sum(-1)
 
     found = lt.score_heads(model, FIT[1:2], methods=[keep, "locos_deltanet"], teacher_force=True)

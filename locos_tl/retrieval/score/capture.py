@@ -82,9 +82,12 @@ class Capture:
             parts.append(weighted_values(layer.pattern, layer.v, readout.transpose(0, 1)))
         return self.rows.stacked(parts)
 
-    @cached_property
     def phi_deltanet(self) -> Float[Tensor, "layer delta_head step key"]:
         """φ of the heads of Gated DeltaNet layers, which may be more than attention's."""
+        return self._phi_deltanet
+
+    @cached_property
+    def _phi_deltanet(self) -> Float[Tensor, "layer delta_head step key"]:
         rows = self.rows
         parts = {
             layer: layer_phi(

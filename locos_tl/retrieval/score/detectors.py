@@ -44,7 +44,7 @@ def locos_total(c: Capture) -> PerStep:
 
 @marked("deltanet")
 def locos_deltanet(c: Capture) -> PerStep:
-    return spatial_contrast(c.phi_deltanet, c.needle, c.visible)
+    return spatial_contrast(c.phi_deltanet(), c.needle, c.visible)
 
 
 def attention(c: Capture) -> PerStep:

@@ -47,7 +47,7 @@ def checked_scores(
     shape = capture.pattern.shape
     headless = capture.rows.net.headless_layers
     if getattr(detector, "deltanet", False):
-        shape = capture.phi_deltanet.shape
+        shape = capture.phi_deltanet().shape
         headless = capture.rows.net.attention_layers
     if not isinstance(result, Tensor) or result.shape not in (shape[:2], shape[:3]):
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
