@@ -159,6 +159,7 @@ def _answers(
 ) -> dict[Steering, dict[str, Any]]:
     encoded = codec.encode(trial.prompt)
     context = [trial.context_span] if trial.context_span else list(trial.spans)
+    context_tokens = _tokens_in(encoded, context)
     size = batching.batch_size or max(1, codec.net.cache_tokens // (2 * prompt.length))
     results = {}
     for first in range(0, len(conditions), size):
@@ -166,7 +167,7 @@ def _answers(
         replies = [prompt.reply(codec, limits) for _ in some]
         Decoder(codec, encoded, context, some, replies).run(batching)
         for steering, reply in zip(some, replies, strict=True):
-            results[steering] = _judged(trial, prompt, reply, _tokens_in(encoded, context))
+            results[steering] = _judged(trial, prompt, reply, context_tokens)
     return results
 
 
