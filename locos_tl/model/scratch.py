@@ -51,6 +51,24 @@ def new_model(shape: Shape, d_vocab: int, seed: int, notes: Mapping[str, Any]) -
     return model
 
 
+@torch.no_grad()
+def grow_from(model: Any, folder: Path) -> None:
+    """Make a new model compute what a shallower one does, whose layers become its last.
+
+    The layers in front of them write nothing, until training gives them something to write.
+    """
+    from transformers import GPT2LMHeadModel
+
+    smaller: Any = GPT2LMHeadModel.from_pretrained(folder)
+    n_new = len(model.transformer.h) - len(smaller.transformer.h)
+    for block in model.transformer.h[:n_new]:
+        block.attn.c_proj.weight.zero_()
+        block.mlp.c_proj.weight.zero_()
+    model.transformer.h[n_new:].load_state_dict(smaller.transformer.h.state_dict())
+    for part in ("transformer.wte", "transformer.ln_f", "lm_head"):
+        model.get_submodule(part).load_state_dict(smaller.get_submodule(part).state_dict())
+
+
 def save_model(trained: Any, words: Sequence[str], pad: str, folder: Path) -> None:
     """Write a model folder. `config.json` comes last, so a folder that has one is whole."""
     from tokenizers import Tokenizer, models, pre_tokenizers

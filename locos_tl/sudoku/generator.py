@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Int
@@ -13,6 +14,8 @@ from locos_tl.sudoku.solver import search, singles_solve, write_traces
 
 _PROOF_STEPS = 40  # a clue stays if proving that it can go takes longer
 _VARIANTS = 8  # traces from each dug puzzle, each under another symmetry
+_TRACES_PER_MINIMAL_PUZZLE = 12
+_GUESSING_SHARE = 0.6  # of the traces of minimal puzzles; in nature it is about 0.05
 
 
 def stream(*name: object) -> Generator:
@@ -67,26 +70,43 @@ def reshuffle(
     return digits.gather(1, (moved - 1).clamp(min=0)).masked_fill(moved == 0, 0)
 
 
+def puzzles_in_range(
+    board: Board, count: int, generator: Generator, *, clues: tuple[int, int], backtracking: bool
+) -> Int[Tensor, "batch cell"]:
+    """At least `count`. Their clues lean toward the fewest, where most is to be learnt."""
+    lean = torch.rand(math.ceil(count / _VARIANTS), generator=generator) ** 2.5
+    wanted = clues[0] + (lean * (clues[1] - clues[0] + 1)).long()
+    return dig(board, wanted, backtracking, generator).repeat(_VARIANTS, 1)
+
+
+def minimal_puzzles(board: Board, count: int, generator: Generator) -> Int[Tensor, "batch cell"]:
+    """`count` puzzles from which no clue can go. The few that need a guess come many times."""
+    no_clues = torch.zeros(math.ceil(count / _TRACES_PER_MINIMAL_PUZZLE), dtype=torch.long)
+    grids = dig(board, no_clues, True, generator)
+    needs_guess = ~singles_solve(board, board.placed(grids)).cpu()
+    weights = torch.where(
+        needs_guess,
+        _GUESSING_SHARE / needs_guess.sum(),
+        (1 - _GUESSING_SHARE) / (~needs_guess).sum(),
+    )
+    return grids[torch.multinomial(weights, count, replacement=True, generator=generator)]
+
+
 def training_traces(
     board: Board,
     count: int,
-    clues: tuple[int, int],
-    backtracking: bool,
-    max_tokens: int,
+    puzzles: Callable[[Board, int, Generator], Int[Tensor, "batch cell"]],
     generator: Generator,
+    *,
+    max_tokens: int,
+    detours: float,
 ) -> tuple[Int[Tensor, "batch pos"], int]:
-    """`count` traces in random order, and how many others were dropped for their length.
-
-    Clue counts lean toward the low end of `clues`, where most is to be learnt.
-    """
+    """`count` traces in random order, and how many others were dropped for their length."""
     kept: list[Tensor] = []
     dropped = 0
     while (missing := count - sum(map(len, kept))) > 0:
-        lean = torch.rand(math.ceil(missing / _VARIANTS), generator=generator) ** 2.5
-        wanted = clues[0] + (lean * (clues[1] - clues[0] + 1)).long()
-        grids = dig(board, wanted, backtracking, generator).repeat(_VARIANTS, 1)
-        puzzles = board.placed(reshuffle(board, grids, generator))
-        traces, found = write_traces(board, puzzles, generator, max_tokens)
+        clues = board.placed(reshuffle(board, puzzles(board, missing, generator), generator))
+        traces, found = write_traces(board, clues, generator, max_tokens, detours)
         room = (0, max_tokens - traces.shape[1])
         kept.append(torch.nn.functional.pad(traces[found.solved], room, value=board.pad))
         dropped += int((~found.solved).sum())

@@ -1,7 +1,7 @@
-"""The Muon optimiser (Jordan et al., 2024), in float32.
+"""The Muon optimiser (Jordan et al., 2024).
 
-PyTorch's own works in bfloat16, which takes longer than all the rest of a training step on a CPU
-that has no instructions for it.
+PyTorch's own always works in bfloat16, which takes longer than all the rest of a training step on
+a CPU that has no instructions for it. This one follows `torch.autocast`.
 """
 
 from collections.abc import Iterable

@@ -1,7 +1,9 @@
-"""The two training recipes, and what a trained model's config says of its own."""
+"""The training recipes, and what a trained model's config says of its own."""
 
 import math
 from dataclasses import asdict, dataclass, replace
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from locos_tl.errors import InputError, one_of, whole_number
@@ -10,15 +12,26 @@ from locos_tl.sudoku.board import board_of
 
 FORMAT = "locos_tl.sudoku_model"
 VERSION = 1
+BUNDLED = ("small", "search")
+
+
+def bundled_folder(name: str) -> Path:
+    return Path(str(files(__package__) / name))
 
 
 @dataclass(frozen=True)
 class Recipe:
     """All that decides a trained model.
 
-    With `backtracking`, puzzles may need guesses, the target is the trace's next token, and AdamW
-    follows a cosine, as in the paper. Without, singles solve every puzzle, the target is all valid
-    singles alike, and Muon trains the blocks' matrices at a rate that is flat, then falls.
+    The target is every right move alike, and Muon trains the blocks' matrices at a rate that is
+    flat, then falls. But with `backtracking` and no `detours`, training follows the paper: the
+    target is the trace's next token, and AdamW follows a cosine.
+
+    Attributes:
+        backtracking: Puzzles may need guesses. Without it, singles solve them all.
+        detours: The chance of a slip in the traces (see `solver.search`). They are then all of
+            minimal puzzles, whatever `clues` says.
+        grown_from: A bundled model that gives the embeddings and the last layers their start.
     """
 
     size: int
@@ -30,12 +43,18 @@ class Recipe:
     learning_rate: float
     weight_decay: float
     seed: int = 0
+    detours: float | None = None
+    grown_from: str | None = None
+
+    @property
+    def follows_paper(self) -> bool:
+        return self.backtracking and self.detours is None
 
     def rate(self, step: int) -> float:
         progress = step / self.steps
         warm_up = min(1, (step + 1) / min(100, self.steps / 10))
         cosine = 0.01 + 0.99 * (1 + math.cos(math.pi * progress)) / 2
-        decay = cosine if self.backtracking else min(1, (1 - progress) / 0.4)
+        decay = cosine if self.follows_paper else min(1, (1 - progress) / 0.4)
         return self.learning_rate * warm_up * decay
 
     def untrained(self) -> Any:
@@ -53,6 +72,18 @@ PRESETS = {
         batch_size=96,
         learning_rate=0.01,
         weight_decay=0.03,
+    ),
+    "search": Recipe(
+        size=6,
+        shape=Shape(6, 3, 192, 384, n_ctx=128, positions=False, embedding_std=0.3),
+        backtracking=True,
+        clues=(0, 0),
+        steps=9000,
+        batch_size=96,
+        learning_rate=0.005,
+        weight_decay=0.03,
+        detours=0.25,
+        grown_from="small",
     ),
     "paper": Recipe(
         size=9,
@@ -80,13 +111,13 @@ def recipe_for(
     cells = board_of(size).n_cells
     low, high = (count * cells // recipe.size**2 for count in recipe.clues)
     shape = replace(recipe.shape, n_ctx=max(recipe.shape.n_ctx, cells + 12))
-    return replace(recipe, size=size, shape=shape, clues=(low, high))
+    return replace(recipe, size=size, shape=shape, clues=(low, high), grown_from=None)
 
 
 def recipe_of(notes: dict[str, Any]) -> Recipe:
     """The recipe in a model's config."""
     try:
-        known: dict[str, Any] = {name: notes[name] for name in Recipe.__dataclass_fields__}
+        known = {name: notes[name] for name in Recipe.__dataclass_fields__ if name in notes}
         known |= {"shape": Shape(**notes["shape"]), "clues": tuple(notes["clues"])}
         return Recipe(**known)
     except (KeyError, TypeError) as error:

@@ -29,12 +29,12 @@ def draw(allowed: Bool[Tensor, "batch item"], generator: Generator) -> Int[Tenso
     return index.clamp(max=seen.shape[1] - 1)
 
 
-def _guess(board: Board, position: Position, generator: Generator) -> Int[Tensor, " batch"]:
-    """A candidate of a cell that has the fewest."""
+def guessable(board: Board, position: Position) -> Placed:
+    """The candidates of the cells that have the fewest."""
     counts = position.options[:, : board.n_cells]
     counts = counts.masked_fill(counts == 0, torch.inf)
     fewest = (counts == counts.amin(-1, keepdim=True)).repeat_interleave(board.size, dim=1)
-    return draw(position.candidates & fewest, generator)
+    return position.candidates & fewest
 
 
 def search(
@@ -45,10 +45,13 @@ def search(
     *,
     banned: Placed | None = None,
     hurry: bool = False,
+    detours: float = 0.0,
 ) -> Found:
     """Place a random single; with none, push and guess; at a dead end, pop and ban that guess.
 
     A step writes one token. In a `hurry` it places every single at once and writes nothing.
+    With the chance `detours` it overlooks a dead end for a step, or guesses though a hidden single
+    is there. A model that makes such slips has then seen how to go on from them.
     """
     size = len(clues)
     device = clues.device
@@ -70,7 +73,13 @@ def search(
         position = board.position(made < _NEVER, bans < _NEVER)
         done = position.solved
         dead = position.dead
-        forced = position.singles.any(-1) & ~dead
+        forced = position.singles.any(-1) & ~pushed
+        if detours:
+            slips = torch.rand(len(rows), generator=generator).to(device) < detours
+            has_naked_single = (position.options[:, : board.n_cells] == 1).any(-1)
+            forced &= ~slips | has_naked_single
+            dead = dead & ~(slips & forced)
+        forced &= ~dead
         stuck = ~(done | dead | forced)
         pop = dead & (depth > 0)
         push = stuck & ~pushed
@@ -83,7 +92,7 @@ def search(
         depth += push
         move = torch.zeros_like(rows) if hurry else draw(position.singles, generator)
         if guess.any():
-            move[guess] = _guess(board, Position(*(x[guess] for x in position)), generator)
+            move[guess] = draw(guessable(board, position)[guess], generator)
             guesses[guess, depth[guess]] = move[guess]
         level = depth.to(torch.uint8)
         if hurry:
@@ -121,14 +130,15 @@ def singles_solve(board: Board, placed: Placed) -> Bool[Tensor, " batch"]:
 
 
 def write_traces(
-    board: Board, clues: Placed, generator: Generator, max_tokens: int
+    board: Board, clues: Placed, generator: Generator, max_tokens: int, detours: float = 0.0
 ) -> tuple[Int[Tensor, "batch pos"], Found]:
     """Shuffled clues, `clues_end`, the solver's moves, `success`; padded at the end.
 
     A board whose trace would pass `max_tokens` does not count as solved.
     """
     counts = clues.sum(-1, keepdim=True)
-    found = search(board, clues, generator, max(max_tokens - 1 - int(counts.min()), 1))
+    max_steps = max(max_tokens - 1 - int(counts.min()), 1)
+    found = search(board, clues, generator, max_steps, detours=detours)
     chances = 1 + torch.rand(clues.shape, generator=generator).to(clues.device)
     order = chances.masked_fill(~clues, 0)
     shuffled = order.topk(int(counts.max())).indices

@@ -1,28 +1,32 @@
 """Train on solver traces. A round's data follows from its number, so a run resumes exactly."""
 
-from contextlib import nullcontext
+import math
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, ModelError
 from locos_tl.io.files import PathLike, write_csv
 from locos_tl.model.loading import best_device, load
 from locos_tl.model.protocol import Model
-from locos_tl.model.scratch import save_model
+from locos_tl.model.scratch import grow_from, save_model
 from locos_tl.runs.ranks import ranks
 from locos_tl.sudoku.board import Board, board_of
 from locos_tl.sudoku.checkpoint import restore, save_checkpoint
-from locos_tl.sudoku.generator import stream, training_traces
+from locos_tl.sudoku.generator import minimal_puzzles, puzzles_in_range, stream, training_traces
 from locos_tl.sudoku.muon import Muon
-from locos_tl.sudoku.presets import Recipe, recipe_for
+from locos_tl.sudoku.presets import Recipe, bundled_folder, recipe_for
+from locos_tl.sudoku.stack import right_moves
 
 ROUND = 50  # steps from one batch of new puzzles, and one checkpoint, to the next
+_CPU_PARTS = 4
 
 
 @torch.inference_mode(False)  # the user may have turned it on
@@ -40,7 +44,8 @@ def train(
     """Train in the folder `out`, or resume there, and return the TransformerLens model.
 
     Args:
-        preset: "small" (6×6, for a CPU) or "paper" (9×9 with backtracking, for a GPU).
+        preset: "small" (6×6, singles only) or "search" (6×6 with backtracking), which give the
+            bundled models on a CPU; or "paper" (9×9 with backtracking, for a GPU).
         size: 4, 6 or 9. With `steps` and `batch_size`, it overrides the preset's.
 
     Under `accelerate launch` or `torchrun`, the processes share each batch.
@@ -58,8 +63,12 @@ def train(
     if recipe.batch_size % world:
         raise InputError(f"{world} processes cannot share a batch of {recipe.batch_size} evenly.")
     board = board_of(recipe.size, group.device if group else best_device(device))
-    model = recipe.untrained().to(board.device)
-    shared = model
+    model = recipe.untrained()
+    if recipe.grown_from:
+        grow_from(model, bundled_folder(recipe.grown_from))
+    if board.device.type == "cpu":  # where the fused kernel's backward pass is slow on short traces
+        model.set_attn_implementation("eager")
+    shared = model.to(board.device)
     optimisers = make_optimisers(recipe, model)
     log = restore(checkpoint, recipe, model, optimisers)
     if group:
@@ -94,15 +103,22 @@ def train(
 def round_of_traces(
     recipe: Recipe, board: Board, count: int, source: torch.Generator
 ) -> tuple[Int[Tensor, "batch pos"], int]:
-    limit = recipe.shape.n_ctx
-    return training_traces(board, count, recipe.clues, recipe.backtracking, limit, source)
+    in_range = partial(puzzles_in_range, clues=recipe.clues, backtracking=recipe.backtracking)
+    return training_traces(
+        board,
+        count,
+        in_range if recipe.detours is None else minimal_puzzles,
+        source,
+        max_tokens=recipe.shape.n_ctx,
+        detours=recipe.detours or 0.0,
+    )
 
 
 def make_optimisers(recipe: Recipe, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
     weights = {name: x for name, x in model.named_parameters() if x.requires_grad}
     matrices = [x for name, x in weights.items() if x.ndim == 2 and ".h." in name]
     rest = [x for x in weights.values() if not any(x is matrix for matrix in matrices)]
-    kind = torch.optim.AdamW if recipe.backtracking else Muon
+    kind = torch.optim.AdamW if recipe.follows_paper else Muon
     return [
         kind(matrices, weight_decay=recipe.weight_decay),
         torch.optim.AdamW(rest, weight_decay=0),
@@ -118,34 +134,59 @@ def take_step(
     number: int,
 ) -> float:
     """One update. Returns the loss above the least that any model could have on soft targets."""
-    traces = traces[:, : int((traces != board.pad).sum(-1).max())]
-    read = traces[:, :-1]
-    following = traces[:, 1:]
-    counted = ((read == board.clues_end).cumsum(-1) > 0) & (following != board.pad)
-    with torch.enable_grad():
-        half = board.device.type == "cuda" and torch.cuda.is_bf16_supported()
-        precision = torch.autocast("cuda", torch.bfloat16) if half else nullcontext()
-        with precision:
-            logits = model(read, use_cache=False).logits[counted].float()
-        if recipe.backtracking:
-            loss = cross_entropy(logits, following[counted])
-        else:
-            targets = _valid_moves(board, board.placed_after(read)[counted])
-            loss = cross_entropy(logits, targets) - torch.special.entr(targets).sum(-1).mean()
-        if not loss.isfinite():
-            raise ModelError(f"The loss is not finite at step {number}: try another seed.")
-        loss.backward()
+    n_counted = int(_counted(board, traces).sum())
+    loss = 0.0
+    for part in _parts_by_length(board, traces):
+        with torch.enable_grad():
+            with _precision(board.device):
+                logits = model(part[:, :-1], use_cache=False).logits
+            share = _summed_loss(recipe, board, logits, part) / n_counted
+            share.backward()
+        loss += share.item()
+    if not math.isfinite(loss):
+        raise ModelError(f"The loss is not finite at step {number}: try another seed.")
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimiser in optimisers:
         optimiser.param_groups[0]["lr"] = recipe.rate(number)
-        optimiser.step()
+        with _precision(board.device):
+            optimiser.step()
         optimiser.zero_grad()
-    return loss.item()
+    return loss
 
 
-def _valid_moves(board: Board, placed: Tensor) -> Float[Tensor, "batch d_vocab"]:
-    """Every single alike, or `success`."""
-    position = board.position(placed)
-    moves = pad(position.singles, (0, board.d_vocab - board.n_placements))
-    moves[:, board.success] = position.solved
-    return moves / moves.sum(-1, keepdim=True)
+def _precision(device: torch.device) -> torch.autocast:
+    """Products in bfloat16, where the hardware has instructions for them."""
+    if device.type == "cuda":
+        return torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_bf16_supported())
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older PyTorch cannot say
+    return torch.autocast("cpu", torch.bfloat16, enabled=capabilities.get("avx512_bf16", False))
+
+
+def _parts_by_length(
+    board: Board, traces: Int[Tensor, "batch pos"]
+) -> Iterator[Int[Tensor, "part shorter"]]:
+    """On a CPU, short traces are not padded to the length of the longest."""
+    lengths, order = (traces != board.pad).sum(-1).sort(stable=True)
+    n_parts = _CPU_PARTS if board.device.type == "cpu" else 1
+    for rows, their_lengths in zip(order.chunk(n_parts), lengths.chunk(n_parts), strict=True):
+        yield traces[rows, : int(their_lengths.max())]
+
+
+def _counted(board: Board, traces: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos-1"]:
+    """The positions after which the solver writes a token."""
+    past_the_clues = (traces[:, :-1] == board.clues_end).cumsum(-1) > 0
+    return past_the_clues & (traces[:, 1:] != board.pad)
+
+
+def _summed_loss(
+    recipe: Recipe,
+    board: Board,
+    logits: Float[Tensor, "batch pos-1 d_vocab"],
+    traces: Int[Tensor, "batch pos"],
+) -> Float[Tensor, ""]:
+    counted = _counted(board, traces)
+    predicted = logits[counted].float()
+    if recipe.follows_paper:
+        return cross_entropy(predicted, traces[:, 1:][counted], reduction="sum")
+    targets = right_moves(board, traces[:, :-1], counted)
+    return cross_entropy(predicted, targets, reduction="sum") - torch.special.entr(targets).sum()
