@@ -38,12 +38,16 @@ def choose(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> 
 
 
 def report(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> None:
+    """Each method as it did best on the first part. MemoTrap's prompts are meant to be continued,
+    and the other two sets' questions go into the chat template."""
     sets = {name: _part(options.data / file, 1, options.n) for name, file in FILES.items()}
     sets["beside the point"] = _beside_the_point(sets["XQuAD"])
-    how = {"max_new_tokens": 32, "progress": False}
-    for name, trials in sets.items():  # each method as it did best on the first part
+    for name in ("NQ-Swap", "XQuAD"):
+        sets[name] = list(lt.Trials(sets[name]).as_chat(model))
+    how = {"max_new_tokens": 24, "progress": False}
+    for name, trials in sets.items():
         ours = lt.steering_curve(
-            model, trials, scores, strength=[0, 2], controls=["random", "all"], **how
+            model, trials, scores, strength=[0, 2], controls=options.controls, **how
         )
         peers = lt.steering_curve(
             model, trials, scores, k=10, strength=0.5, controls=["cad", "decore"], **how
@@ -51,11 +55,11 @@ def report(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> 
         rivals = peers.trials.query("method != 'locos'").assign(strength=2.0)
         curve = SteeringCurve(pd.concat([ours.trials, rivals]), ours.meta)
         print(
-            name,
+            f"{name}, {len(trials)} trials",
             curve.to_frame()[["method", "strength", "accuracy", "memory", "tokens"]].round(2),
             sep="\n",
         )
-        pairs = [(x, "none") for x in ("locos", "random", "all", "cad", "decore")]
+        pairs = [(x, "none") for x in ("locos", *options.controls, "cad", "decore")]
         pairs += [("locos", "cad"), ("locos", "decore")]
         tests = {f"{a} - {b}": curve.test(a, b).query("strength == 2") for a, b in pairs}
         print(pd.concat(tests).round(2), flush=True)
@@ -103,6 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--n", type=int, default=60, help="trials a set")
+    parser.add_argument("--controls", nargs="*", default=["random", "all"])
     arguments = parser.parse_args()
     loaded = lt.load(arguments.model)
     built_in = lt.make_trials(loaded, n=24)

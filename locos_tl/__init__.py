@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from locos_tl.retrieval.score.lens import TunedLens
     from locos_tl.retrieval.score.scoring import score_heads
     from locos_tl.retrieval.uses.citing import cite
+    from locos_tl.retrieval.uses.compression import compress
     from locos_tl.retrieval.uses.generation import generate
     from locos_tl.retrieval.uses.scaling import scale
     from locos_tl.retrieval.uses.steering_curve import steering_curve
@@ -47,6 +48,7 @@ __all__ = [
     "cache_curve",
     "cite",
     "compare",
+    "compress",
     "direct_path_check",
     "generate",
     "inspect_head",
@@ -78,6 +80,7 @@ _HOMES = {
     "cache_curve": "retrieval.causal.cache_budget",
     "cite": "retrieval.uses.citing",
     "compare": "scores.comparison",
+    "compress": "retrieval.uses.compression",
     "direct_path_check": "retrieval.causal.direct_path",
     "generate": "retrieval.uses.generation",
     "inspect_head": "retrieval.causal.inspection",

@@ -75,10 +75,10 @@ def test_headkv_reads_one_line_in_key_order(tmp_path):
 def test_duo_attention(tmp_path, llama):
     with pytest.raises(ValueError, match="give kv_heads"):
         lt.HeadScores(GRID).export(tmp_path, "duo")
-    assert len(lt.HeadScores(GRID).export(tmp_path, "duo", kv_heads=2, sink=8)) == 3
+    assert len(lt.HeadScores(GRID).export(tmp_path, "duo", kv_heads=2, sink=8)) == 2
     assert np.loadtxt(tmp_path / "full_attention_heads.tsv", delimiter="\t").tolist() == [
-        [0.5, 0],
-        [0.375, 1],
+        pytest.approx([2 / 3, 0]),
+        pytest.approx([1 / 3, 1]),
     ]
     back = lt.HeadScores.load(tmp_path)
     assert (back.meta["sink_size"], back.meta["recent_size"], repr(back.top(1))) == (
@@ -86,7 +86,7 @@ def test_duo_attention(tmp_path, llama):
         256,
         "[L1KV1]",
     )
-    assert back.by_head(4).values.tolist() == [[0.5, 0.5, 0, 0], [0.375, 0.375, 1, 1]]
+    assert (3 * back.by_head(4).values).tolist() == [[2, 2, 0, 0], [1, 1, 3, 3]]
     with pytest.raises(ValueError, match="L1KV1 is a KV group, not a head"):
         lt.ablate(llama, back.top(1), mode="zero")
     back.save(tmp_path / "ours.json")
@@ -99,6 +99,16 @@ def test_duo_attention(tmp_path, llama):
 
 
 @pytest.mark.filterwarnings("ignore:.*clipped")
+@pytest.mark.parametrize("shift", [-9, 0, 9])
+def test_the_duo_export_keeps_the_order_of_the_scores(tmp_path, shift):
+    scores = lt.HeadScores(torch.randn(6, 4, generator=torch.Generator().manual_seed(0)) + shift)
+    scores.export(tmp_path, "duo", kv_heads=4)
+    gates = np.loadtxt(tmp_path / "full_attention_heads.tsv", delimiter="\t").ravel()
+    assert len(set(gates)) == 24
+    assert 0 <= gates.min() < gates.max() <= 1
+    assert gates.argsort().tolist() == scores.values.flatten().argsort().tolist()
+
+
 def test_the_real_duo_attention_file(shared_data):
     path = shared_data / "duo_attention" / "full_attention_heads.tsv"
     scores = lt.HeadScores.load(path)

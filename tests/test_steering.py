@@ -13,7 +13,7 @@ import locos_tl as lt
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, Reply
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.uses import steering
+from locos_tl.retrieval.uses import lanes, steering
 
 PROMPT = f"{MILL}{ROME} {ROAD}Noor speaks"
 HEADS = [(1, 0), (1, 3)]
@@ -57,7 +57,7 @@ def test_the_boost_adds_what_the_heads_write_from_the_context(checkpoint, family
     assert lt.generate(model, PROMPT, max_new_tokens=6) == unsteered
     assert lt.generate(model, PROMPT, strength=0, **options) == unsteered
     monkeypatch.setattr(steering.Decoder, "guarded", lambda *given: int(given[-1].argmax()))
-    monkeypatch.setattr(steering, "_ROOM", 4)
+    monkeypatch.setattr(lanes, "_ROOM", 4)
     assert lt.generate(model, PROMPT, strength=30, **options) == decoded(plain, boosted(plain, 30))
     assert decoded(plain, boosted(plain, 30)) != unsteered
     assert hooks_on(model) == {}

@@ -77,6 +77,13 @@ def backend_of(model: Model) -> Backend:
     )
 
 
+def sliding_windows(config: Any, n_layers: int) -> list[int | None]:
+    """How many keys a query sees in each layer of a `transformers` model; None for all."""
+    size = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding"] * n_layers
+    return [size if "sliding" in kind else None for kind in kinds]
+
+
 class BridgeBackend:
     """A `transformers` model that TransformerLens has wrapped in hook points."""
 
@@ -98,9 +105,7 @@ class BridgeBackend:
         return internals.bridge_is_processed(self.model)
 
     def windows(self) -> list[int | None]:
-        size = getattr(self.config, "sliding_window", None)
-        kinds = getattr(self.config, "layer_types", None) or ["sliding"] * self.model.cfg.n_layers
-        return [size if "sliding" in kind else None for kind in kinds]
+        return sliding_windows(self.config, self.model.cfg.n_layers)
 
     def settings(self) -> dict[str, Any]:
         """Only what differs from the defaults, to which a later `transformers` may add."""

@@ -124,7 +124,13 @@ class Recording:
         shape = (len(sequences), *self.net.shape, len(columns), n_keys)
         self._patterns = torch.zeros(shape, device=self.net.device)
         with edits.watching_the_direct_path(self.net):
-            self.logits = stream.feed(sequences, logits_at, observe=self._hooks, unembed=unembed)
+            self.logits = stream.feed(
+                sequences,
+                logits_at,
+                observe=self._hooks,
+                unembed=unembed,
+                partly_fused=layers is not None,
+            )
 
     def _hooks(self, chunk: range) -> list[Hook]:
         columns = [column - chunk.start for column in self._index if column in chunk]

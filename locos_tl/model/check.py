@@ -89,7 +89,7 @@ def require_same_logits(net: Network, tokens: Tensor, want: Tensor) -> None:
     with net.inference():
         got = net.model(tokens, attention_mask=torch.ones_like(tokens)).float().cpu()
     centre = want.float().mean(-1, keepdim=True)
-    if _error(got - centre, want - centre) > 10 * net.tolerance:
+    if relative_error(got - centre, want - centre) > 10 * net.tolerance:
         raise ModelError(
             f"{net.architecture} ({net.name}) gives other logits in TransformerLens than in "
             "transformers, so we cannot vouch for its numbers: try the newest TransformerLens."
@@ -116,7 +116,7 @@ def require_window(net: Network) -> None:
         )
 
 
-def _error(got: Tensor, want: Tensor) -> float:
+def relative_error(got: Tensor, want: Tensor) -> float:
     if got.shape != want.shape:
         return float("inf")
     difference = (got.to(want) - want).norm() / want.norm().clamp(min=1e-20)
@@ -225,20 +225,20 @@ class _Check:
         rebuilt = head_output(pattern, v)
         if net.is_gated:
             gate = self.seen[attention_hook(layer, "q_gate")].reshape(z.shape)
-            if _error(q[:, :, 1::2], gate) > 0:
+            if relative_error(q[:, :, 1::2], gate) > 0:
                 raise _Failed(f"{attention_hook(layer, 'q')} does not pair each query with a gate")
             rebuilt = rebuilt * gate.sigmoid()
         elif q.shape[2:] != (net.n_heads, net.d_head):
             raise _Failed(f"{attention_hook(layer, 'q')} does not hold one query a head")
         if pattern.triu(1).any():
             raise _Failed("its attention is not causal")
-        if _error(rebuilt, z) > net.tolerance:
+        if relative_error(rebuilt, z) > net.tolerance:
             raise _Failed(f"pattern · v does not rebuild hook_z in layer {layer}")
         written = self.seen[block_hook(layer, "attn_out")]
         error, norm = self._best_norm(
             [f"{block}.ln1_post", f"{block}.ln1"],
             net.attention_output(layer, z),
-            lambda normed: _error(normed * self.write_scale, written),
+            lambda normed: relative_error(normed * self.write_scale, written),
         )
         if error > net.tolerance:
             raise _Failed(f"z · W_O is not what layer {layer} adds to the residual stream")
@@ -250,7 +250,7 @@ class _Check:
         for name in _write_hooks(self.net, layer):
             is_scaled = name.endswith(("hook_attn_out", "hook_mlp_out"))
             total = total + self.seen[name] * (1 if is_scaled else self.write_scale)
-        if _error(total, self.seen[block_hook(layer, "resid_post")]) > self.net.tolerance:
+        if relative_error(total, self.seen[block_hook(layer, "resid_post")]) > self.net.tolerance:
             raise _Failed(f"its parts' writes are not what layer {layer} adds to the residual")
 
     def _to_the_logits(self, logits: Tensor) -> tuple[Norm | None, float]:
@@ -262,7 +262,7 @@ class _Check:
 
         def distance(scale: float, normed: Tensor) -> float:
             rebuilt = (normed @ W_U.to(normed) + b_U.to(normed)) * scale
-            return _error(net.soft_capped(rebuilt), logits[..., some])
+            return relative_error(net.soft_capped(rebuilt), logits[..., some])
 
         config = net.backend.config
         named = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
@@ -303,7 +303,7 @@ class _Check:
         everywhere = noise.hooks([net.heads])
         stirred = [block_hook(0, "resid_pre"), *(attention_hook(i, "k") for i in layers)]
         stirs: list[Hook] = [(name, _stirred) for name in stirred if name in net.hooks]
-        if _error(self._logits(stirs + everywhere), self._logits(stirs)) < 1e-6:
+        if relative_error(self._logits(stirs + everywhere), self._logits(stirs)) < 1e-6:
             raise _Failed(f"ablating every head's {site} has no effect on the logits")
         replacement = Replacement(site, typical)
         heads = [(layer, 0) for layer in layers if layer > 0 or net.n_layers == 1]
@@ -337,5 +337,6 @@ class _Check:
         want = torch.cat([at_middle, ablated.logits[:, -2:], at_middle, ablated.logits[:, -2:]])
         centre = want.mean(-1, keepdim=True)
         return (
-            _error(torch.cat([alone, padded, singly]) - centre, want - centre) <= 10 * net.tolerance
+            relative_error(torch.cat([alone, padded, singly]) - centre, want - centre)
+            <= 10 * net.tolerance
         )

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Mapping
 from hashlib import sha256
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 from weakref import WeakKeyDictionary
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 from xxhash import xxh3_64
 
@@ -50,14 +51,12 @@ _rounded: dict[str, str] = {}  # from the digest of some weights to that of thei
 def describe(net: Network) -> ModelInfo:
     """Every weight is read anew for each `Network`: an edit through `.data` leaves no trace."""
     if net not in _described:
-        first = net.W_O(net.attention_layers[0]).signbit().flatten()
-        last = net.W_O(net.attention_layers[-1]).signbit().flatten()
-        signs = torch.cat([first.cpu(), last.cpu()])
+        signs = _signs(net.W_O(net.attention_layers[0]), net.W_O(net.attention_layers[-1]))
         _described[net] = {
             "model": net.name,
             "revision": internals.checkpoint_commit(net.backend.config),
             "architecture": net.architecture,
-            "fingerprint": sha256(signs.numpy().tobytes()).hexdigest()[:16],
+            "fingerprint": _fingerprint(signs),
             "kv_heads": net.n_kv_heads,
             "weights": "processed" if net.processed else "raw",
             "dtype": str(net.dtype).removeprefix("torch."),
@@ -69,17 +68,48 @@ def describe(net: Network) -> ModelInfo:
     return _described[net].copy()
 
 
+def describe_plain(name: str, first: Any, last: Any) -> ModelInfo:
+    """Of a `transformers` model, from its first and last attention layers' output projections.
+
+    That is enough to tell it from a stranger. Quantised weights leave only the name to go by.
+    """
+    if not first.weight.is_floating_point():
+        return {"model": name, "weights": "quantised"}
+    W_Os = [x.weight.T if hasattr(x, "in_features") else x.weight for x in (first, last)]
+    signs = _signs(*W_Os)
+    unknown = dict.fromkeys(("weights", "rounded", "config", "tokenizer"), "")
+    identity = cast(Identity, {**unknown, "signs": _some_signs(signs), "backend": "transformers"})
+    return {
+        "model": name,
+        "weights": "raw",
+        "fingerprint": _fingerprint(signs),
+        "identity": identity,
+    }
+
+
+def _signs(first: Tensor, last: Tensor) -> Bool[Tensor, " weight"]:
+    return torch.cat([W_O.signbit().flatten().cpu() for W_O in (first, last)])
+
+
+def _fingerprint(signs: Bool[Tensor, " weight"]) -> str:
+    return sha256(signs.numpy().tobytes()).hexdigest()[:16]
+
+
+def _some_signs(signs: Bool[Tensor, " weight"]) -> str:
+    sample = signs[torch.arange(_SIGNS) * len(signs) // _SIGNS]
+    return f"{int(''.join(str(int(sign)) for sign in sample.tolist()), 2):x}"
+
+
 def _identity(net: Network, signs: Tensor) -> Identity:
     weights = _weights_digest(net, None)
     if weights not in _rounded:
         _rounded[weights] = _weights_digest(net, torch.bfloat16)
-    sample = signs[torch.arange(_SIGNS) * len(signs) // _SIGNS]
     return {
         "weights": weights,
         "rounded": _rounded[weights],
         "config": _json_digest([net.backend.settings(), net.backend.stop_tokens()]),
         "tokenizer": _tokenizer_digest(net),
-        "signs": f"{int(''.join(str(int(sign)) for sign in sample.tolist()), 2):x}",
+        "signs": _some_signs(signs),
         "backend": net.backend.kind,
     }
 

@@ -43,6 +43,16 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes[name] = before
 
 
+@contextmanager
+def evaluating(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """No dropout for a block, whatever mode each module was left in."""
+    with ExitStack() as stack:
+        for module in modules:
+            if module.training:
+                stack.enter_context(swapped(module, "training", False))
+        yield
+
+
 # Where a checkpoint came from
 
 
@@ -98,6 +108,50 @@ def hooks_set_aside(point: Any) -> Iterator[None]:
     rest = OrderedDict(item for item in point._forward_hooks.items() if item[0] not in theirs)
     with swapped(point, "_forward_hooks", rest), swapped(point, "fwd_hooks", []):
         yield
+
+
+# Attention functions
+
+
+def attention_name(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def takes_any_attention(checkpoint: Any) -> bool:
+    """Whether its layers look their attention function up by name."""
+    return bool(checkpoint._can_set_attn_implementation())
+
+
+@contextmanager
+def attending_with(config: Any, attend: Callable[..., Any]) -> Iterator[None]:
+    """Give one model an attention function, under a name that no other has, for a block."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    name = f"locos_tl_{id(config)}"
+    ALL_ATTENTION_FUNCTIONS[name] = attend
+    try:
+        with swapped(config, "_attn_implementation_internal", name):
+            yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[name]
+
+
+@contextmanager
+def unbridged(part: Any) -> Iterator[None]:
+    """Run the checkpoint's own code for one part of a bridge. Its projections keep their hooks."""
+    with ExitStack() as stack:
+        stack.enter_context(swapped(part, "forward", part.original_component.forward))
+        if "qkv" in part.submodules:
+            stack.enter_context(swapped(part.qkv, "forward", partial(_joint_projection, part)))
+        yield
+
+
+def _joint_projection(attention: Any, x: Float[Tensor, "batch pos d_model"]) -> Tensor:
+    """The bridge has split this projection in three, and only the three have hooks."""
+    parts = [attention.q(x), attention.k(x), attention.v(x)]
+    if attention.qkv.name == "query_key_value":  # GPT-NeoX lays them out head by head
+        parts = [part.unflatten(-1, (attention.config.n_heads, -1)) for part in parts]
+    return torch.cat(parts, dim=-1).flatten(2)
 
 
 # Shortcuts
@@ -187,7 +241,7 @@ def fused_attention(layers: Iterable[Any], config: Any, split: bool) -> Iterator
     with ExitStack() as stack:
         stack.enter_context(swapped(config, "_attn_implementation_internal", _registered(split)))
         for attention in layers:
-            stack.enter_context(swapped(attention, "forward", attention.original_component.forward))
+            stack.enter_context(unbridged(attention))
         yield
 
 

@@ -1,10 +1,11 @@
 """One view of either kind of model: its sizes, its weights, and one step of reading."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from einops import einsum
@@ -23,6 +24,9 @@ from locos_tl.model.wiring import Norm, Wiring
 
 _CPU_CACHE_BYTES = 2**28
 _MIXERS = ("linear_attn", "mixer", "conv")  # as TransformerLens calls them
+
+# The `SmallCache` of each checkpoint that is inside a `compress` block.
+small_caches: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
 
 
 class Network:
@@ -263,11 +267,13 @@ class Network:
     @contextmanager
     def inference(self, gradients: bool = False) -> Iterator[None]:
         """No dropout, and gradients only if asked for, whatever mode the user left things in."""
-        with ExitStack() as stack, torch.set_grad_enabled(gradients):
-            for module in self.modules:
-                if module.training:
-                    stack.enter_context(internals.swapped(module, "training", False))
+        with internals.evaluating(self.modules), torch.set_grad_enabled(gradients):
             yield
+
+    @property
+    def small_cache(self) -> Any:
+        """The `SmallCache` of the `compress` block that the model is in, or None."""
+        return small_caches.get(self.backend.root)
 
     def step(
         self,
@@ -280,11 +286,27 @@ class Network:
         gradients: bool = False,
         how: Writing = "copy",
     ) -> Float[Tensor, "batch column d_out"] | None:
-        """Run new tokens and extend the list `past`. Logits are computed for `columns` alone.
+        """Run new tokens and extend the list `past`. See `outputs_of` for the result.
 
-        `real` covers old and new positions, and is False at padding. Without `unembed`, the
-        result is the output of the final norm.
+        `real` covers old and new positions, and is False at padding.
         """
+        if self.small_cache is not None:
+            raise ModelError(
+                "This needs the whole KV cache, which is not there inside a compress block: "
+                "call it outside the block."
+            )
+        run = partial(self.backend.run, tokens.to(self.device), real.to(self.device), past, how)
+        return self.outputs_of(run, columns, unembed=unembed, gradients=gradients)
+
+    def outputs_of(
+        self,
+        run: Callable[[], Float[Tensor, "batch pos d_vocab"]],
+        columns: list[int],
+        *,
+        unembed: bool = True,
+        gradients: bool = False,
+    ) -> Float[Tensor, "batch column d_out"] | None:
+        """Make a pass with logits at `columns` alone; without `unembed`, the final norm's."""
 
         def select(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
             if not unembed:
@@ -298,8 +320,7 @@ class Network:
             cut = last_mlp.register_forward_pre_hook(_stop)
         try:
             with cut, self.inference(gradients), self._fast_products(gradients):
-                logits = self.backend.run(tokens.to(self.device), real.to(self.device), past, how)
-                return logits.float()
+                return run().float()
         except _Stop as stop:
             return stop.args[0]
 

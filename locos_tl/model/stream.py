@@ -175,6 +175,7 @@ class Stream:
         keep_residuals: Collection[int] = (),
         start: tuple[int, Float[Tensor, "batch new d_model"]] | None = None,
         last: bool = False,
+        partly_fused: bool = False,
     ) -> Float[Tensor, "batch column d_vocab"]:
         """Read one sequence a row, and return the logits at `columns`, which must ascend.
 
@@ -183,6 +184,7 @@ class Stream:
         `start` gives a layer and its input, so that the layers below do not run; their place in
         `past` is then meaningless. `unembed` and `gradients` are those of `Network.step`.
         After a `last` feed the stream is of no use, and so its keys and values are not kept.
+        With `partly_fused`, a single token runs fused in the layers whose attention is not hooked.
         """
         tokens, real = _padded(sequences)
         fuse = self._can_fuse()
@@ -206,8 +208,8 @@ class Stream:
                 stack.enter_context(self.net.hooks.attached(changes + watching))
                 states = self.states if carry_states else None
                 stack.enter_context(mixers.reading(self.net, self.real, states))
-                if fuse and not watching:
-                    stack.enter_context(self._fused())
+                if fuse and (not watching or (partly_fused and len(chunk) == 1)):
+                    stack.enter_context(self._fused(watching))
                 if start:
                     residual = start[1][:, done:end]
                     stack.enter_context(internals.starting_at(self.net.model, start[0], residual))
@@ -248,9 +250,12 @@ class Stream:
             return False
         return not internals.fusion_would_skip_a_hook(self.net.hooks.points.values())
 
-    def _fused(self) -> AbstractContextManager[None]:
+    def _fused(self, watching: Sequence[Hook]) -> AbstractContextManager[None]:
+        """All attention layers but those that are watched."""
         split = self.net.wiring.shortcuts.split_attention
-        layers = [self.net.model.blocks[layer].attn for layer in self.net.attention_layers]
+        watched = {name.partition(".attn.")[0] for name, _ in watching}
+        unwatched = [i for i in self.net.attention_layers if f"blocks.{i}" not in watched]
+        layers = [self.net.model.blocks[layer].attn for layer in unwatched]
         return internals.fused_attention(layers, self.net.backend.config, split)
 
     def _chunk_size(self, fused: bool) -> int:

@@ -10,29 +10,37 @@ from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP
 
 def require_fit(net: Network, name: str, scores: HeadScores) -> list[str]:
     """Refuse a stranger's scores. Returns a note if they are those of a changed model."""
+    return require_fit_to(describe(net), (*net.shape, net.n_kv_heads), name, scores)
+
+
+def require_fit_to(
+    now: ModelInfo, sizes: tuple[int, int, int], name: str, scores: HeadScores
+) -> list[str]:
+    """`sizes` are the model's layers, heads and KV heads."""
+    n_layers, n_heads, n_kv_heads = sizes
     if unit_of(scores) == DELTANET_HEAD:
         raise InputError(
             f"The {name!r} scores are of DeltaNet heads, and only attention heads can be edited."
         )
     layers, columns = scores.values.shape
-    width = net.n_kv_heads if unit_of(scores) == KV_GROUP else net.n_heads
-    if (layers, columns) != (net.n_layers, width) or not is_related(scores.meta, describe(net)):
+    width = n_kv_heads if unit_of(scores) == KV_GROUP else n_heads
+    if (layers, columns) != (n_layers, width) or not is_related(scores.meta, now):
         raise InputError(
             f"The {name!r} scores are from another model ({scores.meta.get('model', 'unnamed')}, "
-            f"{layers} × {columns} {unit_of(scores)}s) than {net.name} ({net.n_layers} × {width}): "
+            f"{layers} × {columns} {unit_of(scores)}s) than {now['model']} ({n_layers} × {width}): "
             "score this one, or pass scores.top(k) to transfer heads on purpose."
         )
-    return warn_of_changes(net, scores.meta, f"the {name!r} scores were")
+    return warn_of_changes(now, scores.meta, f"the {name!r} scores were")
 
 
-def warn_of_changes(net: Network, then: ModelInfo, what: str) -> list[str]:
+def warn_of_changes(now: ModelInfo, then: ModelInfo, what: str) -> list[str]:
     """A base model's heads on its fine-tune are a fair experiment, but not by accident."""
-    changed = changed_parts(then, describe(net))
+    changed = changed_parts(then, now)
     if not changed:
         return []
     note = (
-        f"{net.name} differs in its {' and '.join(changed)} from the model that {what} made with "
-        f"({then.get('model', 'unnamed')})."
+        f"{now['model']} differs in its {' and '.join(changed)} from the model that {what} made "
+        f"with ({then.get('model', 'unnamed')})."
     )
     warn(note)
     return [note]

@@ -89,6 +89,18 @@ def headkv(path: Path, scores: Contents) -> list[str]:
     return notes
 
 
+def _as_gates(values: Grid) -> tuple[Grid, list[str]]:
+    """From 0 to 1, in the same order: DuoAttention keeps the groups above a quantile."""
+    if values.min() < 0:
+        _, ranks = values.unique(return_inverse=True)
+        note = "Wrote ranks from 0 to 1, as the format has no negative scores."
+        return ranks / ranks.max().clamp(min=1), [note]
+    if values.max() > 1:
+        note = f"Divided the scores by the largest, {values.max():.4g}, to fit [0, 1]."
+        return values / values.max(), [note]
+    return values, []
+
+
 def duo(path: Path, groups: Contents, sink: int | None, recent: int | None) -> list[str]:
     meta = groups.meta
     sink = meta.get("sink_size", _DUO_SINK) if sink is None else sink
@@ -104,11 +116,8 @@ def duo(path: Path, groups: Contents, sink: int | None, recent: int | None) -> l
         raise InputError(
             f"{config} is not DuoAttention's, and would be overwritten: choose another folder."
         )
-    clipped, notes = _clipped(groups.values)
-    top = float(clipped.max())
-    if top > 1:
-        notes.append(f"Divided the scores by the largest, {top:.4g}, to fit [0, 1].")
-    rows = (clipped / torch.tensor(max(top, 1))).tolist()
+    gates, notes = _as_gates(groups.values)
+    rows = gates.tolist()
     write_text(table, "".join("\t".join(map(repr, row)) + "\n" for row in rows))
     write_text(config, json.dumps(settings) + "\n")
     return notes

@@ -6,6 +6,7 @@ from itertools import product
 from numbers import Real
 from typing import cast
 
+import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
@@ -52,16 +53,18 @@ class CacheCurve(Shown):
         self.meta = meta
 
     def to_frame(self) -> pd.DataFrame:
-        """`method, groups, kept, accuracy, low, high`, with 95% intervals over trials.
+        """`method, groups, kept, accuracy, low, high, nbytes`, with 95% intervals over trials.
 
         `groups` keep the whole context. `kept` is the mean share of the prompt's cache that
-        remains, sink and recent tokens of the other groups included.
+        remains, sink and recent tokens of the other groups included. `nbytes` is its mean size:
+        what `compress` would hold at the end of a prompt.
         """
         table = []
         for (method, groups), rows in self.trials.groupby(["method", "groups"], sort=False):
             accuracy = mean_and_interval(rows["accuracy"], rows, self.meta["seed"], (0, 1))
-            table.append((method, groups, rows["kept"].mean(), *accuracy))
-        return pd.DataFrame(table, columns=["method", "groups", "kept", "accuracy", "low", "high"])
+            table.append((method, groups, rows["kept"].mean(), *accuracy, rows["nbytes"].mean()))
+        columns = ["method", "groups", "kept", "accuracy", "low", "high", "nbytes"]
+        return pd.DataFrame(table, columns=columns)
 
     def test(self, a: str, b: str, *, metric: str = "accuracy") -> pd.DataFrame:
         """`groups, difference, low, high, p`, as in `AblationCurve.test`."""
@@ -103,6 +106,7 @@ class CacheCurve(Shown):
         kept = frame.groupby("groups")["kept"].agg(["min", "max"]).map("{:.0%}".format)
         spans = kept["min"].where(kept["min"] == kept["max"], kept["min"] + " to " + kept["max"])
         table.insert(0, "cache kept", spans, allow_duplicates=True)
+        table.insert(1, "MB", frame.groupby("groups")["nbytes"].mean() / 1e6, allow_duplicates=True)
         table = table.rename_axis(columns=None).reset_index(allow_duplicates=True)
         _, rows = next(iter(self.trials.groupby(["method", "groups"])))
         title = (
@@ -130,7 +134,7 @@ def cache_curve(
     progress: bool = True,
 ) -> CacheCurve:
     """Give each ranking's top KV groups the whole context, and limit the others, at every position,
-    to the first `sink` and the last `recent` tokens. It masks attention, and frees no memory.
+    to the first `sink` and the last `recent` tokens. It masks attention; `compress` frees memory.
 
     Args:
         rankings: Scores by head are pooled into groups by the mean. For the maximum, pass
@@ -168,12 +172,14 @@ def cache_curve(
     window = Window(sink, recent, net.n_heads)
     swept = Sweep(codec, limits, window, runner).run("cache", prompts, conditions)
     table, lost = as_table(trials, [swept])
-    kept = [
-        _kept(net, window, len(prompts[index].tokens), orders[name][index][count:])
-        for name, count in conditions
-        for index in kept_trials([swept])
-    ]
-    table.insert(table.columns.get_loc("heads"), "kept", kept)
+    held = []
+    whole = []
+    for (name, count), index in product(conditions, kept_trials([swept])):
+        length = len(prompts[index].tokens)
+        held.append(_bytes_held(net, window, length, orders[name][index][count:]))
+        whole.append(_bytes_held(net, window, length, []))
+    table.insert(table.columns.get_loc("heads"), "kept", np.divide(held, whole))
+    table["nbytes"] = held
     notes += lost + leak_note(trials, by_name.values())
     meta = {**describe(net), "sink": sink, "recent": recent, "seed": seed, "notes": notes}
     meta["kv_groups"] = len(groups)
@@ -195,11 +201,11 @@ def _heads_of(net: Network, groups: KVGroups) -> list[tuple[int, int]]:
     return [(layer, group * size + i) for layer, group in groups for i in range(size)]
 
 
-def _kept(net: Network, window: Window, length: int, limited: KVGroups) -> float:
-    """The share of keys that the prompt's last token still sees, of those that it would have."""
+def _bytes_held(net: Network, window: Window, length: int, limited: KVGroups) -> int:
+    """Of the keys and values that the prompt's last token still sees."""
     first_seen = [max(0, length - (size or length)) for size in net.backend.windows()]
     evicted = 0
     for layer, _ in limited:
         evicted += max(0, length - window.recent - max(window.sink, first_seen[layer]))
     whole = net.n_kv_heads * sum(length - first_seen[layer] for layer in net.attention_layers)
-    return 1 - evicted / whole
+    return (whole - evicted) * 2 * net.d_head * net.dtype.itemsize

@@ -108,7 +108,7 @@ def require_lens_fit(net: Network, lens: TunedLens) -> None:
         raise InputError(
             f"{lens!r} is for another model than {net.name}: fit one with TunedLens.fit."
         )
-    warn_of_changes(net, then, "the lens was")
+    warn_of_changes(describe(net), then, "the lens was")
 
 
 def as_the_authors_read_it(lens: TunedLens, c: Capture) -> PerStep:

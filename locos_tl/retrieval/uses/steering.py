@@ -15,18 +15,15 @@ from torch import Tensor
 
 from locos_tl.errors import InputError
 from locos_tl.heads import Head, head_mask
-from locos_tl.model.capture import Recording
 from locos_tl.model.decode import Reply
-from locos_tl.model.intervene import Replacement
-from locos_tl.model.prefill import prefill
-from locos_tl.model.stream import Batching, Stream
+from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec, Encoded, Span
 from locos_tl.retrieval.uses.asking import without
+from locos_tl.retrieval.uses.lanes import Lanes, Start, open_lanes
 
 METHODS = ("boost", "cad", "decore")
 
 _LONGEST_COPY = 8  # tokens in a row from the context, after which the boost lets go
-_ROOM = 256  # tokens that are decoded before the cache is copied to a larger one
 
 Logits = Float[Tensor, " d_vocab"]
 
@@ -79,50 +76,41 @@ class Decoder:
         self._copies = set(_runs([prompt.tokens[at] for at in positions], _LONGEST_COPY + 1))
 
     def run(self, batching: Batching) -> None:
-        rows, batch = self._read_prompts(batching)
+        rows, lanes = self._read_prompts(batching)
         while rows:
-            if self.net.backend.writes_in_place and not batch.room:
-                batch = Stream.stack([batch.row(at) for at in range(len(rows))], room=_ROOM)
-            self._step(rows, batch)
+            self._step(rows, lanes)
             finished = [at for at, row in enumerate(rows) if self.replies[row.condition].done]
-            rows = [rows[at] for at in batch.drop_rows(finished)]
+            rows = [rows[at] for at in lanes.drop(finished)]
 
-    def _read_prompts(self, batching: Batching) -> tuple[list[_Row], Stream]:
+    def _read_prompts(self, batching: Batching) -> tuple[list[_Row], Lanes]:
         """No method changes how the prompt is read, so it is read once."""
-        net = self.net
         whole = self.prompt.tokens
         prompts = [whole]
         if any(one.is_contrast and one.method == "cad" for one in self.conditions):
             prompts.append(self.codec.encode(without(self.prompt.text, self.context)).tokens)
             if not prompts[1]:
                 raise InputError("CAD needs a prompt that is more than its context.")
-        room = min(_ROOM, self.replies[0].limits.max_new_tokens + 1)
-        read = prefill(net, batching, [tokens[:-1] for tokens in prompts], room=room)
         rows = []
-        streams = []
-        ablated: list[Sequence[Head]] = []
+        starts = []
         for number, one in enumerate(self.conditions):
             rows.append(_Row(number, False, whole[-1]))
-            streams.append(read[0])
-            ablated.append(())
+            starts.append(Start(0))
             if one.is_contrast:
-                rival = 1 if one.method == "cad" else 0
-                rows.append(_Row(number, True, prompts[rival][-1]))
-                streams.append(read[rival])
-                ablated.append(one.heads if one.method == "decore" else ())
-        batch = Stream.stack(streams, room=room)
-        batch.intervention = Replacement("query", torch.zeros(*net.shape, net.d_head))
-        batch.ablated = list(ablated)
-        return rows, batch
+                rival = Start(1) if one.method == "cad" else Start(0, one.heads)
+                rows.append(_Row(number, True, prompts[rival.prompt][-1]))
+                starts.append(rival)
+        room = self.replies[0].limits.max_new_tokens + 1
+        unfinished = [tokens[:-1] for tokens in prompts]
+        return rows, open_lanes(self.net, batching, unfinished, starts, room)
 
-    def _step(self, rows: list[_Row], batch: Stream) -> None:
-        fed = [self.replies[row.condition].tokens[-1:] or [row.last_token] for row in rows]
-        boosted = [at for at, row in enumerate(rows) if self.conditions[row.condition].is_boost]
-        if boosted:
-            logits, boosts = self._with_boosts(rows, batch, fed, boosted)
-        else:
-            logits = batch.feed(fed, [0])[:, 0]
-            boosts = {}
+    def _step(self, rows: list[_Row], lanes: Lanes) -> None:
+        fed = [(self.replies[row.condition].tokens or [row.last_token])[-1] for row in rows]
+        masks = {
+            at: self._masks[row.condition]
+            for at, row in enumerate(rows)
+            if self.conditions[row.condition].is_boost
+        }
+        logits, boosts = lanes.step(fed, masks, self._keys)
         rivals = {row.condition: logits[at] for at, row in enumerate(rows) if row.is_rival}
         for at, row in enumerate(rows):
             if row.is_rival:
@@ -135,25 +123,6 @@ class Decoder:
                 reply.add(int(_contrast(one, logits[at], rivals[row.condition]).argmax()))
             else:
                 reply.add(int(logits[at].argmax()))
-
-    def _with_boosts(
-        self, rows: list[_Row], batch: Stream, fed: list[list[int]], boosted: list[int]
-    ) -> tuple[Float[Tensor, "row d_vocab"], dict[int, Logits]]:
-        """Every row's logits, and what the heads of some rows add to them from the context."""
-        net = self.net
-        masks = {at: self._masks[rows[at].condition] for at in boosted}
-        layers = torch.stack(list(masks.values())).any(0).any(-1).nonzero().flatten().tolist()
-        recording = Recording(batch, fed, [0], [0], layers=layers, unembed=False)
-        writes = []
-        for at, mask in masks.items():
-            n_keys = int(batch.real[at].sum())
-            in_context = torch.isin(torch.arange(n_keys), self._keys)
-            writes.append(recording.rows(at, [0], n_keys).write_from(in_context, mask))
-        normed = recording.logits[:, 0]
-        both = net.times_W_U(torch.cat([normed, torch.cat(writes).to(normed)]))  # one product
-        logits = net.given_out(both[: len(rows)] + net.model.unembed.b_U.detach().float())
-        boosts = both[len(rows) :] * net.wiring.logit_scale
-        return logits, dict(zip(masks, boosts, strict=True))
 
     def guarded(self, reply: Reply, plain: Logits, steered: Logits) -> int:
         """The boost chooses what is said. It may not prolong a reply, repeat it, or paste."""
