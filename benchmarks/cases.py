@@ -93,6 +93,7 @@ CASES: dict[str, list[Entry]] = {
     "trials": _growth(_FORCED, [{"n": n, "lengths": [256]} for n in (24, 120)]),
     "transport": [Entry("SVD", studies.svd, one(512)), Entry("ours", studies.transport, one(512))],
     "small": _sudoku("small"),
+    "search": _sudoku("search"),
     "paper": _sudoku("paper"),
     "reading": [Entry(f"{n:,} rows", partial(studies.reading, n), one(96)) for n in (10**4, 10**5)],
 }

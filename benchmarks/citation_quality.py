@@ -193,5 +193,6 @@ if __name__ == "__main__":
     parser.add_argument(
         "--n", type=int, default=20, help="questions a set; half as many of MuSiQue"
     )
+    parser.add_argument("--dtype", default="float32")
     arguments = parser.parse_args()
-    studies[arguments.study](lt.load(arguments.model), arguments)
+    studies[arguments.study](lt.load(arguments.model, dtype=arguments.dtype), arguments)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import held_memory
+import small_cache
 import transformers
 from cases import CASES, Entry, one
 from common import MODEL
@@ -56,7 +57,7 @@ def _measure(entry: Entry, warm_up: lt.Trials, trials: lt.Trials, repeats: int) 
 
 
 def _options() -> argparse.Namespace:
-    known = [*CASES, "held"]
+    known = [*CASES, "held", "compress"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(known)}")
     parser.add_argument("--authors", metavar="DIR", help="a checkout of the paper's code")
@@ -109,6 +110,8 @@ def main() -> None:
             _run_case(case, model, options)
     if "held" in options.cases:
         held_memory.report()
+    if "compress" in options.cases:
+        small_cache.report()
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from locos_tl.sudoku.board import board_of
 from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.presets import PRESETS
 
-_BATCH = {"small": 96, "paper": 16}
+_BATCH = {"small": 96, "search": 96, "paper": 16}
 
 
 def _on_patterns(work: Callable[[torch.Tensor], object]) -> Timed:

@@ -65,3 +65,16 @@ def test_selectivity():
     activations = torch.tensor([[0.0, 0], [5, 5], [1, 6]])[conditions[:, 0]]
     margins = circuits.selectivity(activations, conditions, 1)
     assert (margins[0].tolist(), bool(margins[1].isnan().all())) == ([4, -1], True)
+
+
+def test_d_prime_does_not_depend_on_the_scale():
+    conditions = (torch.arange(600) % 3)[:, None]
+    x = torch.randn(600, generator=torch.Generator().manual_seed(0)) + 2 * (conditions[:, 0] == 1)
+    own, *rivals = (x[conditions[:, 0] == value] for value in (1, 0, 2))
+    want = min(
+        (own.mean() - y.mean()) / ((own.var(correction=0) + y.var(correction=0)) / 2).sqrt()
+        for y in rivals
+    )
+    activations = torch.stack([x, x / 1000, 50 * x + 1000, 0 * x], dim=1)
+    d_primes = circuits.selectivity(activations, conditions, 1, standardise=True)
+    assert d_primes[0].tolist() == pytest.approx([float(want)] * 3 + [0], abs=1e-3)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from locos_tl.transport import baselines, evaluate, evaluation, lc_auroc, lc_auroc_interval
+from locos_tl.transport.auroc import auroc_interval, joint_intervals, raw_auroc, resamples
 from locos_tl.transport.detection import Detection, folds
 
 ROWS = [
@@ -170,3 +171,22 @@ def test_the_command_resumes(command, monkeypatch):
     assert "length alone" in command(line + "b")[1]
     assert Path("a/transport.csv").read_text() == Path("b/transport.csv").read_text()
     assert "other settings" in command(line + "a --n 4")[2]
+
+
+def test_joint_intervals_allow_for_picking_the_best():
+    """With twelve useless methods, some interval of their own often excludes chance."""
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.arange(120) % 2 == 0
+    weights = resamples(np.arange(120) // 2, 0)[:300]
+    own = []
+    joint = []
+    for _ in range(80):
+        noise = torch.randn(12, 120, generator=generator).double()
+        values = torch.stack([raw_auroc(scores, labels, weights) for scores in noise])
+        for misses, bounds in (
+            (own, torch.tensor([auroc_interval(x, 60) for x in values])),
+            (joint, joint_intervals(values, 60)),
+        ):
+            misses.append(bool(((bounds[:, 0] > 0.5) | (bounds[:, 1] < 0.5)).any()))
+    assert np.mean(joint) <= 0.125
+    assert np.mean(own) > 0.3

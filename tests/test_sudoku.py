@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from math import isqrt
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from locos_tl import sudoku
 from locos_tl.model.scratch import Shape
 from locos_tl.sudoku import presets, training
 from locos_tl.sudoku.board import board_of
-from locos_tl.sudoku.generator import stream, training_traces
+from locos_tl.sudoku.generator import puzzles_in_range, stream, training_traces
 from locos_tl.sudoku.muon import orthogonalise
 
 SMALL = "1..4.4....4.4..1"
@@ -145,7 +146,8 @@ def test_every_public_puzzle_replays_to_its_solution(shared_data):
 
 def test_training_traces_are_whole_and_overlong_ones_are_counted():
     board = board_of(9)
-    traces, dropped = training_traces(board, 40, (17, 17), True, 90, stream(0))
+    puzzles = partial(puzzles_in_range, clues=(17, 17), backtracking=True)
+    traces, dropped = training_traces(board, 40, puzzles, stream(0), max_tokens=90, detours=0)
     assert (traces.shape, dropped > 0) == ((40, 90), True)
     assert all(is_solved(play(t[t != board.pad].tolist(), 9), "." * 81) for t in traces[:8])
 

@@ -102,10 +102,13 @@ def test_planted_neurons_are_found_and_no_others(model):
         x[..., 5] = 4.0 * (counts[-1][..., 8] == 1)
         x[..., 6] = 4.0 * (counts[-1][..., 8] >= 1)  # fires for any blank cell
         x[..., 7] = 2.5 * (counts[-1][..., 30] == 1)
+        x[..., 9] = (x[..., 9] + 9 * (counts[-1][..., 20] == 1)) / 1000  # faint, and clear
         return x
 
     with model.hooks([("embed.hook_in", look), ("blocks.3.mlp.hook_post", plant)]):
-        found = [sudoku.find_neurons(model, n=40, margin=m).to_frame() for m in (3, 2.2)]
+        results = [sudoku.find_neurons(model, n=40, margin=m) for m in (3, 2.2)]
+    found = [result.to_frame() for result in results]
+    assert results[0].best().query("d_prime > 8")["neuron"].tolist() == [5, 9, 7]
     assert found[0][["cell", "neurons", "margin"]].values.tolist() == [["r1c2", [5], 4]]
     assert found[1]["neurons"].tolist() == [[5], [7]]
 

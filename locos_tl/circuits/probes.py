@@ -97,20 +97,37 @@ def selectivity(
     value: int,
     *,
     min_count: int = 10,
+    standardise: bool = False,
 ) -> Float[Tensor, "target neuron"]:
     """By how much a neuron's mean where a target's condition is `value` beats its mean under
     every other condition. A condition met fewer than `min_count` times is left out; the result is
-    NaN where that leaves nothing to compare."""
+    NaN where that leaves nothing to compare.
+
+    Args:
+        standardise: Give d′: each difference over the two conditions' pooled deviation. It does not
+            depend on the scale of the activations.
+    """
     if activations.ndim != 2 or conditions.ndim != 2 or len(activations) != len(conditions):
         raise InputError("Give activations as item × neuron and conditions as item × target.")
 
-    def mean(condition: int) -> Float[Tensor, "target neuron"]:
+    dtype = activations.dtype
+    activations = activations.double() - activations.mean(0)  # or a variance would lose its digits
+
+    def moments(condition: int) -> tuple[Tensor, Tensor]:
+        """The mean and the variance, as target × neuron."""
         met = (conditions == condition).T.to(activations)
         count = met.sum(-1, keepdim=True)
-        return (met @ activations / count).masked_fill(count < max(min_count, 1), -torch.inf)
+        weights = (met / count).masked_fill(count < max(min_count, 1), torch.nan)
+        mean = weights @ activations
+        return mean, (weights @ activations.square() - mean.square()).clamp(min=0)
 
-    own = mean(value)
-    rival = torch.full_like(own, -torch.inf)
+    own_mean, own_variance = moments(value)
+    least = torch.full_like(own_mean, torch.nan)
     for other in set(conditions.unique().tolist()) - {value}:
-        rival = torch.maximum(rival, mean(other))
-    return (own - rival).nan_to_num(torch.nan, torch.nan, torch.nan)
+        mean, variance = moments(other)
+        lead = own_mean - mean
+        if standardise:
+            deviation = ((own_variance + variance) / 2).sqrt()
+            lead = lead / deviation.clamp(min=1e-6 * activations.std(0).clamp(min=1e-30))
+        least = torch.fmin(least, lead)  # which passes over NaN
+    return least.to(dtype)

@@ -20,7 +20,8 @@ Seed = Annotated[int, Option(help="For every random draw.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps.", show_default="the best there is")]
 Quiet = Annotated[bool, Option("--quiet", help="No progress bars.")]
 Model = Annotated[
-    Path | None, Option(help="A folder from `train`.", show_default="the bundled 6×6")
+    str | None,
+    Option(help="small or search (both 6×6), or a folder from `train`.", show_default="small"),
 ]
 
 
@@ -53,7 +54,9 @@ def transport(
 @sudoku.command()
 def train(
     out: options.Out = Path("locos-sudoku-model"),
-    preset: Annotated[str, Option(help="small (6×6, a CPU) or paper (9×9, a GPU).")] = "small",
+    preset: Annotated[
+        str, Option(help="small or search (6×6, a CPU), or paper (9×9, a GPU).")
+    ] = "small",
     size: Annotated[int | None, Option(help="4, 6 or 9.", show_default="the preset's")] = None,
     steps: Annotated[int | None, Option(show_default="the preset's")] = None,
     batch_size: Annotated[int | None, Option(show_default="the preset's")] = None,
@@ -84,9 +87,9 @@ def solve(
     with running(quiet=True):
         from locos_tl import sudoku
         from locos_tl.sudoku.puzzles import is_solution, read_arguments
-        from locos_tl.sudoku.solving import board_in
+        from locos_tl.sudoku.solving import recipe_in
 
-        wanted = read_arguments(puzzles, board_in(model).size)
+        wanted = read_arguments(puzzles, recipe_in(model).size)
         grids = sudoku.solve(sudoku.load_model(model, device=device), wanted)
         print(*grids, sep="\n")
         wrong = [

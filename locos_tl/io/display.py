@@ -35,7 +35,7 @@ class Summary:
             lines.append(self.table.to_string(index=False, float_format=_number))
         return "\n".join([*lines, *self.notes])
 
-    def html(self) -> str:
+    def __html__(self) -> str:
         table = self.table.to_html(index=False, border=0, float_format=_number, na_rep="")
         notes = "".join(f'<p class="note">{escape(note)}</p>' for note in self.notes)
         # The classes keep Jupyter from typesetting dollar signs in users' text.
@@ -80,7 +80,7 @@ class Shown:
 
     def __html__(self) -> str:
         """For a report, by Jinja's convention."""
-        return self._summary().html()
+        return self._summary().__html__()
 
     def _repr_html_(self) -> str:
         """For a notebook."""

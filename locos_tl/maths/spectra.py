@@ -33,6 +33,24 @@ def transport_operator(A: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*
     return (A * inverse_root(A.sum(-1))[..., None]).mul_(inverse_root(A.sum(-2))[..., None, :])
 
 
+def stretched_asymmetry(M: Matrices) -> Float[Tensor, " batch"]:
+    """G = ‖(K − Kᵀ)/2‖ / ‖K‖, where K is M stretched over the unit square.
+
+    Query i of n covers i/n to (i + 1)/n, and the keys likewise. For a square M this is G itself.
+    """
+    M = M.double()
+    n_queries, n_keys = M.shape[1:]
+    query_edges = torch.linspace(0, 1, n_queries + 1, dtype=M.dtype, device=M.device)[:, None]
+    key_edges = torch.linspace(0, 1, n_keys + 1, dtype=M.dtype, device=M.device)
+    ends = torch.minimum(query_edges[1:], key_edges[1:])
+    starts = torch.maximum(query_edges[:-1], key_edges[:-1])
+    overlap: Float[Tensor, "query key"] = (ends - starts).clamp(min=0)
+    there_and_back = M @ overlap.T
+    with_its_transpose = (there_and_back * there_and_back.mT).sum((1, 2))
+    with_itself = M.square().mean((1, 2))
+    return ((1 - with_its_transpose / with_itself) / 2).clamp(min=0).sqrt()
+
+
 def second_pair(M: Matrices, first: Float[Tensor, "batch key"]) -> Second:
     """σ₂ and its vectors, given the first right vector. Lanczos where it proves its answer."""
     right = torch.zeros_like(first)

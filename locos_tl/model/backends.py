@@ -64,7 +64,19 @@ class Backend(Protocol):
         """Read new tokens, and extend the list `past`, also if a hook ends the pass early."""
 
 
+def is_encoder_decoder(model: Model) -> bool:
+    """Whether it is a bridge around one."""
+    config = getattr(getattr(model, "original_model", None), "config", None)
+    return bool(getattr(config, "is_encoder_decoder", False))
+
+
 def backend_of(model: Model) -> Backend:
+    if is_encoder_decoder(model):
+        raise ModelError(
+            "This model is an encoder-decoder, which only transport.diagnose takes. LOCOS sets a "
+            "needle's positions against the others, and an encoder has mixed them all before the "
+            "decoder reads any: use a decoder-only model."
+        )
     # By name, as TransformerLens 4 has no `HookedTransformer` to import.
     classes = {cls.__name__ for cls in type(model).__mro__}
     if "TransformerBridge" in classes:

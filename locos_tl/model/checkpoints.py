@@ -54,7 +54,7 @@ def _has_file(name: str, revision: str | None, file: str) -> bool:
 
 def _text_model(name: str, revision: str | None, dtype: torch.dtype, device_map: Any) -> Any:
     """The bridge is never shown a multimodal model: it would pip-install torchvision for one."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     source = {"revision": revision, "trust_remote_code": False}
     config = AutoConfig.from_pretrained(name, **source)
@@ -62,7 +62,8 @@ def _text_model(name: str, revision: str | None, dtype: torch.dtype, device_map:
     if any(hasattr(config, part) for part in ("text_config", "vision_config", "audio_config")):
         config = _text_config(name, config)
         options["key_mapping"] = _TEXT_WEIGHTS
-    checkpoint, report = AutoModelForCausalLM.from_pretrained(
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    checkpoint, report = kind.from_pretrained(
         name,
         config=config,
         dtype=dtype,

@@ -1,16 +1,16 @@
 """Load a checkpoint as a TransformerLens model."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, first_line
-from locos_tl.model import internals
+from locos_tl.model import internals, seq2seq
 from locos_tl.model.check import connect, require_same_logits
 from locos_tl.model.checkpoints import ADAPTER_CONFIG, read_checkpoint
 from locos_tl.model.memory import out_of_memory
@@ -32,6 +32,7 @@ def load(
     """Load a Hub model or a local folder as a `TransformerBridge`: raw weights, eval mode.
 
     Of a multimodal checkpoint it takes the text model. A PEFT adapter is merged into its base.
+    An encoder-decoder loads too, for `transport.diagnose` alone.
 
     Args:
         device: CUDA if there is one, then MPS, then the CPU, unless given.
@@ -56,7 +57,7 @@ def load(
         checkpoint, tokenizer = read_checkpoint(name, revision, precision, device_map)
         if target is not None:
             checkpoint = checkpoint.to(target)
-        probe, own_logits = _probed(checkpoint)
+        verify = _verifier(checkpoint)
     except ModelError:
         raise
     except Exception as error:  # the Hub, safetensors and transformers share no base class
@@ -64,17 +65,20 @@ def load(
             raise
         raise ModelError(_explain(name, revision, error)) from error
     model = _bridged(name, checkpoint, tokenizer, device=target, dtype=precision)
-    require_same_logits(connect(model), probe, own_logits)
+    verify(model)
     return model
 
 
 @torch.no_grad()
-def _probed(checkpoint: Any) -> tuple[Int[Tensor, "1 pos"], Float[Tensor, "1 pos d_vocab"]]:
-    """A few tokens and their logits, from before TransformerLens has touched the model."""
+def _verifier(checkpoint: Any) -> Callable[[Model], None]:
+    """A check that a bridge gives what the checkpoint did before TransformerLens touched it."""
     config = checkpoint.config
+    if config.is_encoder_decoder:
+        return partial(seq2seq.require_same_patterns, own=seq2seq.own_patterns(checkpoint))
     length = min(_PROBE_TOKENS, getattr(config, "max_position_embeddings", _PROBE_TOKENS))
     tokens = torch.arange(length, device=checkpoint.device)[None] % config.vocab_size
-    return tokens, checkpoint(tokens, attention_mask=torch.ones_like(tokens)).logits.cpu()
+    logits = checkpoint(tokens, attention_mask=torch.ones_like(tokens)).logits.cpu()
+    return lambda model: require_same_logits(connect(model), tokens, logits)
 
 
 def _bridged(name: str, checkpoint: Any, tokenizer: Any, **placement: Any) -> Model:

@@ -8,12 +8,14 @@ import torch
 from jaxtyping import Int
 from torch import Generator, Tensor
 
+from locos_tl.errors import InputError
 from locos_tl.maths.statistics import seeded
 from locos_tl.sudoku.board import Board
 from locos_tl.sudoku.solver import search, singles_solve, write_traces
 
 _PROOF_STEPS = 40  # a clue stays if proving that it can go takes longer
 _VARIANTS = 8  # traces from each dug puzzle, each under another symmetry
+_DUG_AT_ONCE = 1024
 _TRACES_PER_MINIMAL_PUZZLE = 12
 _GUESSING_SHARE = 0.6  # of the traces of minimal puzzles; in nature it is about 0.05
 
@@ -49,6 +51,23 @@ def dig(
             can_go = singles_solve(board, placed)
         grids[rows[can_go]] = fewer[can_go]
     return grids
+
+
+def dig_for_guesses(
+    board: Board, count: int, generator: Generator, clues: tuple[int, int] = (0, 0)
+) -> Int[Tensor, "batch cell"]:
+    """Puzzles that singles do not solve. By default they are minimal: no further clue can go."""
+    found: list[Tensor] = []
+    while sum(map(len, found)) < count:
+        wanted = torch.randint(clues[0], clues[1] + 1, (_DUG_AT_ONCE,), generator=generator)
+        grids = dig(board, wanted, True, generator)
+        found.append(grids[~singles_solve(board, board.placed(grids))])
+        if not any(map(len, found)):
+            raise InputError(
+                f"None of {_DUG_AT_ONCE:,} such puzzles needs a guess: ask for fewer clues, or a "
+                "larger board."
+            )
+    return torch.cat(found)[:count]
 
 
 def reshuffle(

@@ -19,6 +19,7 @@ from locos_tl.sudoku.readout import FINAL_SCALE, naked_singles, placement_direct
 from locos_tl.sudoku.sample import sample
 
 _COLUMNS = "cell neurons margin logits_cell logits_elsewhere drop_cell drop_elsewhere"
+_BEST = "cell neuron d_prime drop_cell drop_elsewhere"
 
 
 class Neurons(Shown):
@@ -35,11 +36,13 @@ class Neurons(Shown):
         margins: Float[Tensor, "cell neuron"],
         margin: float,
         frame: pd.DataFrame,
+        best: pd.DataFrame,
     ) -> None:
         self._board = board
         self.margins = margins
         self._margin = margin
         self._frame = frame
+        self._best = best
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each cell that has such `neurons`, with their best `margin`.
@@ -49,6 +52,34 @@ class Neurons(Shown):
         naked single loses, there and in other cells, when they are mean-ablated on other puzzles.
         """
         return self._frame.copy()
+
+    def best(self) -> pd.DataFrame:
+        """`cell, neuron, d_prime, drop_cell, drop_elsewhere`: each cell's most selective neuron.
+
+        d′ is the margin in standard deviations, so it does not depend on the scale of the
+        activations: 1 is an AUROC of about 0.76, and 3 of 0.98. The neuron is chosen on some
+        puzzles, and measured and ablated on others.
+        """
+        return self._best.copy()
+
+    def plot_best(self) -> Figure:
+        """Those d′, by cell."""
+        d_primes = self._best.set_index("cell")["d_prime"].reindex(self._board.cell_names)
+        title = "The most selective naked-single neuron of each cell"
+        top = max(3, d_primes.max())
+        return boards({"": d_primes.to_numpy()}, self._board.box, title, "d′", top=top)
+
+    def reading(self) -> list[str]:
+        """A sentence on the neurons' d′."""
+        if not len(self._best):
+            return []
+        best = self._best
+        return [
+            f"Each cell's most selective neuron has a median d′ of {best['d_prime'].median():.2f} "
+            f"({best['d_prime'].min():.2f} to {best['d_prime'].max():.2f}). Ablating it costs a "
+            f"naked single {best['drop_cell'].mean():.3f} of probability in that cell, and "
+            f"{best['drop_elsewhere'].mean():.3f} elsewhere."
+        ]
 
     def plot(self) -> Figure:
         """Each cell's best margin."""
@@ -70,12 +101,12 @@ class Neurons(Shown):
                 f"No naked-single neuron clears a margin of {self._margin:g}: the best has "
                 f"{best:.2f}."
             )
-            return Summary(title, pd.DataFrame())
+            return Summary(title, pd.DataFrame(), self.reading())
         title = (
             f"{counted(count, 'naked-single neuron')} above a margin of {self._margin:g}, for "
             f"{len(self._frame)} of {self._board.n_cells} cells. Means over those cells:"
         )
-        return Summary(title, self._frame[_COLUMNS.split()[2:]].mean().to_frame().T)
+        return Summary(title, self._frame[_COLUMNS.split()[2:]].mean().to_frame().T, self.reading())
 
 
 def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int = 0) -> Neurons:
@@ -93,16 +124,33 @@ def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int 
     margins = selectivity(seen[name], counts, 1)
     means = seen[name].mean(0)
     writes = W_out.float().cpu() @ placement_directions(net, board).T
-    _, singles = naked_singles(board, others.placed(others.solving))
+    other_counts, singles = naked_singles(board, others.placed(others.solving))
     before = others.chances(model)
+    cell_of = torch.arange(board.n_placements) // board.size
+
+    def drops(cell: int, neurons: list[int]) -> dict[str, float]:
+        drop = before - others.chances(model, ablate_neurons(name, neurons, means))
+        return {
+            "drop_cell": float(drop[singles & (cell_of == cell)].mean()),
+            "drop_elsewhere": float(drop[singles & (cell_of != cell)].mean()),
+        }
+
+    d_primes = selectivity(seen[name], counts, 1, standardise=True)
+    other_activations = others.read(model, [name], others.solving)[name]
+    held_out = selectivity(other_activations, other_counts, 1, standardise=True)
+    best = []
+    for cell in d_primes.isfinite().any(-1).nonzero()[:, 0].tolist():
+        neuron = int(d_primes[cell].nan_to_num(-torch.inf).argmax())
+        row = {"cell": board.cell_names[cell], "neuron": neuron}
+        best.append(row | {"d_prime": float(held_out[cell, neuron])} | drops(cell, [neuron]))
+
     rows = []
     for cell in (margins > margin).any(-1).nonzero()[:, 0].tolist():
         neurons = (margins[cell] > margin).nonzero()[:, 0].tolist()
-        inside = torch.arange(board.n_placements) // board.size == cell
+        inside = cell_of == cell
         single = counts[:, cell] == 1
         above_the_mean = (seen[name][single] - means) / seen[FINAL_SCALE][single]
         logits = above_the_mean.mean(0)[neurons] @ writes[neurons]
-        drop = before - others.chances(model, ablate_neurons(name, neurons, means))
         rows.append(
             {
                 "cell": board.cell_names[cell],
@@ -110,8 +158,8 @@ def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int 
                 "margin": float(margins[cell, neurons].max()),
                 "logits_cell": float(logits[inside].mean()),
                 "logits_elsewhere": float(logits[~inside].mean()),
-                "drop_cell": float(drop[singles & inside].mean()),
-                "drop_elsewhere": float(drop[singles & ~inside].mean()),
+                **drops(cell, neurons),
             }
         )
-    return Neurons(board, margins, margin, pd.DataFrame(rows, columns=_COLUMNS.split()))
+    frame = pd.DataFrame(rows, columns=_COLUMNS.split())
+    return Neurons(board, margins, margin, frame, pd.DataFrame(best, columns=_BEST.split()))

@@ -15,7 +15,8 @@ from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import as_text
 from locos_tl.sudoku.generator import stream
-from locos_tl.sudoku.probes import BoardProbes, residual
+from locos_tl.sudoku.probes import BoardProbes
+from locos_tl.sudoku.readout import residual
 from locos_tl.sudoku.sample import Sample, sample
 
 _PATCHES = ("units", "random", "random, as large")

@@ -75,10 +75,10 @@ PRESETS = {
     ),
     "search": Recipe(
         size=6,
-        shape=Shape(6, 3, 192, 384, n_ctx=128, positions=False, embedding_std=0.3),
+        shape=Shape(6, 3, 192, 384, n_ctx=128, positions=True, embedding_std=0.3),
         backtracking=True,
         clues=(0, 0),
-        steps=9000,
+        steps=6000,
         batch_size=96,
         learning_rate=0.005,
         weight_decay=0.03,

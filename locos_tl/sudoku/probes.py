@@ -21,14 +21,13 @@ from locos_tl.model.scratch import save_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import UNITS, Board, Placed, as_text
+from locos_tl.sudoku.popping import AfterPop, Reader, after_pop
 from locos_tl.sudoku.presets import recipe_of
+from locos_tl.sudoku.puzzles import MAX_PUZZLES
+from locos_tl.sudoku.readout import residual
 from locos_tl.sudoku.sample import Sample, sample
 
 KINDS = ("unit", "cell", "candidates")
-
-
-def residual(layer: int) -> str:
-    return f"blocks.{layer}.hook_resid_post"
 
 
 def _labels(board: Board, placed: Placed, kind: str) -> tuple[Tensor, Bool[Tensor, "item target"]]:
@@ -67,6 +66,7 @@ class _Fitted:
     def __init__(self, model: Model, fit: Sample, test: Sample) -> None:
         names = [residual(layer) for layer in range(model.cfg.n_layers)]
         fit_x = fit.read(model, names, fit.later(0))
+        self.model = model
         self.board = fit.board
         self.x = test.read(model, names, test.later(0))
         self.placed = test.placed(test.later(0))
@@ -93,20 +93,22 @@ class BoardProbes(Shown):
         model: The trained model.
     """
 
-    def __init__(self, model: Model, untrained: Model, fit: Sample, test: Sample) -> None:
-        self.model = model
+    def __init__(self, trained: _Fitted, untrained: _Fitted, test: Sample) -> None:
+        self.model = trained.model
         self._test = test
         self._board = test.board
-        self._fitted = {
-            "trained": _Fitted(model, fit, test),
-            "untrained": _Fitted(untrained, fit, test),
-        }
-        self._own = self._fitted["trained"]
-        self._layers = range(model.cfg.n_layers)
+        self._fitted = {"trained": trained, "untrained": untrained}
+        self._own = trained
+        self._layers = range(self.model.cfg.n_layers)
         self.probes = self._own.probes
         self.layer = max(
             self._layers, key=lambda i: round(float(self._own.exact["unit", i].mean()), 3)
         )
+
+    def control(self) -> "BoardProbes":
+        """The untrained model's probes, with that model as `.model`, for the other analyses."""
+        untrained = self._fitted["untrained"]
+        return BoardProbes(untrained, untrained, self._test)
 
     def _checked(self, kind: str, layer: int | None) -> int:
         one_of("kind", kind, KINDS)
@@ -149,6 +151,15 @@ class BoardProbes(Shown):
                 for n in range(self._board.n_cells - int(test.start.max()))
             ]
         return pd.DataFrame(rows, columns=["kind", "placements", "exact_match", "low", "high"])
+
+    def after_pop(self, *, n: int = 250, seed: int = 0) -> AfterPop:
+        """The unit probes where a trace backtracks, on n minimal puzzles that need a guess."""
+        readers = {}
+        for name, fitted in self._fitted.items():
+            layers = range(fitted.model.cfg.n_layers)
+            readers[name] = Reader(fitted.model, [fitted.probes["unit", i] for i in layers])
+        n = whole_number("n", n, 10, MAX_PUZZLES)
+        return after_pop(self._board, readers, n, whole_number("seed", seed))
 
     def similarity(self, layer: int | None = None) -> pd.DataFrame:
         """`shared_units, cosine`: how alike two cells' candidate directions for one digit are."""
@@ -237,9 +248,9 @@ def probe_board(
     model: Model, *, n: int = 1000, seed: int = 0, untrained: Model | None = None
 ) -> BoardProbes:
     """Fit probes on 4n puzzles and test them on n others, for the model and for `untrained`: by
-    default the model as it was before training."""
+    default a model of its shape with random weights."""
     test = sample(model, n, "probe test", seed)
     fit = sample(model, 4 * n, "probe fit", seed)
     if untrained is None:
         untrained = _untrained_twin(model, fit.board)
-    return BoardProbes(model, untrained, fit, test)
+    return BoardProbes(_Fitted(model, fit, test), _Fitted(untrained, fit, test), test)

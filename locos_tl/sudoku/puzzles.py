@@ -12,7 +12,7 @@ from torch import Tensor
 from locos_tl.errors import InputError, counted, excerpt, whole_number
 from locos_tl.io.files import PathLike, read_text
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
-from locos_tl.sudoku.generator import dig, stream
+from locos_tl.sudoku.generator import dig, dig_for_guesses, stream
 from locos_tl.sudoku.solver import search, write_traces
 
 CLUES = {4: (5, 9), 6: (12, 20), 9: (24, 36)}
@@ -30,6 +30,7 @@ def make_puzzles(
     size: int = 6,
     clues: tuple[int, int] | None = None,
     backtracking: bool = False,
+    needs_guess: bool = False,
     seed: int = 0,
 ) -> list[str]:
     """Random puzzles with one solution, from other random streams than training draws on.
@@ -38,11 +39,14 @@ def make_puzzles(
         clues: The range that each puzzle's aim is drawn from: 12 to 20 on a 6×6 board. A puzzle
             keeps more where no further clue can go.
         backtracking: Allow puzzles that naked and hidden singles alone do not solve.
+        needs_guess: Make only those. Unless `clues` is given, they are minimal.
     """
     board = board_of(size)
     source = stream("puzzles", whole_number("seed", seed))
     fewest, most = _clue_range(board, clues)
     n = whole_number("n", n, 1, MAX_PUZZLES)
+    if needs_guess:
+        return as_text(dig_for_guesses(board, n, source, (fewest, most) if clues else (0, 0)))
     wanted = torch.randint(fewest, most + 1, (n,), generator=source)
     puzzles = []
     for part in wanted.split(_BATCH):

@@ -11,6 +11,10 @@ from locos_tl.sudoku.board import Board
 FINAL_SCALE = "ln_final.hook_scale"
 
 
+def residual(layer: int) -> str:
+    return f"blocks.{layer}.hook_resid_post"
+
+
 def placement_directions(net: Network, board: Board) -> Float[Tensor, "placement d_model"]:
     """What each placement's logit reads before the final norm, at a scale of 1."""
     u = net.unembedding(torch.arange(board.n_placements))

@@ -1,7 +1,6 @@
 """Load a trained model, and let it solve puzzles by its own greedy output."""
 
 from collections.abc import Iterable
-from importlib.resources import files
 from pathlib import Path
 
 import pandas as pd
@@ -22,7 +21,7 @@ from locos_tl.model.protocol import Model
 from locos_tl.model.stream import Batching, Stream
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
 from locos_tl.sudoku.generator import stream
-from locos_tl.sudoku.presets import FORMAT, VERSION, recipe_of
+from locos_tl.sudoku.presets import BUNDLED, FORMAT, VERSION, Recipe, bundled_folder, recipe_of
 from locos_tl.sudoku.puzzles import checked, is_solution, numbered
 from locos_tl.sudoku.solver import replay
 
@@ -30,11 +29,16 @@ _BATCH = 256
 
 
 def _folder(path: PathLike | None) -> Path:
-    return Path(str(files(__package__) / "small") if path is None else path).expanduser()
+    """A model of the user's, whole or half trained, comes before a bundled one of its name."""
+    if path is None:
+        return bundled_folder("small")
+    folder = Path(path).expanduser()
+    is_theirs = any((folder / name).exists() for name in ("config.json", "checkpoint.safetensors"))
+    return bundled_folder(str(path)) if path in BUNDLED and not is_theirs else folder
 
 
-def board_in(path: PathLike | None) -> Board:
-    """The board of the model in a folder, without loading it."""
+def recipe_in(path: PathLike | None) -> Recipe:
+    """The recipe of the model in a folder, without loading it."""
     config = _folder(path) / "config.json"
     if not config.is_file():
         raise FileNotFoundError(
@@ -43,12 +47,17 @@ def board_in(path: PathLike | None) -> Board:
     data = parse_json(read_text(config), str(config))
     notes = data.get("sudoku", {}) if isinstance(data, dict) else {}
     require_version(notes, FORMAT, VERSION, str(config))
-    return board_of(recipe_of(notes).size)
+    return recipe_of(notes)
 
 
 def load_model(path: PathLike | None = None, *, device: str | None = None) -> Model:
-    """The bundled 6×6 model, or the one that `train` left in a folder, as a `TransformerBridge`."""
-    board_in(path)
+    """A Sudoku model, as a `TransformerBridge`.
+
+    Args:
+        path: A folder from `train`, or a bundled 6×6 model: "small" (the default), which places
+            singles, or "search", which also guesses and backtracks.
+    """
+    recipe_in(path)
     return load(_folder(path), device=device)
 
 

@@ -102,6 +102,24 @@ def auroc_interval(values: Float[Tensor, " resample"], n_groups: int) -> tuple[f
     return low, high
 
 
+def joint_intervals(
+    values: Float[Tensor, "method resample"], n_groups: int
+) -> Float[Tensor, "method 2"]:
+    """Intervals that hold for all the methods at once, 95 times in 100, so the best may be picked.
+
+    Each reaches as many of its own deviations as the farthest method does in 95% of resamples.
+    None is narrower than the method's own interval.
+    """
+    own = torch.tensor([auroc_interval(method, n_groups) for method in values], dtype=torch.float64)
+    errors = values[:, 1:] - values[:, :1]
+    deviations = errors.square().nanmean(-1).sqrt()
+    farthest = (errors.abs() / deviations[:, None]).nan_to_num(0).amax(0)
+    reach = farthest.quantile(0.95) * deviations
+    low = torch.minimum(values[:, 0] - reach, own[:, 0])
+    high = torch.maximum(values[:, 0] + reach, own[:, 1])
+    return torch.stack([low, high], dim=1).clamp(0, 1)
+
+
 def _columns(**named: Any) -> tuple[Column, Bool[Tensor, " item"], Column]:
     columns = {}
     for name, values in named.items():

@@ -19,6 +19,7 @@ from locos_tl.plots import figures
 from locos_tl.transport.auroc import (
     auroc_interval,
     controlled_auroc,
+    joint_intervals,
     length_bins,
     raw_auroc,
     resamples,
@@ -65,16 +66,19 @@ class Detection(Shown):
         self._lengths = torch.tensor(examples["length"].tolist()).double()
         self._folds = folds(examples["question"].tolist(), self._labels, meta["seed"])
         weights = resamples(examples["question"], meta["seed"])
-        self._frame = pd.DataFrame(
-            [self._judge(name, x.double(), weights) for name, x in features.items()]
-        )
+        judged = [self._judge(name, x.double(), weights) for name, x in features.items()]
+        self._frame = pd.DataFrame([row for row, _ in judged])
+        resampled = torch.stack([values for _, values in judged])
+        joint = joint_intervals(resampled, examples["question"].nunique())
+        self._frame[["lc_joint_low", "lc_joint_high"]] = joint.numpy()
 
     def _auroc(self, controlled: bool, x: Tensor, signs: Tensor, weights: Tensor) -> Tensor:
         if controlled:
             return controlled_auroc(x, self._labels, self._lengths, weights, signs)
         return raw_auroc((x - x.median()) * signs, self._labels, weights)
 
-    def _judge(self, name: str, x: Features, weights: Tensor) -> dict[str, Any]:
+    def _judge(self, name: str, x: Features, weights: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """A method's row, and its LC-AUROC followed by that of each resample."""
         row: dict[str, Any] = {"method": name}
         fitted = (self._fit(x), torch.ones(len(x))) if name in FITTED else None
         for prefix, controlled in (("", False), ("lc_", True)):
@@ -89,7 +93,7 @@ class Detection(Shown):
                 "polarity": "fitted" if fitted else _polarity(signs),
             }
             row |= {prefix + key: value for key, value in found.items()}
-        return row
+        return row, values
 
     def _choose(self, x: Features, controlled: bool) -> tuple[Tensor, Tensor]:
         """For each fold, the column and the sign that do best on the other folds."""
@@ -121,6 +125,8 @@ class Detection(Shown):
 
         The polarity says whether hallucinations score "higher" or "lower" in the training folds,
         or that these disagree ("mixed"). The 95% intervals resample questions.
+        `lc_joint_low` and `lc_joint_high` hold for all methods at once: quote them for a method
+        that you picked because it did best.
         """
         return self._frame.copy()
 
@@ -158,19 +164,20 @@ class Detection(Shown):
             length = with_interval(*frame.loc["length alone", ["auroc", "low", "high"]])
             sentences.append(f"Length alone has an AUROC of {length}, where 0.5 is chance.")
         others = frame.drop("length alone", errors="ignore")
-        better = others[others["lc_low"] > 0.5]
+        better = others[others["lc_joint_low"] > 0.5]
         if not len(better):
             return [
                 *sentences,
                 f"With length controlled, none of {len(others)} methods is clearly above chance.",
             ]
         listed = [
-            f"{name} {with_interval(x.lc_auroc, x.lc_low, x.lc_high)}"
+            f"{name} {with_interval(x.lc_auroc, x.lc_joint_low, x.lc_joint_high)}"
             for name, x in better.iterrows()
         ]
         sentences.append(
             f"With length controlled, {len(better)} of {len(others)} methods are above chance: "
-            f"{'; '.join(listed)}. For the others it is unclear, or they are below it."
+            f"{'; '.join(listed)}. These intervals allow for picking the best. For the other "
+            "methods it is unclear, or they are below chance."
         )
         return sentences
 
@@ -184,6 +191,7 @@ class Detection(Shown):
                 with_interval(r.auroc, r.low, r.high),
                 r.polarity,
                 with_interval(r.lc_auroc, r.lc_low, r.lc_high),
+                "" if pd.isna(r.lc_auroc) else f"[{r.lc_joint_low:.2f}, {r.lc_joint_high:.2f}]",
                 r.lc_polarity,
             )
             for r in self._ranked().itertuples()
@@ -195,11 +203,11 @@ class Detection(Shown):
             f"{lengths[True]:.1f}. The length control keeps {pairs['controlled']:,} of "
             f"{pairs['all']:,} pairs, and both responses of "
             f"{counted(pairs['questions'], 'question')} share a bin.",
-            "polarity: how hallucinations score in the training folds. No interval is corrected "
-            "for the number of methods.",
+            "polarity: how hallucinations score in the training folds. joint: an interval for the "
+            "LC-AUROC that holds for all methods at once, and so allows for picking the best.",
         ]
         if not pairs["controlled"]:
             notes.append("No length bin holds both classes, so LC-AUROC is undefined.")
         title = f"{self.meta['model']}, {len(self.examples)} responses [95% interval]"
-        columns = ["method", "AUROC", "polarity", "LC-AUROC", "LC polarity"]
+        columns = ["method", "AUROC", "polarity", "LC-AUROC", "joint", "LC polarity"]
         return Summary(title, pd.DataFrame(rows, columns=columns), notes + self.meta["notes"])

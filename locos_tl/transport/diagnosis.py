@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from plotly.graph_objects import Figure
 from scipy.stats import mannwhitneyu
 from torch import Tensor
@@ -13,12 +14,14 @@ from torch import Tensor
 from locos_tl.errors import InputError, ModelError, one_of, whole_number
 from locos_tl.heads import HeadLike, as_heads, head_mask
 from locos_tl.maths.cuts import window_landscape
+from locos_tl.model.backends import is_encoder_decoder
 from locos_tl.model.check import connect
 from locos_tl.model.hooks import attention_hook
 from locos_tl.model.identity import describe
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Hook, Model
+from locos_tl.model.seq2seq import ATTENTIONS, Seq2Seq
 from locos_tl.model.stream import Batching, Stream, Tokens
 from locos_tl.model.text import Codec
 from locos_tl.plots import figures
@@ -58,13 +61,15 @@ class Diagnosis(Measures):
         one_of("measure", name, NAMES)
         values = self.kappa.log10() if name == "kappa" else getattr(self, name)
         label = "log₁₀ κ" if name == "kappa" else name
-        return figures.head_map(
-            values.numpy(), label, f"{self.meta['tokens']} tokens", signed=False
-        )
+        note = f"{self.meta['tokens']} tokens"
+        if "queries" in self.meta:
+            note = f"{self.meta['attention']} attention: {self.meta['queries']} × {note}"
+        return figures.head_map(values.numpy(), label, note, signed=False)
 
     def plot_landscape(self, heads: Heads, *, window: int = 8) -> Figure:
         """Some heads' conductance at each prefix cut, beside uniform attention over all earlier
-        tokens and over the last `window`."""
+        tokens and over the last `window`. Those two are causal, and are drawn only if the attention
+        is."""
         n = self.meta["tokens"]
         window = whole_number("window", window, 1)
         chosen = as_heads(heads, self.sigma2.shape, self._headless)
@@ -73,6 +78,8 @@ class Diagnosis(Measures):
             "uniform": window_landscape(n, n),
             f"window of {window}": window_landscape(n, window),
         }
+        if self.meta["attention"] != "decoder":
+            forms = {}
         rows = [
             (name, t, value, None, None)
             for name, line in (lines | forms).items()
@@ -81,7 +88,7 @@ class Diagnosis(Measures):
         return figures.curves(
             pd.DataFrame(rows),
             "Conductance landscape",
-            "Grey: closed forms",
+            "Grey: closed forms" if forms else f"{self.meta['attention']} attention",
             "tokens before the cut",
             "conductance",
             controls=forms,
@@ -119,10 +126,14 @@ class Joined(NamedTuple):
         return len(self.tokens)
 
 
-def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Joined:
-    """They are joined by a space, unless there is one."""
+def _require_texts(prompt: Any, response: Any, where: str) -> None:
     if not all(isinstance(text, str) and text.strip() for text in (prompt, response)):
         raise InputError(f"{where}: the prompt and the response must be text, and not empty.")
+
+
+def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Joined:
+    """They are joined by a space, unless there is one."""
+    _require_texts(prompt, response, where)
     space = "" if prompt[-1].isspace() or response[0].isspace() else " "
     before = codec.encode(prompt).tokens
     after = codec.continuation(prompt, space + response)
@@ -141,19 +152,54 @@ def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str
 
     def look(pattern: Tensor, hook: Callable[..., Any]) -> None:
         net.require_finite(pattern, "attention")
-        found = measure(pattern[0])
-        layers.append({field.name: getattr(found, field.name) for field in fields(Measures)})
+        layers.append(_measured(pattern[0]))
 
     with net.hooks.attached(
         [*((attention_hook(i, "pattern"), look) for i in net.attention_layers), *more]
     ):
         whole = Batching(chunk_size=len(tokens), fuse=False)
         Stream.empty(net, whole).feed([tokens], [0], unembed=False)
+    return _stacked(layers)
+
+
+def _measured(pattern: Float[Tensor, "head query key"]) -> dict[str, Tensor]:
+    found = measure(pattern, stretch=True)
+    return {field.name: getattr(found, field.name) for field in fields(Measures)}
+
+
+def _stacked(layers: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([layer[name] for layer in layers]) for name in layers[0]}
 
 
-def diagnose(model: Model, prompt: str, response: str) -> Diagnosis:
-    """Teacher-force the response, and measure every head's pattern over the whole text."""
+def diagnose(
+    model: Model, prompt: str, response: str, *, attention: str | None = None
+) -> Diagnosis:
+    """Teacher-force the response, and measure every head's pattern over the whole text.
+
+    Args:
+        attention: For an encoder-decoder: "cross" (the default), from the response to the prompt;
+            "encoder", within the prompt; or "decoder", within the response.
+    """
+    if attention is not None:
+        one_of("attention", attention, ATTENTIONS)
+    if is_encoder_decoder(model):
+        return _of_an_encoder_decoder(Seq2Seq(model), prompt, response, attention or "cross")
+    if attention not in (None, "decoder"):
+        raise InputError(f"Only an encoder-decoder has {attention} attention: leave attention out.")
+    return _of_a_decoder(model, prompt, response)
+
+
+def _of_an_encoder_decoder(model: Seq2Seq, prompt: str, response: str, attention: str) -> Diagnosis:
+    _require_texts(prompt, response, "The text")
+    inputs = model.encode(prompt, response)
+    layers: list[dict[str, Tensor]] = []
+    model.each_pattern(inputs, attention, lambda pattern: layers.append(_measured(pattern)))
+    n_queries, n_keys = inputs.shape(attention)
+    meta = {**model.describe(), "attention": attention, "queries": n_queries, "tokens": n_keys}
+    return Diagnosis(**_stacked(layers), meta=meta)
+
+
+def _of_a_decoder(model: Model, prompt: str, response: str) -> Diagnosis:
     net = connect(model)
     tokens = encode(Codec(net), prompt, response, "The text").tokens
     try:
@@ -170,4 +216,6 @@ def diagnose(model: Model, prompt: str, response: str) -> Diagnosis:
         nothing = torch.nan if values.is_floating_point() else False
         measures[name] = values.new_full((net.n_layers, *values.shape[1:]), nothing)
         measures[name][net.attention_layers] = values
-    return Diagnosis(**measures, meta={**describe(net), "tokens": len(tokens)})
+    return Diagnosis(
+        **measures, meta={**describe(net), "attention": "decoder", "tokens": len(tokens)}
+    )

@@ -12,7 +12,13 @@ from torch.nn.functional import normalize, pad
 from locos_tl.errors import InputError, counted, first_line
 from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.cuts import prefix_landscape, sweep
-from locos_tl.maths.spectra import SMALL, inverse_root, second_pair, transport_operator
+from locos_tl.maths.spectra import (
+    SMALL,
+    inverse_root,
+    second_pair,
+    stretched_asymmetry,
+    transport_operator,
+)
 
 NAMES = ("sigma2", "gap", "conductance", "prefix_conductance", "asymmetry", "kappa", "sink_mass")
 _CELLS = 2**22  # of the patterns that are worked on at once, which then stay in a CPU's cache
@@ -29,7 +35,7 @@ class Measures(Shown):
         landscape: The conductance of the first t queries and keys, for t = 1, 2, … along one more
             dimension. NaN where a side has no weight.
         prefix_conductance: The least of those.
-        asymmetry: G = ‖(M − Mᵀ)/2‖ / ‖M‖. NaN for a rectangular pattern.
+        asymmetry: G = ‖(M − Mᵀ)/2‖ / ‖M‖. For a rectangular pattern, see `measure`.
         kappa: The largest key degree over the smallest that is not zero, in float64.
         sink_mass: The share of all attention that the first key receives.
         degenerate: σ₂ is zero or repeated. Its vectors are then arbitrary, and `conductance` is
@@ -101,8 +107,15 @@ class PatternMeasures(Measures):
         return self._part(-1)
 
 
-def measure(pattern: Float[Tensor, "*batch query key"]) -> PatternMeasures:
-    """Measure non-negative patterns, square or rectangular. Rows need not sum to 1."""
+def measure(
+    pattern: Float[Tensor, "*batch query key"], *, stretch: bool = False
+) -> PatternMeasures:
+    """Measure non-negative patterns, square or rectangular. Rows need not sum to 1.
+
+    Args:
+        stretch: Give a rectangular pattern an asymmetry, by stretching its queries and keys to
+            the same length. That definition is ours. Without it the asymmetry is NaN.
+    """
     pattern = _checked(pattern)
     *batch, n_queries, n_keys = pattern.shape
     device = pattern.device if pattern.is_cuda else "cpu"  # MPS has no float64
@@ -111,7 +124,7 @@ def measure(pattern: Float[Tensor, "*batch query key"]) -> PatternMeasures:
     cells = _CELLS * 16 if pattern.is_cuda else _CELLS
     size = max(1, cells // (n_queries * n_keys))
     parts = [
-        _measure(A.to(device).to(torch.float64 if wide else torch.float32))
+        _measure(A.to(device).to(torch.float64 if wide else torch.float32), stretch)
         for A in pattern.reshape(-1, n_queries, n_keys).split(size)
     ]
     results = {}
@@ -138,7 +151,7 @@ def _checked(pattern: Any) -> Tensor:
     return pattern
 
 
-def _measure(A: Float[Tensor, "batch query key"]) -> dict[str, Tensor]:
+def _measure(A: Float[Tensor, "batch query key"], stretch: bool) -> dict[str, Tensor]:
     query_degree = A.sum(-1)
     key_degree = A.sum(-2)
     total = key_degree.sum(-1)
@@ -158,18 +171,23 @@ def _measure(A: Float[Tensor, "batch query key"]) -> dict[str, Tensor]:
     along = torch.where(second.sigma[:, None] < 1e-6, positions, along)
     landscape = prefix_landscape(A)
     least = pad(landscape, (0, 1), value=torch.inf).amin(-1)
-    square = A.shape[1] == A.shape[2]
     degrees = key_degree.double()
     return {
         "sigma2": second.sigma,
         "conductance": sweep(A, along.argsort(dim=-1, stable=True)).amin(-1),
         "landscape": landscape.nan_to_num(posinf=torch.nan),
         "prefix_conductance": least.nan_to_num(posinf=torch.nan),
-        "asymmetry": _norm(M - M.mT) / 2 / _norm(M) if square else total * torch.nan,
+        "asymmetry": _asymmetry(M, stretch),
         "kappa": degrees.amax(-1) / degrees.masked_fill(degrees == 0, torch.inf).amin(-1),
         "sink_mass": key_degree[:, 0] / total,
         "degenerate": second.degenerate,
     }
+
+
+def _asymmetry(M: Float[Tensor, "batch query key"], stretch: bool) -> Float[Tensor, " batch"]:
+    if M.shape[1] == M.shape[2]:
+        return _norm(M - M.mT) / 2 / _norm(M)
+    return stretched_asymmetry(M) if stretch else M.new_full((len(M),), torch.nan)
 
 
 def _norm(x: Float[Tensor, "batch query key"]) -> Float[Tensor, " batch"]:

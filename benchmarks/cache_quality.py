@@ -1,0 +1,107 @@
+"""What does a smaller cache cost? `python benchmarks/cache_quality.py DATA_FOLDER`.
+
+DATA_FOLDER holds the public files that docs/results.md names. Heads are scored on one part of
+XQuAD. Questions of the other part are asked with their paragraph among others. Those that the whole
+cache gets right are asked again under `compress`, through the model's own `generate`.
+"""
+
+import argparse
+import random
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+import transformers
+from common import MODEL
+
+import locos_tl as lt
+from locos_tl.maths.statistics import seeded
+from locos_tl.plots import figures
+from locos_tl.retrieval.causal.cache_budget import CacheCurve
+from locos_tl.retrieval.data.groups import group_names
+from locos_tl.retrieval.data.judge import Judge
+
+KEEP = (0.25, 0.5, 0.75)
+LIMITS = {"sink": 16, "recent": 128}
+
+Row = dict[str, Any]
+
+
+class Examiner:
+    def __init__(self, rankings: dict[str, lt.HeadScores], dtype: str) -> None:
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        self.rankings = rankings
+
+    def ask(self, trial: lt.Trial, scores: lt.HeadScores, keep: float) -> Row:
+        prompt = self.tokenizer(trial.prompt, return_tensors="pt")
+        with lt.compress(self.model, scores, keep=keep, **LIMITS) as small:
+            tokens = self.model.generate(**prompt, do_sample=False, max_new_tokens=24)
+        reply = self.tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
+        accuracy = float(bool(Judge.of(trial).find(reply)))
+        return {"groups": len(small.groups), "accuracy": accuracy, "nbytes": small.nbytes}
+
+    def of_those_answered(self, trials: list[lt.Trial]) -> Iterator[list[Row]]:
+        """For each such trial, a row for each ranking and size of cache."""
+        for number, (trial, group) in enumerate(zip(trials, group_names(trials), strict=True)):
+            drawn = torch.rand(
+                self.rankings["locos"].by_kv_group().values.shape, generator=seeded(number)
+            )
+            rankings = self.rankings | {"random": lt.HeadScores(drawn.repeat_interleave(3, 1))}
+            whole = self.ask(trial, rankings["random"], 1)
+            print(f"Question {number + 1} with the whole cache: {whole['accuracy']}", flush=True)
+            if not whole["accuracy"]:
+                continue
+            least = self.ask(trial, rankings["random"], 0)
+            rows = []
+            for name, scores in rankings.items():
+                for found in (least, *(self.ask(trial, scores, keep) for keep in KEEP), whole):
+                    kept = found["nbytes"] / whole["nbytes"]
+                    rows.append({"method": name, "group": group, "kept": kept, **found})
+            yield rows
+
+
+def _show(table: pd.DataFrame, figure: Path) -> None:
+    meta = {"seed": 0, "kv_groups": table["groups"].max(), "notes": [], **LIMITS}
+    curve = CacheCurve(table, meta)
+    print(curve, "locos - attention", curve.test("locos", "attention").round(2), sep="\n")
+    frame = curve.to_frame()
+    frame["MB"] = frame["nbytes"] / 1e6
+    figures.curves(
+        frame[["method", "MB", "accuracy", "low", "high"]],
+        "Answers that survive a smaller KV cache",
+        "The leftmost point has sink and recent tokens alone. Bands: 95% intervals",
+        "MB of keys and values held",
+        "share still right",
+        controls=["random"],
+    ).write_image(figure, scale=1.5)
+
+
+def main(options: argparse.Namespace) -> None:
+    model = lt.load(MODEL)
+    file = options.data / "xquad_en.json"
+    placing = {"model": model, "lengths": [options.length], "haystack": "related"}
+    fit, held_out = lt.read_trials(file, n=240, **placing).as_chat(model).split()
+    fit_questions = {trial.id.partition("-")[0] for trial in fit}
+    short = [x for x in lt.read_trials(file, n=240).as_chat(model) if x.id in fit_questions]
+    how = {"methods": ["locos", "attention"], "teacher_force": True, "progress": False}
+    rankings = dict(lt.score_heads(model, random.Random(0).sample(short, 40), **how))
+    shuffled = random.Random(0).sample(list(held_out), len(held_out))
+    rows = []
+    for more in islice(Examiner(rankings, options.dtype).of_those_answered(shuffled), options.n):
+        rows += more
+        pd.DataFrame(rows).to_csv(options.figure.with_suffix(".csv"), index=False)
+    _show(pd.DataFrame(rows), options.figure)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--n", type=int, default=20, help="questions that the whole cache answers")
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--figure", type=Path, default=Path("cache.png"))
+    main(parser.parse_args())
