@@ -149,6 +149,16 @@ def test_other_ways_of_decoding_match_a_pass_a_token(bridge, plain, options):
         assert torch.equal(plain.generate(tokens, **GREEDY | options), want)
 
 
+def test_the_bridges_own_generate(bridge, plain):
+    tokens = torch.arange(5, 35)[None]
+    how = {"do_sample": False, "max_new_tokens": 6}
+    with lt.compress(plain, scores_for(bridge), keep=0, **LIMITS):
+        want = plain.generate(tokens, **how)
+    with lt.compress(bridge, scores_for(bridge), keep=0, **LIMITS):
+        assert torch.equal(bridge.generate(tokens, **how, verbose=False), want)
+    assert not torch.equal(plain.generate(tokens, **how), want)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_neox", "qwen3_5_text"])
 def test_steering_is_that_of_the_masked_model(checkpoint, family, monkeypatch):
     model = lt.load(checkpoint(family), device="cpu")
@@ -190,11 +200,13 @@ def test_the_model_is_as_it_was_and_no_other_is_touched(bridge, plain):
         return parts, dict(vars(plain.config)), dict(ALL_ATTENTION_FUNCTIONS)
 
     before = state()
-    with pytest.raises(KeyError), lt.compress(plain, scores_for(bridge), keep=0, **LIMITS):
-        assert torch.equal(other(tokens).logits, want)
-        assert not torch.allclose(plain(tokens).logits, want, atol=1e-2)
-        raise KeyError
-    assert state() == before
+    small = lt.compress(plain, scores_for(bridge), keep=0, **LIMITS)
+    for _ in range(2):
+        with pytest.raises(KeyError), small:
+            assert torch.equal(other(tokens).logits, want)
+            assert not torch.allclose(plain(tokens).logits, want, atol=1e-2)
+            raise KeyError
+        assert state() == before
     assert torch.equal(plain(tokens).logits, want)
 
 

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import cast
 
 from locos_tl.errors import checked_seed, one_of, warn, whole_number
-from locos_tl.io.files import digest
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, ReplyEnd
 from locos_tl.model.identity import describe
@@ -18,7 +17,7 @@ from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, 
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
 from locos_tl.retrieval.data.judge import unanswered
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
-from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trial import Trial, own_seed
 from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.runs.runner import Runner
 
@@ -125,7 +124,7 @@ def _draws(
 ) -> dict[str, tuple[str, list[str]]]:
     """From a curve's name to its kind of control, and the seed of each trial's draw."""
     # A trial's own draw follows from its text, so the order of the trials changes nothing.
-    own_seeds = [f"{seed} {digest(trial.prompt)}" for trial in trials]
+    own_seeds = [own_seed(trial, seed) for trial in trials]
     draws = {}
     for control in controls:
         if control == "random" and random_draws is not None:

@@ -12,7 +12,6 @@ from plotly.graph_objects import Figure
 
 from locos_tl.errors import InputError, checked_seed, counted, one_of, whole_number
 from locos_tl.io.display import Shown, Summary, with_interval
-from locos_tl.io.files import digest
 from locos_tl.model.check import connect, require_window
 from locos_tl.model.decode import Limits
 from locos_tl.model.identity import describe
@@ -26,7 +25,7 @@ from locos_tl.retrieval.causal.differences import in_words, paired_tests
 from locos_tl.retrieval.causal.rankings import leak_note, named
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table, kept_trials
 from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trial import Trial, own_seed
 from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.runs.runner import Runner
 from locos_tl.scores.fit import require_fit
@@ -163,7 +162,7 @@ def cache_curve(
         by_group = without_layers(scores, net.headless_layers).by_kv_group(net.n_kv_heads)
         notes += tie_notes(by_group, counts)
         orders[name] = [ranking_of(by_group)] * len(trials)
-    draws = [random.Random(f"{seed} {digest(trial.prompt)}") for trial in trials]
+    draws = [random.Random(own_seed(trial, seed)) for trial in trials]
     orders["random"] = [draw.sample(groups, len(groups)) for draw in draws]
     conditions: Conditions = {}
     for name, count in product(orders, counts):

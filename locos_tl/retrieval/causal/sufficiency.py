@@ -6,7 +6,6 @@ from typing import cast
 
 from locos_tl.errors import InputError, checked_seed, one_of, whole_number
 from locos_tl.heads import Head
-from locos_tl.io.files import digest
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
 from locos_tl.model.identity import describe
@@ -18,7 +17,7 @@ from locos_tl.retrieval.causal.curve import AblationCurve, CurveMeta, ablation_l
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, named, rank_heads
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
-from locos_tl.retrieval.data.trial import Trial
+from locos_tl.retrieval.data.trial import Trial, own_seed
 from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.runs.runner import Runner
 
@@ -94,7 +93,7 @@ def sufficiency_curve(
         for count in counts:
             conditions[name, count] = [all_but(in_scope[:count])] * len(trials)
     for count in counts:
-        draws = [f"{seed} {digest(trial.prompt)}" for trial in trials]
+        draws = [own_seed(trial, seed) for trial in trials]
         drawn = [control_heads("random", [], count, scope, draw) for draw in draws]
         conditions["random", count] = [all_but(heads) for heads in drawn]
 

@@ -7,13 +7,12 @@ from itertools import islice
 from os.path import commonprefix
 
 from locos_tl.errors import InputError, one_of
-from locos_tl.io.files import digest
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data import filler
 from locos_tl.retrieval.data.facts import catalogue
 from locos_tl.retrieval.data.matching import find_answer
 from locos_tl.retrieval.data.prompts import Prompt, tokenise
-from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trial import Trial, meta_of, own_seed
 from locos_tl.retrieval.data.trials import require_needles, some_trials
 
 KINDS = ("fact", "filler")
@@ -50,7 +49,7 @@ def pairs(codec: Codec, trials: Sequence[Trial], corruption: Corruption, seed: i
     one_of("corruption", corruption, KINDS)
     result = []
     for trial, prompt in zip(trials, prompts, strict=True):
-        rng = random.Random(f"{seed} {digest(trial.prompt)}")
+        rng = random.Random(own_seed(trial, seed))
         others = _other_facts(trial, rng) if corruption == "fact" else iter(())
         other = next((p for p in _tokenised(codec, others) if _aligned(prompt, p)), None)
         result.append(_pair(codec, prompt, other or _filled(codec, prompt, rng)))

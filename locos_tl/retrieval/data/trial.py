@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, cast
 
 from locos_tl.errors import InputError, excerpt
+from locos_tl.io.files import digest
 from locos_tl.retrieval.data.matching import Span, find_needle
 from locos_tl.retrieval.data.meta import TrialMeta
 
@@ -38,9 +39,9 @@ class Trial:
     def __post_init__(self) -> None:
         for name in ("needle", "answer", "context"):
             object.__setattr__(self, name, _frozen(getattr(self, name)))
-        if not _is_text(self.prompt):
+        if not is_text(self.prompt):
             raise InputError(f"The prompt must be text and not empty, but is {self.prompt!r:.60}.")
-        if not self.answers or not all(map(_is_text, self.answers)):
+        if not self.answers or not all(map(is_text, self.answers)):
             raise InputError(
                 "The answer must be text or a list of aliases, none empty, "
                 f"but is {self.answer!r:.60}."
@@ -86,7 +87,7 @@ def locate(prompt: str, part: Any, what: str) -> Span:
                 "characters: give (start, end) with start < end, counted from 0."
             )
         return start, end
-    if not _is_text(part):
+    if not is_text(part):
         raise InputError(
             f"The {what} is empty or not text ({part!r:.60}): give a substring of the "
             "prompt or a (start, end) character span."
@@ -138,8 +139,13 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     """A lone surrogate, which JSON allows, is no character and would crash a tokenizer."""
     if not isinstance(value, str) or not value.strip():
         return False
     return value.encode(errors="ignore").decode() == value
+
+
+def own_seed(trial: Trial, seed: int) -> str:
+    """For a trial's random draws, which then do not depend on the other trials."""
+    return f"{seed} {digest(trial.prompt)}"

@@ -56,5 +56,4 @@ def _sentences(trial: Trial, label: str) -> Sequence[Span]:
             f"Trial {label} has neither a needle nor a context to cite one from: give it "
             "context=, the part of its prompt that is evidence."
         )
-    start, end = trial.context_span
-    return [(start + a, start + b) for a, b in sentence_spans(trial.prompt[start:end])]
+    return sentence_spans(trial.prompt, trial.context_span)

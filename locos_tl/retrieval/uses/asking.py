@@ -6,7 +6,7 @@ from typing import Any
 
 from locos_tl.errors import InputError
 from locos_tl.model.text import Codec, Encoded, Span
-from locos_tl.retrieval.data.trial import is_span, locate
+from locos_tl.retrieval.data.trial import is_span, is_text, locate
 
 Context = str | Span | Sequence[str | Span]
 
@@ -14,7 +14,7 @@ Context = str | Span | Sequence[str | Span]
 def checked_text(name: str, text: Any) -> str:
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"The {name} must be text and not empty, but is {text!r:.60}.")
-    if text.encode(errors="ignore").decode() != text:
+    if not is_text(text):
         raise InputError(f"The {name} holds a lone surrogate, which is no character: remove it.")
     return text
 

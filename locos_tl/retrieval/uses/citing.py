@@ -82,8 +82,9 @@ def cite(
 def source_spans(prompt: str, context: Context | None) -> list[Span]:
     if context is not None and not is_one_part(context):
         return context_spans(prompt, context, "source")
-    [(start, end)] = [(0, len(prompt))] if context is None else context_spans(prompt, context)
-    return [(start + a, start + b) for a, b in sentence_spans(prompt[start:end])]
+    if context is None:
+        return sentence_spans(prompt)
+    return sentence_spans(prompt, *context_spans(prompt, context))
 
 
 def chosen_heads(net: Network, heads: Heads) -> Bool[Tensor, "layer head"]:

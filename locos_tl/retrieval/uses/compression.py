@@ -1,7 +1,6 @@
 """`compress`: a KV cache that is really smaller."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import pandas as pd
@@ -20,16 +19,25 @@ from locos_tl.scores.ranking import ranking_of, tie_notes
 
 
 class Compression(Shown):
-    """What `compress` yields.
+    """A model's small cache, which is in use inside a `with` block.
 
     Attributes:
         groups: The KV groups that keep every position, best first.
     """
 
-    def __init__(self, cache: SmallCache, groups: list[Head], notes: list[str]) -> None:
+    def __init__(self, host: Host, cache: SmallCache, groups: list[Head], notes: list[str]) -> None:
         self.groups = groups
+        self._host = host
         self._cache = cache
         self._notes = notes
+        self._block = ExitStack()
+
+    def __enter__(self) -> "Compression":
+        self._block.enter_context(self._host.using(self._cache))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._block.close()
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +71,7 @@ class Compression(Shown):
 
 def compress(
     model: Any, scores: HeadScores, *, keep: float, sink: int = SINK, recent: int = RECENT
-) -> AbstractContextManager[Compression]:
+) -> Compression:
     """Inside the block, only the top KV groups keep every position. The others keep the first
     `sink` and the last `recent`, and drop the rest as the prompt is read.
 
@@ -89,10 +97,4 @@ def compress(
     whole = ranking[: round(share * len(ranking))]
     notes += tie_notes(by_group, [len(whole)])
     cache = host.cache_for(set(whole), sink, recent)
-    return _block(host, cache, Compression(cache, whole, notes))
-
-
-@contextmanager
-def _block(host: Host, cache: SmallCache, result: Compression) -> Iterator[Compression]:
-    with host.using(cache):
-        yield result
+    return Compression(host, cache, whole, notes)

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from locos_tl.errors import InputError, checked_seed, finite_number, one_of
-from locos_tl.io.files import digest
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, Reply, ReplyEnd
 from locos_tl.model.identity import describe
@@ -19,7 +18,7 @@ from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, 
 from locos_tl.retrieval.data import matching
 from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.prompts import Prompt, tokenise
-from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trial import Trial, meta_of, own_seed
 from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.retrieval.uses.steered import SteeringCurve
 from locos_tl.retrieval.uses.steering import Decoder, Steering, pasted_share, repeated_share
@@ -144,7 +143,7 @@ class _Methods:
             return Steering(name, strength, tuple(self._ranked[self.reference][:count]))
         heads = self._ranked.get(name, self._net.heads)[:count]
         if name == "random":
-            draw = f"{self._seed} {digest(trial.prompt)}"
+            draw = own_seed(trial, self._seed)
             heads = control_heads("random", [], count, self._net.heads, draw)
         return Steering("boost", strength, tuple(heads))
 
