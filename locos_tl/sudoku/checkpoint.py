@@ -33,7 +33,8 @@ def restore(path: Path, recipe: Recipe, model: Module, optimisers: Sequence[Opti
         return []
     named, notes = read_tensors(path, _FORMAT, _VERSION)
     tensors = {tuple(name.split("/")): x for name, x in named.items()}
-    require_same(path.parent, notes["recipe"], asdict(recipe))
+    stored = {"cooling": Recipe.cooling} | notes["recipe"]  # an older checkpoint has none
+    require_same(path.parent, stored, asdict(recipe))
     model.load_state_dict({key[1]: x for key, x in tensors.items() if key[0] == "model"})
     for number, optimiser in enumerate(optimisers):
         state: dict[int, dict[str, Any]] = {}

@@ -30,8 +30,9 @@ class Recipe:
     Attributes:
         backtracking: Puzzles may need guesses. Without it, singles solve them all.
         detours: The chance of a slip in the traces (see `solver.search`). They are then all of
-            minimal puzzles, whatever `clues` says.
+            minimal puzzles, whatever `clues` says, and any one right move meets the target.
         grown_from: A bundled model that gives the embeddings and the last layers their start.
+        cooling: The share of the steps over which Muon's rate falls to nothing.
     """
 
     size: int
@@ -45,6 +46,7 @@ class Recipe:
     seed: int = 0
     detours: float | None = None
     grown_from: str | None = None
+    cooling: float = 0.4
 
     @property
     def follows_paper(self) -> bool:
@@ -54,7 +56,7 @@ class Recipe:
         progress = step / self.steps
         warm_up = min(1, (step + 1) / min(100, self.steps / 10))
         cosine = 0.01 + 0.99 * (1 + math.cos(math.pi * progress)) / 2
-        decay = cosine if self.follows_paper else min(1, (1 - progress) / 0.4)
+        decay = cosine if self.follows_paper else min(1, (1 - progress) / self.cooling)
         return self.learning_rate * warm_up * decay
 
     def untrained(self) -> Any:
@@ -82,7 +84,8 @@ PRESETS = {
         batch_size=96,
         learning_rate=0.005,
         weight_decay=0.03,
-        detours=0.25,
+        detours=0.4,
+        cooling=1.0,
         grown_from="small",
     ),
     "paper": Recipe(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
@@ -34,16 +34,28 @@ def states(board: Board, traces: Int[Tensor, "batch pos"]) -> States:
     return States(stands.float() @ placements > 0, failed.float() @ placements > 0)
 
 
-def right_moves(
+class Moves(NamedTuple):
+    right: Bool[Tensor, "state d_vocab"]  # what the solver could write
+    detours: Bool[Tensor, "state d_vocab"]  # what costs only time: see `solver.search`
+
+
+def next_moves(
     board: Board, traces: Int[Tensor, "batch pos"], at: Bool[Tensor, "batch pos"]
-) -> Float[Tensor, "state d_vocab"]:
-    """An even chance for each token that the solver could write after those positions."""
+) -> Moves:
+    """The tokens that may come after those positions."""
     placed, banned = states(board, traces)
     position = board.position(placed[at], banned[at])
     guessing = traces[at] == board.push
+    dead = position.dead
     placements = torch.where(guessing[:, None], guessable(board, position), position.singles)
-    moves = pad(placements & ~position.dead[:, None], (0, board.d_vocab - board.n_placements))
-    moves[:, board.success] = position.solved
-    moves[:, board.pop] = position.dead
-    moves[:, board.push] = ~moves.any(-1)
-    return moves / moves.sum(-1, keepdim=True)
+    placements = pad(placements, (0, board.d_vocab - board.n_placements))
+
+    right = placements & ~dead[:, None]
+    right[:, board.success] = position.solved
+    right[:, board.pop] = dead
+    right[:, board.push] = ~right.any(-1)
+
+    has_naked_single = (position.options[:, : board.n_cells] == 1).any(-1)
+    detours = placements & dead[:, None]
+    detours[:, board.push] = position.singles.any(-1) & ~(has_naked_single | dead | guessing)
+    return Moves(right, detours)

@@ -23,10 +23,12 @@ from locos_tl.sudoku.checkpoint import restore, save_checkpoint
 from locos_tl.sudoku.generator import minimal_puzzles, puzzles_in_range, stream, training_traces
 from locos_tl.sudoku.muon import Muon
 from locos_tl.sudoku.presets import Recipe, bundled_folder, recipe_for
-from locos_tl.sudoku.stack import right_moves
+from locos_tl.sudoku.stack import Moves, next_moves
 
 ROUND = 50  # steps from one batch of new puzzles, and one checkpoint, to the next
 _CPU_PARTS = 4
+_DETOUR_WORTH = 0.6  # of a right move
+_EVENNESS = 0.1  # the weight of the loss against all right moves alike
 
 
 @torch.inference_mode(False)  # the user may have turned it on
@@ -133,7 +135,7 @@ def take_step(
     traces: Int[Tensor, "batch pos"],
     number: int,
 ) -> float:
-    """One update. Returns the loss above the least that any model could have on soft targets."""
+    """One update. Returns the loss."""
     n_counted = int(_counted(board, traces).sum())
     loss = 0.0
     for part in _parts_by_length(board, traces):
@@ -158,8 +160,9 @@ def _precision(device: torch.device) -> torch.autocast:
     """Products in bfloat16, where the hardware has instructions for them."""
     if device.type == "cuda":
         return torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_bf16_supported())
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older PyTorch cannot say
-    return torch.autocast("cpu", torch.bfloat16, enabled=capabilities.get("avx512_bf16", False))
+    can_say = hasattr(torch.cpu, "get_capabilities")  # an older PyTorch cannot
+    is_fast = can_say and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.autocast("cpu", torch.bfloat16, enabled=is_fast)
 
 
 def _parts_by_length(
@@ -188,5 +191,20 @@ def _summed_loss(
     predicted = logits[counted].float()
     if recipe.follows_paper:
         return cross_entropy(predicted, traces[:, 1:][counted], reduction="sum")
-    targets = right_moves(board, traces[:, :-1], counted)
-    return cross_entropy(predicted, targets, reduction="sum") - torch.special.entr(targets).sum()
+    moves = next_moves(board, traces[:, :-1], counted)
+    if recipe.detours is None:
+        return _unevenness(predicted, moves)
+    return _risk(predicted, moves) + _EVENNESS * _unevenness(predicted, moves)
+
+
+def _unevenness(logits: Float[Tensor, "state d_vocab"], moves: Moves) -> Float[Tensor, ""]:
+    """The KL divergence from an even chance for every right move."""
+    targets = moves.right / moves.right.sum(-1, keepdim=True)
+    return cross_entropy(logits, targets, reduction="sum") - torch.special.entr(targets).sum()
+
+
+def _risk(logits: Float[Tensor, "state d_vocab"], moves: Moves) -> Float[Tensor, ""]:
+    """−log of the next move's expected worth. One sure move is enough, and in doubt a detour is
+    better than a placement that cannot be taken back."""
+    worth = moves.right + _DETOUR_WORTH * moves.detours
+    return -(logits.log_softmax(-1) + worth.log()).logsumexp(-1).sum()
