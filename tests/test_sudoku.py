@@ -147,7 +147,7 @@ def test_every_public_puzzle_replays_to_its_solution(shared_data):
 def test_training_traces_are_whole_and_overlong_ones_are_counted():
     board = board_of(9)
     puzzles = partial(puzzles_in_range, clues=(17, 17), backtracking=True)
-    traces, dropped = training_traces(board, 40, puzzles, stream(0), max_tokens=90, detours=0)
+    traces, dropped = training_traces(board, 40, puzzles, stream(0), max_tokens=90, slips=None)
     assert (traces.shape, dropped > 0) == ((40, 90), True)
     assert all(is_solved(play(t[t != board.pad].tolist(), 9), "." * 81) for t in traces[:8])
 

@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from locos_tl.errors import InputError
 from locos_tl.maths.statistics import seeded
+from locos_tl.sudoku import teacher
 from locos_tl.sudoku.board import Board
 from locos_tl.sudoku.solver import search, singles_solve, write_traces
 
@@ -118,16 +119,23 @@ def training_traces(
     generator: Generator,
     *,
     max_tokens: int,
-    detours: float,
+    slips: float | None,
 ) -> tuple[Int[Tensor, "batch pos"], int]:
-    """`count` traces in random order, and how many others were dropped for their length."""
+    """`count` traces in random order, and how many others were dropped for their length.
+
+    They are the solver's, or with `slips` the teacher's.
+    """
     kept: list[Tensor] = []
     dropped = 0
     while (missing := count - sum(map(len, kept))) > 0:
         clues = board.placed(reshuffle(board, puzzles(board, missing, generator), generator))
-        traces, found = write_traces(board, clues, generator, max_tokens, detours)
+        if slips is None:
+            traces, found = write_traces(board, clues, generator, max_tokens)
+            fits = found.solved
+        else:
+            traces, fits = teacher.write_traces(board, clues, generator, max_tokens, slips=slips)
         room = (0, max_tokens - traces.shape[1])
-        kept.append(torch.nn.functional.pad(traces[found.solved], room, value=board.pad))
-        dropped += int((~found.solved).sum())
+        kept.append(torch.nn.functional.pad(traces[fits], room, value=board.pad))
+        dropped += int((~fits).sum())
     traces = torch.cat(kept)
     return traces[torch.randperm(len(traces), generator=generator)[:count]], dropped

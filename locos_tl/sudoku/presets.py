@@ -24,13 +24,13 @@ class Recipe:
     """All that decides a trained model.
 
     The target is every right move alike, and Muon trains the blocks' matrices at a rate that is
-    flat, then falls. But with `backtracking` and no `detours`, training follows the paper: the
+    flat, then falls. But with `backtracking` and no `slips`, training follows the paper: the
     target is the trace's next token, and AdamW follows a cosine.
 
     Attributes:
         backtracking: Puzzles may need guesses. Without it, singles solve them all.
-        detours: The chance of a slip in the traces (see `solver.search`). They are then all of
-            minimal puzzles, whatever `clues` says, and any one right move meets the target.
+        slips: If given, the traces and targets are those of `teacher`, which slips with this
+            chance. The puzzles are then minimal, whatever `clues` says.
         grown_from: A bundled model that gives the embeddings and the last layers their start.
         cooling: The share of the steps over which Muon's rate falls to nothing.
     """
@@ -44,13 +44,13 @@ class Recipe:
     learning_rate: float
     weight_decay: float
     seed: int = 0
-    detours: float | None = None
+    slips: float | None = None
     grown_from: str | None = None
     cooling: float = 0.4
 
     @property
     def follows_paper(self) -> bool:
-        return self.backtracking and self.detours is None
+        return self.backtracking and self.slips is None
 
     def rate(self, step: int) -> float:
         progress = step / self.steps
@@ -77,14 +77,14 @@ PRESETS = {
     ),
     "search": Recipe(
         size=6,
-        shape=Shape(6, 3, 192, 384, n_ctx=128, positions=True, embedding_std=0.3),
+        shape=Shape(6, 3, 192, 384, n_ctx=192, positions=True, embedding_std=0.3),
         backtracking=True,
         clues=(0, 0),
         steps=6000,
-        batch_size=96,
+        batch_size=64,
         learning_rate=0.005,
         weight_decay=0.03,
-        detours=0.4,
+        slips=0.15,
         cooling=1.0,
         grown_from="small",
     ),

@@ -45,13 +45,10 @@ def search(
     *,
     banned: Placed | None = None,
     hurry: bool = False,
-    detours: float = 0.0,
 ) -> Found:
     """Place a random single; with none, push and guess; at a dead end, pop and ban that guess.
 
     A step writes one token. In a `hurry` it places every single at once and writes nothing.
-    With the chance `detours` it overlooks a dead end for a step, or guesses though a hidden single
-    is there. A model that makes such slips has then seen how to go on from them.
     """
     size = len(clues)
     device = clues.device
@@ -73,13 +70,7 @@ def search(
         position = board.position(made < _NEVER, bans < _NEVER)
         done = position.solved
         dead = position.dead
-        forced = position.singles.any(-1) & ~pushed
-        if detours:
-            slips = torch.rand(len(rows), generator=generator).to(device) < detours
-            has_naked_single = (position.options[:, : board.n_cells] == 1).any(-1)
-            forced &= ~slips | has_naked_single
-            dead = dead & ~(slips & forced)
-        forced &= ~dead
+        forced = position.singles.any(-1) & ~dead
         stuck = ~(done | dead | forced)
         pop = dead & (depth > 0)
         push = stuck & ~pushed
@@ -130,24 +121,28 @@ def singles_solve(board: Board, placed: Placed) -> Bool[Tensor, " batch"]:
 
 
 def write_traces(
-    board: Board, clues: Placed, generator: Generator, max_tokens: int, detours: float = 0.0
+    board: Board, clues: Placed, generator: Generator, max_tokens: int
 ) -> tuple[Int[Tensor, "batch pos"], Found]:
-    """Shuffled clues, `clues_end`, the solver's moves, `success`; padded at the end.
+    """The solver's traces. A board whose trace would pass `max_tokens` does not count as solved."""
+    max_steps = max(max_tokens - 1 - int(clues.sum(-1).min()), 1)
+    found = search(board, clues, generator, max_steps)
+    tokens = with_clues(board, clues, found.moves, generator)
+    lengths = (tokens != board.pad).sum(-1)
+    found = found._replace(solved=found.solved & (lengths <= max_tokens))
+    return tokens[:, : min(int(lengths.max()), max_tokens)], found
 
-    A board whose trace would pass `max_tokens` does not count as solved.
-    """
+
+def with_clues(
+    board: Board, clues: Placed, moves: Int[Tensor, "batch move"], generator: Generator
+) -> Int[Tensor, "batch pos"]:
+    """Shuffled clues, `clues_end` and the moves; padded at the end."""
     counts = clues.sum(-1, keepdim=True)
-    max_steps = max(max_tokens - 1 - int(counts.min()), 1)
-    found = search(board, clues, generator, max_steps, detours=detours)
     chances = 1 + torch.rand(clues.shape, generator=generator).to(clues.device)
     order = chances.masked_fill(~clues, 0)
     shuffled = order.topk(int(counts.max())).indices
     shuffled = shuffled.masked_fill(~clues.gather(1, shuffled), board.pad)
-    tokens = torch.cat([shuffled, torch.full_like(counts, board.clues_end), found.moves], dim=1)
-    tokens = tokens.gather(1, (tokens == board.pad).byte().argsort(dim=1, stable=True))
-    lengths = (tokens != board.pad).sum(-1)
-    found = found._replace(solved=found.solved & (lengths <= max_tokens))
-    return tokens[:, : min(int(lengths.max()), max_tokens)], found
+    tokens = torch.cat([shuffled, torch.full_like(counts, board.clues_end), moves], dim=1)
+    return tokens.gather(1, (tokens == board.pad).byte().argsort(dim=1, stable=True))
 
 
 def replay(board: Board, trace: Sequence[int]) -> list[int]:

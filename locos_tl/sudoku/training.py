@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, ModelError
@@ -18,17 +18,16 @@ from locos_tl.model.loading import best_device, load
 from locos_tl.model.protocol import Model
 from locos_tl.model.scratch import grow_from, save_model
 from locos_tl.runs.ranks import ranks
+from locos_tl.sudoku import teacher
 from locos_tl.sudoku.board import Board, board_of
 from locos_tl.sudoku.checkpoint import restore, save_checkpoint
 from locos_tl.sudoku.generator import minimal_puzzles, puzzles_in_range, stream, training_traces
 from locos_tl.sudoku.muon import Muon
 from locos_tl.sudoku.presets import Recipe, bundled_folder, recipe_for
-from locos_tl.sudoku.stack import Moves, next_moves
+from locos_tl.sudoku.stack import States, states
 
 ROUND = 50  # steps from one batch of new puzzles, and one checkpoint, to the next
 _CPU_PARTS = 4
-_DETOUR_WORTH = 0.6  # of a right move
-_EVENNESS = 0.1  # the weight of the loss against all right moves alike
 
 
 @torch.inference_mode(False)  # the user may have turned it on
@@ -109,10 +108,10 @@ def round_of_traces(
     return training_traces(
         board,
         count,
-        in_range if recipe.detours is None else minimal_puzzles,
+        in_range if recipe.slips is None else minimal_puzzles,
         source,
         max_tokens=recipe.shape.n_ctx,
-        detours=recipe.detours or 0.0,
+        slips=recipe.slips,
     )
 
 
@@ -191,20 +190,14 @@ def _summed_loss(
     predicted = logits[counted].float()
     if recipe.follows_paper:
         return cross_entropy(predicted, traces[:, 1:][counted], reduction="sum")
-    moves = next_moves(board, traces[:, :-1], counted)
-    if recipe.detours is None:
-        return _unevenness(predicted, moves)
-    return _risk(predicted, moves) + _EVENNESS * _unevenness(predicted, moves)
+    state = states(board, traces[:, :-1]).at(counted)
+    targets = _singles(board, state) if recipe.slips is None else teacher.chances(board, state)
+    return cross_entropy(predicted, targets, reduction="sum") - torch.special.entr(targets).sum()
 
 
-def _unevenness(logits: Float[Tensor, "state d_vocab"], moves: Moves) -> Float[Tensor, ""]:
-    """The KL divergence from an even chance for every right move."""
-    targets = moves.right / moves.right.sum(-1, keepdim=True)
-    return cross_entropy(logits, targets, reduction="sum") - torch.special.entr(targets).sum()
-
-
-def _risk(logits: Float[Tensor, "state d_vocab"], moves: Moves) -> Float[Tensor, ""]:
-    """−log of the next move's expected worth. One sure move is enough, and in doubt a detour is
-    better than a placement that cannot be taken back."""
-    worth = moves.right + _DETOUR_WORTH * moves.detours
-    return -(logits.log_softmax(-1) + worth.log()).logsumexp(-1).sum()
+def _singles(board: Board, state: States) -> Float[Tensor, "state d_vocab"]:
+    """Every single alike, or `success`."""
+    position = board.position(state.placed)
+    moves = pad(position.singles, (0, board.d_vocab - board.n_placements))
+    moves[:, board.success] = position.solved
+    return moves / moves.sum(-1, keepdim=True)
