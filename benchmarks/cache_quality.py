@@ -85,10 +85,10 @@ def main(options: argparse.Namespace) -> None:
     file = options.data / "xquad_en.json"
     placing = {"model": model, "lengths": [options.length], "haystack": "related"}
     fit, held_out = lt.read_trials(file, n=240, **placing).as_chat(model).split()
-    fit_questions = {trial.id.partition("-")[0] for trial in fit}
-    short = [x for x in lt.read_trials(file, n=240).as_chat(model) if x.id in fit_questions]
+    fit_questions = {trial.id.rsplit("-", 2)[0] for trial in fit}
+    short = [x for x in lt.read_trials(file).as_chat(model) if x.id in fit_questions]
     how = {"methods": ["locos", "attention"], "teacher_force": True, "progress": False}
-    rankings = dict(lt.score_heads(model, random.Random(0).sample(short, 40), **how))
+    rankings = dict(lt.score_heads(model, random.Random(0).sample(short, 30), **how))
     shuffled = random.Random(0).sample(list(held_out), len(held_out))
     rows = []
     for more in islice(Examiner(rankings, options.dtype).of_those_answered(shuffled), options.n):
@@ -102,6 +102,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--n", type=int, default=20, help="questions that the whole cache answers")
     parser.add_argument("--length", type=int, default=2048)
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--figure", type=Path, default=Path("cache.png"))
     main(parser.parse_args())

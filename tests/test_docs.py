@@ -23,18 +23,21 @@ def examples(page):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
-def test_examples_run(page, scripted, monkeypatch, tmp_path):
+def test_examples_run(page, scripted, checkpoint, monkeypatch, tmp_path):
     def trials(model, **_):  # ones that the scripted model can answer
         made = [ending("A", needle=f"Fact number {i}?") for i in range(4)]
         return lt.Trials(replace(trial, context=trial.needle) for trial in made)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(lt, "load", lambda name: scripted, raising=False)
+    load = lt.load
+    monkeypatch.setattr(lt, "load", lambda name: load(name) if "t5" in name else scripted)
     monkeypatch.setattr(lt, "make_trials", trials, raising=False)
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
+    folder = repr(str(checkpoint("scripted")))
     names = {}
     for code in [examples(ROOT / "docs" / "method.md")[0], *examples(page)]:
-        exec(code.replace("k=[0, 5, 10, 20]", "k=[0, 5]").replace("n=1000", "n=10"), names)
+        tiny = code.replace("k=[0, 5, 10, 20]", "k=[0, 5]").replace("n=1000", "n=10")
+        exec(tiny.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', folder), names)
     want = lt.score_heads(scripted, names["fit"])["locos"]
     assert_close(names["scores"]["locos"].values, want.values)
     assert hooks_on(scripted) == {}
