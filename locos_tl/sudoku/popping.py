@@ -120,11 +120,15 @@ def _in_units(board: Board, placed: Placed) -> Bool[Tensor, "batch unit_digit"]:
 def _up_to_the_first_pop(
     board: Board, n: int, n_ctx: int, seed: int
 ) -> tuple[Int[Tensor, "batch pos"], Int[Tensor, " batch"]]:
-    """A trace for each of n puzzles that gave one with a pop, and where that pop is."""
+    """A trace for each of n puzzles that gave one with a pop, and where that pop is.
+
+    One push comes before it, so that a model that never nests its guesses is asked fairly.
+    """
     source = stream("popping", seed)
     clues = board.placed(dig_for_guesses(board, n, source)).repeat_interleave(_TRIES, dim=0)
     traces, _ = write_traces(board, clues, source, n_ctx)
     is_pop = pad(traces[:, :-1] == board.pop, (0, 1))  # a token must follow it
+    is_pop &= (traces == board.push).cumsum(-1) == 1
     has_pop = is_pop.any(-1).unflatten(0, (n, _TRIES))
     first_try = torch.arange(n) * _TRIES + has_pop.byte().argmax(-1)
     chosen = first_try[has_pop.any(-1)]
