@@ -1,14 +1,12 @@
 """What does a smaller cache cost? `python benchmarks/cache_quality.py DATA_FOLDER`.
 
 DATA_FOLDER holds the public files that docs/results.md names. Heads are scored on one part of
-XQuAD. Questions of the other part are asked with their paragraph among others. Those that the whole
-cache gets right are asked again under `compress`, through the model's own `generate`.
+XQuAD. Questions of the other part are asked with their paragraph among others, under `compress` and
+through the model's own `generate`.
 """
 
 import argparse
 import random
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -44,38 +42,36 @@ class Examiner:
         accuracy = float(bool(Judge.of(trial).find(reply)))
         return {"groups": len(small.groups), "accuracy": accuracy, "nbytes": small.nbytes}
 
-    def of_those_answered(self, trials: list[lt.Trial]) -> Iterator[list[Row]]:
-        """For each such trial, a row for each ranking and size of cache."""
-        for number, (trial, group) in enumerate(zip(trials, group_names(trials), strict=True)):
-            drawn = torch.rand(
-                self.rankings["locos"].by_kv_group().values.shape, generator=seeded(number)
-            )
-            rankings = self.rankings | {"random": lt.HeadScores(drawn.repeat_interleave(3, 1))}
-            whole = self.ask(trial, rankings["random"], 1)
-            print(f"Question {number + 1} with the whole cache: {whole['accuracy']}", flush=True)
-            if not whole["accuracy"]:
-                continue
-            least = self.ask(trial, rankings["random"], 0)
-            rows = []
-            for name, scores in rankings.items():
-                for found in (least, *(self.ask(trial, scores, keep) for keep in KEEP), whole):
-                    kept = found["nbytes"] / whole["nbytes"]
-                    rows.append({"method": name, "group": group, "kept": kept, **found})
-            yield rows
+    def examine(self, trial: lt.Trial, seed: int) -> list[Row]:
+        """A row for each ranking and size of cache."""
+        shape = self.rankings["locos"].by_kv_group().values.shape
+        drawn = torch.rand(shape, generator=seeded(seed))
+        rankings = self.rankings | {"random": lt.HeadScores(drawn.repeat_interleave(3, 1))}
+        least = self.ask(trial, rankings["random"], 0)
+        whole = self.ask(trial, rankings["random"], 1)
+        rows = []
+        for name, scores in rankings.items():
+            for found in (least, *(self.ask(trial, scores, keep) for keep in KEEP), whole):
+                rows.append({"method": name, "kept": found["nbytes"] / whole["nbytes"], **found})
+        return rows
 
 
 def _show(table: pd.DataFrame, figure: Path) -> None:
     meta = {"seed": 0, "kv_groups": table["groups"].max(), "notes": [], **LIMITS}
     curve = CacheCurve(table, meta)
-    print(curve, "locos - attention", curve.test("locos", "attention").round(2), sep="\n")
+    print(curve)
+    whole = table.query("method == 'random' and kept == 1").assign(method="none")
+    beside_the_whole = CacheCurve(pd.concat([table, whole]), meta)
+    for pair in (("locos", "none"), ("attention", "none"), ("locos", "attention")):
+        print(" - ".join(pair), beside_the_whole.test(*pair).round(2), sep="\n")
     frame = curve.to_frame()
     frame["MB"] = frame["nbytes"] / 1e6
     figures.curves(
         frame[["method", "MB", "accuracy", "low", "high"]],
-        "Answers that survive a smaller KV cache",
+        "Accuracy with a smaller KV cache",
         "The leftmost point has sink and recent tokens alone. Bands: 95% intervals",
         "MB of keys and values held",
-        "share still right",
+        "accuracy",
         controls=["random"],
     ).write_image(figure, scale=1.5)
 
@@ -90,9 +86,11 @@ def main(options: argparse.Namespace) -> None:
     how = {"methods": ["locos", "attention"], "teacher_force": True, "progress": False}
     rankings = dict(lt.score_heads(model, random.Random(0).sample(short, 30), **how))
     shuffled = random.Random(0).sample(list(held_out), len(held_out))
+    groups = group_names(shuffled)
+    examiner = Examiner(rankings, options.dtype)
     rows = []
-    for more in islice(Examiner(rankings, options.dtype).of_those_answered(shuffled), options.n):
-        rows += more
+    for number, trial in enumerate(shuffled[: options.n]):
+        rows += [row | {"group": groups[number]} for row in examiner.examine(trial, number)]
         pd.DataFrame(rows).to_csv(options.figure.with_suffix(".csv"), index=False)
     _show(pd.DataFrame(rows), options.figure)
 
@@ -100,7 +98,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--n", type=int, default=20, help="questions that the whole cache answers")
+    parser.add_argument("--n", type=int, default=50, help="questions")
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--figure", type=Path, default=Path("cache.png"))
