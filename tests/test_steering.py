@@ -191,6 +191,9 @@ def test_the_curve_tells_context_from_memory(models):
     curve = lt.steering_curve(models("hand_set"), trials, {"x": ["L2H2"]}, **options)
     assert curve.to_frame()[["accuracy", "memory"]].values.tolist() == [[0, 1], [1, 0]]
     assert curve.test("x", "none")["difference"].tolist() == [-1, 0]
+    joined = type(curve)(curve.trials.copy(), curve.meta)
+    joined.trials.loc[joined.trials["strength"] == -50, "method"] = "cad"
+    assert joined.test("cad", "none")["difference"].tolist() == [-1]
     assert "At strength -50, accuracy is lower with x than with no steering" in repr(curve)
     with pytest.raises(ValueError, match="no context to steer toward"):
         lt.steering_curve(models("hand_set"), [lt.Trial(PROMPT, None, "x")], {"x": HEADS}, k=1)

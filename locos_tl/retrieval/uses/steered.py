@@ -65,7 +65,8 @@ class SteeringCurve(Shown):
         """
         one_of("metric", metric, METRICS)
         trials = _by_line(self.trials).dropna(subset=metric)
-        plain = trials[(trials["strength"] == 0) & (trials["method"] == trials["method"].min())]
+        unsteered = trials[trials["strength"] == 0]
+        plain = unsteered[unsteered["method"] == unsteered["method"].min()]
         trials = pd.concat([trials, plain.assign(method="none")])
         return paired_tests(trials, a, b, axis="strength", metric=metric, seed=self.meta["seed"])
 
