@@ -78,8 +78,8 @@ def _complete(net: Network, board: Board, grids: Int[Tensor, "batch cell"]) -> l
     finished = torch.zeros_like(grids)
     for length in lengths.unique():
         for rows in (lengths == length).nonzero()[:, 0].split(_BATCH):
-            traces = _greedy(net, board, torch.tensor([prompts[row] for row in rows]))
-            finished[rows] = torch.tensor([replay(board, trace) for trace in traces.tolist()])
+            traces = _greedy(net, board, [prompts[row] for row in rows])
+            finished[rows] = torch.tensor([replay(board, trace) for trace in traces])
     return as_text(finished)
 
 
@@ -91,14 +91,18 @@ def _prompt(board: Board, grid: Int[Tensor, " cell"]) -> list[int]:
     return [*clues[order].tolist(), board.clues_end]
 
 
-def _greedy(
-    net: Network, board: Board, traces: Int[Tensor, "batch pos"]
-) -> Int[Tensor, "batch more"]:
+def _greedy(net: Network, board: Board, prompts: list[list[int]]) -> list[list[int]]:
+    """Each prompt with its moves. A trace leaves the batch at its `success`."""
+    traces = [list(prompt) for prompt in prompts]
     batch = Stream.empty(net, Batching(), None, [()] * len(traces))
-    while traces.shape[1] < net.n_ctx and not (traces == board.success).any(-1).all():
-        unread = traces[:, batch.width :]
-        logits = batch.feed(unread.tolist(), [unread.shape[1] - 1])
-        traces = torch.cat([traces, logits.argmax(-1).cpu()], dim=1)
+    going = traces
+    while going and len(going[0]) < net.n_ctx:
+        unread = [trace[batch.width :] for trace in going]
+        moves = batch.feed(unread, [len(unread[0]) - 1]).argmax(-1).flatten().tolist()
+        for trace, move in zip(going, moves, strict=True):
+            trace.append(move)
+        done = [row for row, move in enumerate(moves) if move == board.success]
+        going = [going[row] for row in batch.drop_rows(done)]
     return traces
 
 
