@@ -153,6 +153,17 @@ def test_a_planted_board_is_read_after_a_pop(model, follows_the_stack, undone):
     assert found.reading()[0].startswith(verdict)
 
 
+def test_probes_that_go_blank_at_a_pop_show_no_restored_board():
+    rows = [
+        ("trained", moment, 0, gone, gone, gone, 1 - gone)
+        for moment, gone in zip(popping.MOMENTS, (0.0, 1.0, 1.0), strict=True)
+    ]
+    columns = ["model", "moment", "layer", "undone", "low", "high", "kept"]
+    first, second = popping.AfterPop(pd.DataFrame(rows, columns=columns), 10).reading()
+    assert first.startswith("It is unclear")
+    assert "1.00, 0.00 and 0.00 as there" in second
+
+
 def test_a_folder_of_the_users_comes_before_a_bundled_model(command):
     assert sudoku.load_model("search", device="cpu").cfg.d_vocab == 221
     line = "sudoku train --preset search --size 4 --steps 2 --batch-size 2 --out search"

@@ -62,21 +62,22 @@ class AfterPop(Shown):
         )
 
     def reading(self) -> list[str]:
-        """A sentence on the layer whose reading changes most at the pop."""
+        """Sentences on the layer whose reading changes most across the pop."""
         trained = self._frame.query("model == 'trained'").set_index(["moment", "layer"])
-        change = trained.loc["at the pop", "undone"] - trained.loc["before the pop", "undone"]
+        change = trained.loc["a token later", "undone"] - trained.loc["before the pop", "undone"]
         layer = change.idxmax()
-        before = trained.loc["before the pop", layer]
-        after = trained.loc["at the pop", layer]
+        before, at, after = (trained.loc[moment, layer] for moment in MOMENTS)
         verdict = "It is unclear whether a pop restores the board"
-        if after["low"] > max(before["high"], 0.5):
+        if after["low"] > max(before["high"], 0.5) and after["kept"] > 0.5:
             verdict = "A pop restores the board"
         elif after["high"] < 0.5:
             verdict = "A pop does not restore the board"
-        shares = [with_interval(x["undone"], x["low"], x["high"]) for x in (after, before)]
+        shares = [with_interval(x["undone"], x["low"], x["high"]) for x in (before, at, after)]
         return [
-            f"{verdict}: at layer {layer}, the probes read {shares[0]} of the digits that it takes "
-            f"back as gone, against {shares[1]} a token earlier."
+            f"{verdict}. Of the digits that it takes back, layer {layer}'s probes read {shares[0]} "
+            f"as gone a token before it, {shares[1]} at it, and {shares[2]} a token later.",
+            f"Of the digits that stay, they read {before['kept']:.2f}, {at['kept']:.2f} and "
+            f"{after['kept']:.2f} as there. Where that is low, they read no board at all.",
         ]
 
     def _summary(self) -> Summary:
