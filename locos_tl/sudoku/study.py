@@ -59,7 +59,7 @@ def _findings(found: Analyses) -> list[str]:
     changes = found.patching.to_frame().set_index(["patch", "layer"])
     layer = changes.loc["units", "change"].idxmin()
     return [
-        f"The model solves {_grids_solved(found.accuracy)} of the grids.",
+        f"The model solves {_grids_solved(found.accuracy)} of grids that need no guess.",
         f"{verdict}: the best probes match {with_interval(*unit)} of units, and "
         f"{with_interval(*cell)} of cells.",
         f"Patching a placement's unit directions at layer {layer} changes its logit by "
