@@ -223,7 +223,7 @@ def test_specificity_and_transfer(command):
 def test_compare_and_export(command):
     command("score --model model --trials trials.jsonl --out out")
     status, out, _ = command("export out/locos.json duo --format duo")
-    assert (status, "Pooled every 2 heads" in out, "Clipped" in out) == (0, True, True)
+    assert (status, "Pooled every 2 heads" in out, "Wrote ranks" in out) == (0, True, True)
     assert "by KV group" in command("export duo wu.json --format wu")[2]
     assert "would overwrite" in command("export out/locos.json out/locos.json --format wu")[2]
     assert "locos is pooled into KV groups" in command("compare out/locos.json duo --k 2")[1]

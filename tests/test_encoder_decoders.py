@@ -8,6 +8,7 @@ import tiny
 import torch
 import transformers
 from cases import FIT, MILL, ROAD, assert_close, hooks_on
+from conftest import BACKENDS
 from hypothesis import given
 from test_transport import patterns, slow_sweep
 
@@ -43,6 +44,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def t5(folder):
+    if "hooked" in BACKENDS:
+        pytest.skip("needs TransformerLens 4")
     return lt.load(folder, device="cpu")
 
 
@@ -71,7 +74,14 @@ def test_every_kind_of_attention(t5, folder):
     assert hooks_on(t5) == {}
 
 
+@pytest.mark.skipif("hooked" not in BACKENDS, reason="needs TransformerLens 3.9")
+def test_an_old_bridge_is_refused(folder):
+    with pytest.raises(ValueError, match="the bridge cannot run it"):
+        lt.load(folder, device="cpu")
+
+
 @pytest.mark.download
+@pytest.mark.skipif("hooked" in BACKENDS, reason="needs TransformerLens 4")
 def test_flan_t5():
     model = lt.load("google/flan-t5-small", device="cpu")
     assert_matches_a_full_svd(model, "google/flan-t5-small", KINDS)

@@ -38,12 +38,12 @@ def test_every_figure_draws_and_users_text_stays_text(page, command):
     assert page.locator(".legendtext", has_text=SCRIPT).count() == 3
 
 
-def test_the_other_studies_reports(page, command):
+def test_the_transport_report(page, command):
     rows = [
         {"prompt": f"{SCRIPT} {i // 2}", "response": "z" * (i % 3 + 1), "label": i % 2}
         for i in range(8)
     ]
     pd.DataFrame(rows).to_csv("rows.csv", index=False)
-    assert command("sudoku study --n 10")[0] == command("transport rows.csv --model model")[0] == 0
-    assert (open_report(page, "locos-sudoku"), open_report(page, "locos-transport")) == (10, 4)
+    assert command("transport rows.csv --model model")[0] == 0
+    assert open_report(page, "locos-transport") == 4
     assert page.locator("p", has_text=SCRIPT).count() == 1

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
+from test_report import open_report
 from test_sudoku import digits, is_solved, options, singles, solutions, units
 
 from locos_tl import sudoku
@@ -174,10 +175,11 @@ def test_a_folder_of_the_users_comes_before_a_bundled_model(command):
         sudoku.load_model("search")
 
 
-def test_the_study_of_a_model_that_backtracks(command):
+@pytest.mark.process
+def test_the_study_of_a_model_that_backtracks(page, command):
     assert command("sudoku study --model search --n 10")[0] == 0
-    page = Path("locos-sudoku/report.html").read_text(encoding="utf-8")
-    assert "of minimal puzzles that need a guess" in page
+    assert open_report(page, "locos-sudoku") == 12
+    assert page.locator("li", has_text="of minimal puzzles that need a guess").count() == 1
     assert len(pd.read_csv("locos-sudoku/after_pop.csv")) == 2 * 3 * 6
     solved = pd.read_csv("locos-sudoku/control.csv").iloc[0]
     assert (solved["trained"] >= 0.9, solved["untrained"]) == (True, 0)

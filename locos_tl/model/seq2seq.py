@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.errors import InputError, ModelError, warn
+from locos_tl.errors import InputError, ModelError, first_line, warn
 from locos_tl.model import internals
 from locos_tl.model.check import relative_error
 from locos_tl.model.hooks import HookPoints
@@ -129,6 +129,10 @@ def require_same_patterns(model: Model, own: dict[str, Tensor]) -> None:
     tolerance = 1e-3 if bridge.root.dtype.itemsize >= 4 else 0.1
     for kind, want in own.items():
         got: list[Tensor] = []
-        bridge.each_pattern(_PROBE, kind, got.append)
+        try:
+            bridge.each_pattern(_PROBE, kind, got.append)
+        except ValueError as error:  # as in TransformerLens 3.9, whose T5 blocks return too much
+            cause = f"the bridge cannot run it ({first_line(error)})"
+            raise bridge.cannot_vouch(cause) from error
         if relative_error(torch.stack([pattern.cpu() for pattern in got]), want) > tolerance:
             raise bridge.cannot_vouch(f"its {kind} attention differs from that in transformers")

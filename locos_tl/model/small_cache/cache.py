@@ -1,5 +1,6 @@
 """Give one `transformers` model the small cache, for the length of a block."""
 
+import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from locos_tl.errors import InputError
 from locos_tl.model import internals
@@ -62,12 +63,14 @@ class SmallCache:
         return DynamicCache(config=self.decoder.config)
 
     def _begin(self, decoder: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        cache = options.get("past_key_values")
+        """`transformers` has had two names for the cache, so we know it by its type."""
+        cache = next((x for x in options.values() if isinstance(x, Cache)), None)
         use_cache = options.get("use_cache")
         if use_cache is None:
             use_cache = decoder.config.use_cache
         if cache is None and use_cache:
-            cache = options["past_key_values"] = self.new_cache()
+            takes = inspect.signature(decoder.forward).parameters
+            cache = options["cache" if "cache" in takes else "past_key_values"] = self.new_cache()
         self._layers = self._split(self.new_cache() if cache is None else cache)
         self._layout = Layout(self._real(args, options))
         return args, options

@@ -116,7 +116,7 @@ class Host:
         return cache.installed()
 
     def _output(self, tokens: Tensor, past: Any) -> Float[Tensor, "1 pos d_model"]:
-        output = self.decoder(input_ids=tokens, past_key_values=past, use_cache=past is not None)
+        output = self.decoder(input_ids=tokens, past_key_values=past, use_cache=True)
         return output.last_hidden_state.float()
 
 
