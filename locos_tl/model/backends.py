@@ -1,6 +1,5 @@
 """The two kinds of TransformerLens model, behind one protocol."""
 
-import inspect
 from typing import Any, Protocol
 
 import torch
@@ -110,8 +109,7 @@ class BridgeBackend:
         self.config: Any = getattr(self.root, "config", None)
         self.name = internals.checkpoint_name(self.config) or str(model.cfg.model_name)
         self.architecture = type(self.root).__name__
-        renamed = "cache" in inspect.signature(type(self.root).forward).parameters
-        self._cache_argument = "cache" if renamed else "past_key_values"
+        self._cache_argument = internals.cache_argument(self.root)
 
     def is_processed(self) -> bool:
         return internals.bridge_is_processed(self.model)

@@ -4,6 +4,7 @@ Any release may change them, so the shortcuts are tried on each model before the
 (`verified_shortcuts`), and `tests/test_internals.py` holds the rest.
 """
 
+import inspect
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -115,6 +116,12 @@ def hooks_set_aside(point: Any) -> Iterator[None]:
 
 def attention_name(config: Any) -> str:
     return str(config._attn_implementation)
+
+
+def cache_argument(module: Any) -> str:
+    """What its `forward` calls the KV cache, which depends on the release of `transformers`."""
+    renamed = "cache" in inspect.signature(type(module).forward).parameters
+    return "cache" if renamed else "past_key_values"
 
 
 def takes_any_attention(checkpoint: Any) -> bool:

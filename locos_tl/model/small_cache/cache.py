@@ -1,6 +1,5 @@
 """Give one `transformers` model the small cache, for the length of a block."""
 
-import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -69,8 +68,7 @@ class SmallCache:
         if use_cache is None:
             use_cache = decoder.config.use_cache
         if cache is None and use_cache:
-            takes = inspect.signature(decoder.forward).parameters
-            cache = options["cache" if "cache" in takes else "past_key_values"] = self.new_cache()
+            cache = options[internals.cache_argument(decoder)] = self.new_cache()
         self._layers = self._split(self.new_cache() if cache is None else cache)
         self._layout = Layout(self._real(args, options))
         return args, options
