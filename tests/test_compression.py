@@ -82,10 +82,10 @@ def test_the_logits_are_those_of_the_mask(checkpoint, family):
     with lt.compress(plain, scores, keep=0.4, **LIMITS):
         out = plain.generate(**batch, **GREEDY, output_logits=True, return_dict_in_generate=True)
     said = out.sequences[:, len(tokens) :].tolist()
+    tolerance = 2e-4 if family == "qwen3_next" else 1e-4  # it differs by 1.1e-4
     for row, prompt in enumerate(prompts):
         want = masked_logits(model, small.groups, prompt + said[row][:-1])[len(prompt) - 1 :]
-        # A hybrid's recurrence rounds differently in steps than in one pass.
-        assert_close(torch.stack(out.logits)[:, row], want, 3e-4)
+        assert_close(torch.stack(out.logits)[:, row], want, tolerance)
     assert model.tokenizer.decode(said[0]).startswith(reply.rstrip("�"))
 
 
@@ -251,8 +251,8 @@ def test_what_it_cannot_serve_is_refused(checkpoint, bridge, plain):
     with lt.compress(plain, scores, keep=0.5):
         for options, cause in [
             ({"cache_implementation": "static"}, "static"),
-            ({"prompt_lookup_num_tokens": 3}, "[Aa]ssisted"),
-            ({"assistant_model": plain_model(checkpoint("llama", seed=1))}, "[Aa]ssisted"),
+            ({"prompt_lookup_num_tokens": 3}, "prompt-lookup|a cache that can be cropped"),
+            ({"assistant_model": plain_model(checkpoint("llama", seed=1))}, "assisted|be cropped"),
         ]:
             with pytest.raises(ValueError, match=cause):
                 plain.generate(tokens, do_sample=False, max_new_tokens=6, **options)
