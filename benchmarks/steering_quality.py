@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pandas as pd
 from common import MODEL
+from locos_tl.retrieval.uses.steered import SteeringCurve
 
 import locos_tl as lt
 from locos_tl.model.protocol import Model
 from locos_tl.retrieval.data import side_tasks
-from locos_tl.retrieval.uses.steered import SteeringCurve
 
 FILES = {
     "NQ-Swap": "nq_swap_400.parquet",

@@ -64,7 +64,7 @@ def test_the_curve_in_closed_form(scripted):
     assert (frame["low"] < 0.5).all()
     assert (frame["change"] == 0).all()  # it is paired, and this model ignores its heads
     assert curve.no_needle["accuracy"] == 0.75  # this model ignores its context
-    assert "zero ablation of the output" in repr(curve)
+    assert "Zero ablation of the output" in repr(curve)
     assert "No bottom control" in repr(curve)
     assert curve.plot("logprob").layout.title.text == "Zero ablation of the output"
 

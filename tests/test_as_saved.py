@@ -52,7 +52,6 @@ def test_a_field_that_we_know_is_used():
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ({"context": "Elsewhere."}, "the context is not in the prompt"),
         ({"meta": "checked"}, "the meta is not a mapping"),
         ({"aliases": "Lyons; Lugdunum"}, r"read as one alias. Put \| between"),
     ],
@@ -62,11 +61,21 @@ def test_or_else_it_is_named(more, message):
         lt.read_trials([ROW | more] * 2)
 
 
-def test_a_question_or_a_context_beside_a_whole_prompt_is_named(llama):
-    with pytest.warns(UserWarning, match="the question is not in the prompt, and is not used"):
+def test_a_question_or_a_context_that_the_model_would_not_see_is_refused(llama):
+    with pytest.raises(ValueError, match="item 0: The question is not in the prompt"):
         lt.read_trials(FAULTS / "prompt_plus_question.jsonl")
-    with pytest.warns(UserWarning, match="in 4 rows, the context is not in the prompt"):
+    with pytest.raises(ValueError, match="The context is not in the prompt"):
+        lt.read_trials([ROW | {"context": "Elsewhere."}])
+    with pytest.raises(ValueError, match="line 1: The context is not in the prompt"):
         lt.transport.evaluate(llama, FAULTS / "prompt_plus_context.jsonl")
+
+
+@pytest.mark.parametrize("answer", ["España", "20°C"])
+def test_a_short_file_in_a_code_page_is_refused_until_it_is_named(tmp_path, answer):
+    (tmp_path / "t").write_bytes(f"prompt,needle,answer\nA b,b,{answer}".encode("cp1252"))
+    with pytest.raises(ValueError, match="encoding="):
+        lt.read_trials(tmp_path / "t")
+    assert lt.read_trials(tmp_path / "t", encoding="cp1252")[0].answer == answer
 
 
 @pytest.mark.parametrize(
@@ -74,7 +83,7 @@ def test_a_question_or_a_context_beside_a_whole_prompt_is_named(llama):
     [
         ("cp1250", "Mieszka teraz w Łodzi, gdzie pracuje już piąty rok."),
         ("cp1251", "Он живёт в Риме уже пятый год."),
-        ("cp1252", "Zoé est à Nîmes depuis l'été."),
+        ("cp1252", "Zoé est à Nîmes depuis l'été, et elle préfère déjà la région."),
         ("cp1253", "Ζει στη Ρώμη εδώ και πέντε χρόνια."),
         ("gbk", "他住在北京，已经五年了。"),
     ],

@@ -215,9 +215,8 @@ def test_specificity_and_transfer(command):
         ["retrieval", "babi"],
     ]
     assert "has no needle" in command("score --trials babi.csv")[2]
-    assert (
-        "accuracy under" in command("ablate out/locos.json --trials babi.csv --k 1 --mode zero")[1]
-    )
+    printed = command("ablate out/locos.json --trials babi.csv --k 1 --mode zero")[1]
+    assert "on 3 trials of babi.csv" in printed
 
 
 def test_compare_and_export(command):

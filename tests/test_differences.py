@@ -6,7 +6,8 @@ import pytest
 from scipy.stats import binomtest
 
 import locos_tl as lt
-from locos_tl.retrieval.causal.curve import AblationCurve
+from locos_tl.retrieval.causal.ablation_curve import ablation_design
+from locos_tl.retrieval.causal.curve import Axis, Curve
 
 
 def curve(a, b, groups):
@@ -17,7 +18,8 @@ def curve(a, b, groups):
         for k in range(a.shape[1])
     ]
     trials = pd.concat(part.assign(group=[f"{g:03}" for g in groups]) for part in parts)
-    return AblationCurve(trials, {"seed": 0, "metric": "accuracy"})
+    meta = {"seed": 0, "metric": "accuracy"}
+    return Curve(trials.assign(run=trials["method"]), meta, ablation_design("", Axis("k", "")))
 
 
 def test_right_and_wrong_answers_give_mcnemars_exact_test():
@@ -59,7 +61,8 @@ def test_a_sweep_says_whether_its_ranking_beats_the_others(models):
     options = {"mode": "zero", "site": "output", "controls": [], "max_new_tokens": 1}
     found = lt.ablation_curve(models("hand_set"), trials, rankings, k=[0, 2], **options)
     assert found.test("true", "none")[["k", "difference"]].values.tolist() == [[0, 0], [2, -1]]
-    assert "accuracy is lower with true than with idle (-1.00" in repr(found)
-    assert "unclear whether accuracy differs between true and same" in repr(found)
+    assert "lower with true than with idle at k=2 (0.00 against 1.00, by -1.00" in repr(found)
+    assert found.test("true", "idle").iloc[0].tolist() == [0, 0, 0, 0, 1]  # both lines are one run
+    assert found.test("true", "same").iloc[1].tolist() == [2, 0, 0, 0, 1]
     with pytest.raises(ValueError, match="Unknown method 'random'"):
         found.test("true", "random")

@@ -1,5 +1,7 @@
 """Under the user's own hooks, φ is the true write or the call refuses."""
 
+import operator
+
 import pytest
 import torch
 from cases import FIT, assert_close
@@ -102,22 +104,25 @@ def test_a_layer_whose_output_is_zeroed_scores_zero(with_results, name):
     assert not edited[1].any()
 
 
-def test_one_heads_result_cannot_be_edited_unnoticed(with_results):
+def test_a_head_that_is_ablated_at_hook_result_scores_zero(with_results):
     def zero_head_two(x, hook):
         x[:, :, 2] = 0
 
-    with (
-        with_results.hooks([("blocks.1.attn.hook_result", zero_head_two)]),
-        pytest.raises(ValueError, match="edits the output of layer 1's attention"),
-    ):
-        lt.score_heads(with_results, FIT, teacher_force=True)
+    want = lt.score_heads(with_results, FIT, teacher_force=True)["locos"].values[1]
+    with with_results.hooks([("blocks.1.attn.hook_result", zero_head_two)]):
+        got = lt.score_heads(with_results, FIT, teacher_force=True)["locos"].values[1]
+    assert_close(got, want * torch.tensor([1, 1, 0, 1]), 1e-3)
 
 
-def test_a_pytorch_hook_is_noticed_too(checkpoint):
+@pytest.mark.parametrize("part", ["attn.v", "attn.o", "attn"])
+def test_a_pytorch_hook_is_followed_too(checkpoint, part):
+    def halved(module, inputs, output):
+        return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
+
     model = lt.load(checkpoint("llama"), device="cpu")
-    model.blocks[1].attn.o.register_forward_hook(lambda module, x, y: y / 2)
-    with pytest.raises(ValueError, match="edits the output of layer 1's attention"):
-        lt.score_heads(model, FIT, teacher_force=True)
+    want = lt.score_heads(model, FIT, teacher_force=True)["locos"].values[1] / 2
+    operator.attrgetter(part)(model.blocks[1]).register_forward_hook(halved)
+    assert_close(lt.score_heads(model, FIT, teacher_force=True)["locos"].values[1], want, 1e-3)
 
 
 def test_an_edit_on_the_way_to_the_logits_is_warned_of(llama):
@@ -128,18 +133,35 @@ def test_an_edit_on_the_way_to_the_logits_is_warned_of(llama):
         lt.score_heads(llama, FIT, teacher_force=True)
 
 
-@pytest.mark.filterwarnings("error:.*only some positions")
-def test_an_edit_by_position_is_warned_of(llama):
-    def at_the_end(x, hook):
-        x[:, -1] = 0
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["attn.hook_z", "hook_attn_out", "hook_resid_post"])
+def test_a_vector_that_is_added_leaves_the_write_as_it_is(llama, name):
+    def steer(x, hook):
+        x[:, -1] += 3
 
-    with llama.hooks([("blocks.1.attn.hook_v", halve)]):
-        lt.score_heads(llama, FIT, teacher_force=True)
-    with (
-        llama.hooks([("blocks.1.attn.hook_v", at_the_end)]),
-        pytest.warns(UserWarning, match="edits only some positions"),
-    ):
-        lt.ablation_curve(llama, FIT, {"x": ["L0H0"]}, k=[1], mode="zero", max_new_tokens=1)
+    want = lt.score_heads(llama, FIT, teacher_force=True)["locos"].values
+    with llama.hooks([(f"blocks.2.{name}", steer)]):
+        assert_close(lt.score_heads(llama, FIT, teacher_force=True)["locos"].values, want, 1e-3)
+
+
+def test_a_write_that_is_patched_in_comes_from_no_position(llama):
+    trial = lt.Trial(FIT[0].prompt, FIT[0].needle, "the")
+    _, cache = llama.run_with_cache(llama.to_tokens(trial.prompt).flip(1))
+
+    def patch(z, hook):
+        z[:, :, 1] = cache["blocks.2.attn.hook_z"][:, :, 1]
+
+    want = lt.score_heads(llama, [trial], teacher_force=True)["locos"].values
+    want[2, 1] = 0
+    with llama.hooks([("blocks.2.attn.hook_z", patch)]):
+        assert_close(lt.score_heads(llama, [trial], teacher_force=True)["locos"].values, want)
+
+
+def test_a_fresh_model_has_no_hooks_so_patterns_and_values_are_enough(llama):
+    _, whole = llama.run_with_cache(TOKENS)
+    names = [f"blocks.{i}.attn.hook_{name}" for i in range(3) for name in ("pattern", "v")]
+    got = lt.phi_from_cache(llama, {name: whole[name] for name in names}, 5)
+    assert_close(got, lt.phi_from_cache(llama, whole, 5))
 
 
 def test_a_cache_that_cannot_show_an_edit_is_refused(llama):

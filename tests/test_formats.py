@@ -47,7 +47,6 @@ def table(rows, delimiter=",", header=("prompt", "needle", "answer"), above="", 
     return (above + text.getvalue()).replace("\n", end)
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @given(
     delimiter=st.sampled_from(",;\t"),
     header=st.sampled_from(
@@ -60,7 +59,7 @@ def table(rows, delimiter=",", header=("prompt", "needle", "answer"), above="", 
 def test_tables_as_people_save_them(tmp_path_factory, delimiter, header, above, end, encoding):
     path = tmp_path_factory.getbasetemp() / "table.csv"
     path.write_bytes(table(ROWS, delimiter, header, above, end).encode(encoding))
-    assert lt.read_trials(path) == WANT
+    assert lt.read_trials(path, encoding="cp1252" if encoding == "cp1252" else None) == WANT
 
 
 def test_every_container(tmp_path):
@@ -165,11 +164,11 @@ def test_wu():
 def test_musique():
     with pytest.warns(UserWarning, match="left out 1 row"):
         [trial] = lt.read_trials([MUSIQUE, MUSIQUE | {"answerable": False}])
-    assert (
-        trial.prompt
-        == "T0\nSame text.\n\nT1\nSame text.\n\nT2\nMore text.\n\nQuestion: Where?\nAnswer:"
-    )
-    assert (trial.spans, trial.answers) == (((3, 13), (33, 43)), ("Oslo", "Christiania"))
+    context = "T0\nSame text.\n\nT1\nSame text.\n\nT2\nMore text."
+    assert trial.prompt.endswith(f"few words.\n\n{context}\n\nQuestion: Where?\nAnswer:")
+    at = trial.prompt.index(context)
+    assert trial.spans == ((at + 3, at + 13), (at + 33, at + 43))
+    assert trial.answers == ("Oslo", "Christiania")
 
 
 @pytest.mark.parametrize(

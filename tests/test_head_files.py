@@ -58,8 +58,13 @@ def test_the_authors_file(loaded):
     scores = loaded(file)
     assert (scores.values.tolist(), scores.method) == ([[1.5, -1], [6, 0]], "locos")
     assert scores.trials["id"].tolist() == ["a", "b"]
-    with pytest.warns(UserWarning, match="no values for 1 of 4"):
-        assert loaded(lists | {"0-0": [], "1-1": [3]}).values.tolist() == [[0, -1], [6, 3]]
+
+
+def test_a_head_with_an_empty_list_is_never_ranked(loaded):
+    lists = {"0-0": [], "0-1": [], "1-0": [-2.0], "1-1": [-1.0]}
+    assert loaded(lists).top(2) == [(1, 1), (1, 0)]
+    with pytest.raises(ValueError, match="empty list for L0H1"):
+        loaded(lists | {"0-0": [-3.0]})
 
 
 def test_headkv_reads_one_line_in_key_order(tmp_path):

@@ -38,9 +38,9 @@ def test_a_passage_is_on_one_side_or_the_curve_warns(llama, layout):
         lt.ablation_curve(llama, trials[1:4], scores, **options)
 
 
-def test_one_passage_alone_is_split_by_its_needles_with_a_warning():
-    with pytest.warns(UserWarning, match="All of these trials share a passage"):
-        assert [len(side) for side in questions("context")[:3].split()] == [2, 1]
+def test_one_passage_alone_is_not_split():
+    with pytest.raises(ValueError, match="add trials on other passages"):
+        questions("context")[:3].split()
 
 
 def test_nolimas_twins_stay_together():

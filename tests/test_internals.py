@@ -11,7 +11,7 @@ import torch
 from cases import FIT, assert_close
 
 import locos_tl as lt
-from locos_tl.model import internals
+from locos_tl.model import shortcuts as kernels
 from locos_tl.model.check import connect
 from locos_tl.model.stream import Batching, Stream
 from locos_tl.model.wiring import Shortcuts
@@ -67,7 +67,7 @@ def test_onednn_is_given_only_whole_weights():
     whole = torch.nn.Linear(64, 64)
     sliced = torch.nn.Linear(64, 64)
     sliced.weight.data = torch.zeros(64, 192)[:, :64].T
-    with internals.onednn_products([whole, sliced]):
+    with kernels.onednn_products([whole, sliced]):
         assert ["forward" in vars(layer) for layer in (whole, sliced)] == [True, False]
 
 
@@ -93,7 +93,7 @@ def test_the_self_check_drops_a_broken_shortcut(checkpoint, monkeypatch, spoil, 
         return getattr(connect(model).wiring.shortcuts, shortcut), scores.values
 
     was_used, want = results()
-    monkeypatch.setattr(internals, kernel, spoil(getattr(internals, kernel)))
+    monkeypatch.setattr(kernels, kernel, spoil(getattr(kernels, kernel)))
     is_used, got = results()
     assert (was_used, is_used) == (True, False)
     assert_close(got, want)
@@ -119,7 +119,7 @@ def test_a_last_pass_keeps_no_second_cache_even_for_its_gradient(checkpoint):
         alive = sum(storage() is not None for storage in joined)
         return alive, torch.autograd.grad(logits[0, 0, 5], net.model.embed.W_E)[0]
 
-    with patch.object(internals, "_grouped", watching(vars(internals)["_grouped"])):
+    with patch.object(kernels, "_grouped", watching(vars(kernels)["_grouped"])):
         kept, want = gradient(last=False)
         still_kept, got = gradient(last=True)
     assert kept == 3

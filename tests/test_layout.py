@@ -12,7 +12,8 @@ PACKAGE = Path(lt.__file__).parent
 LEVELS = [  # a module may import from its own part, and from the levels before its own
     {"errors"},
     {"maths", "heads"},
-    {"io", "plots"},
+    {"io"},
+    {"plots"},
     {"model"},
     {"scores", "circuits"},
     {"runs"},

@@ -1,7 +1,6 @@
 """Loading, the self-check, and models that users bring."""
 
 import shutil
-import warnings
 from unittest.mock import MagicMock, patch
 
 import pytest
@@ -32,7 +31,7 @@ def test_a_bridge_booted_by_the_user_and_left_in_training_mode(checkpoint):
 
 @pytest.mark.parametrize("kind", BACKENDS)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_processed_weights_are_recorded_and_warned_of_once(checkpoint, kind, family):
+def test_processed_weights_are_recorded_and_warned_of(checkpoint, kind, family):
     if kind == "hooked":
         model = tiny.hooked_transformer(
             checkpoint(family), family, fold_ln=True, center_unembed=True
@@ -43,9 +42,8 @@ def test_processed_weights_are_recorded_and_warned_of_once(checkpoint, kind, fam
         model.enable_compatibility_mode(disable_warnings=True)
     with pytest.warns(UserWarning, match="processed"):
         assert locos(model).meta["weights"] == "processed"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*processed")
-        locos(model)
+    with pytest.warns(UserWarning, match="processed"):
+        locos(model, method="dla")
     assert_close(
         locos(model, method="attention").values, Plain(checkpoint(family)).pooled(FIT)["attention"]
     )
@@ -65,7 +63,7 @@ def test_the_users_hooks_are_no_fault_of_the_model_and_are_not_bypassed(checkpoi
 def test_an_ablation_that_has_no_effect_is_caught(checkpoint):
     model = TransformerBridge.boot_transformers(str(checkpoint("llama")), device="cpu")
     for block in model.blocks:  # a query that is computed, hooked, and then not used
-        block.attn.q.register_forward_hook(lambda _, x, y: torch.zeros_like(y))
+        vars(block.attn.q)["forward"] = lambda x, q=block.attn.q.forward: torch.zeros_like(q(x))
     with pytest.raises(ValueError, match=r"LlamaForCausalLM.*query has no effect"):
         lt.ablate(model, "L0H0", mode="zero")
 

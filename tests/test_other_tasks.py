@@ -10,7 +10,8 @@ import torch
 from cases import FIT, HELD_OUT, ending
 
 import locos_tl as lt
-from locos_tl.retrieval.causal.curve import AblationCurve
+from locos_tl.retrieval.causal.ablation_curve import ablation_design
+from locos_tl.retrieval.causal.curve import Axis, Curve
 from locos_tl.retrieval.causal.specificity import Specificity
 from locos_tl.retrieval.data import side_tasks
 from locos_tl.retrieval.data.judge import Judge
@@ -36,7 +37,9 @@ def test_dissociation():
         ]
         table = pd.DataFrame(rows, columns=["method", "k", "accuracy", "score", "logprob"])
         table = table.assign(heads="L0H0", verdict="wrong", group=list(range(len(before))) * 2)
-        return AblationCurve(table, {"seed": 0, "site": "query", "mode": "mean"})
+        table = table.assign(run=table["method"], held_out=True)
+        meta = {"seed": 0, "site": "query", "mode": "mean"}
+        return Curve(table, meta, ablation_design("", Axis("k", "")))
 
     tasks = {
         "retrieval": curve([1.0] * 16 + [0] * 4, [1.0] * 4 + [0] * 16),

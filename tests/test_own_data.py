@@ -93,7 +93,7 @@ def test_a_context_goes_into_a_book_or_a_folder_of_texts(scripted, tmp_path):
         before, passage, after = trial.context.partition(original.context)
         assert passage
         assert len(before) / len(before + after) == pytest.approx(trial.meta["depth"], abs=0.03)
-        assert trial.prompt == trial.context + original.prompt.removeprefix(original.context)
+        assert trial.prompt == original.prompt.replace(original.context, trial.context)
         assert "Line a39." in trial.context
         assert "Line b0." in trial.context
     assert [{t.answer for t in side} for side in long.split()] == [{"101"}, {"202"}]

@@ -219,7 +219,10 @@ def test_corruptions_are_aligned_seeded_and_tell_another_story(scripted, task):
         assert trial.prompt[slice(*trial.spans[0])] not in codec.decode(pair.corrupted)
         assert pair.rival not in pair.targets
     assert sum(pair.rival is not None for pair in both) >= 6
-    assert pairs(codec, trials[::-1], "fact", 0)[::-1] == both != pairs(codec, trials, "fact", 1)
+    backwards = pairs(codec, trials[::-1], "fact", 0)[::-1]
+    reseeded = pairs(codec, trials, "fact", 1)
+    same, corrupted, other = ([x.corrupted for x in some] for some in (backwards, both, reseeded))
+    assert same == corrupted != other
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_the_guards(scripted):
     passage = encoded.tokens[1:]
 
     def chosen(said, own, steered):
-        reply = Reply(codec, Limits(), PROMPT, 1)
+        reply = Reply(codec, Limits(), encoded)
         reply.tokens = said
         one_hot = torch.eye(codec.net.d_vocab)
         return decoder.guarded(reply, one_hot[own], one_hot[steered])
@@ -191,16 +191,19 @@ def test_the_curve_tells_context_from_memory(models):
     curve = lt.steering_curve(models("hand_set"), trials, {"x": ["L2H2"]}, **options)
     assert curve.to_frame()[["accuracy", "memory"]].values.tolist() == [[0, 1], [1, 0]]
     assert curve.test("x", "none")["difference"].tolist() == [-1, 0]
-    joined = type(curve)(curve.trials.copy(), curve.meta)
+    joined = type(curve)(curve.trials.copy(), curve.meta, curve.design)
     joined.trials.loc[joined.trials["strength"] == -50, "method"] = "cad"
     assert joined.test("cad", "none")["difference"].tolist() == [-1]
-    assert "At strength -50, accuracy is lower with x than with no steering" in repr(curve)
+    assert "lower with x than with the untouched model at strength=-50 (0.00 against 1.00" in repr(
+        curve
+    )
     with pytest.raises(ValueError, match="no context to steer toward"):
         lt.steering_curve(models("hand_set"), [lt.Trial(PROMPT, None, "x")], {"x": HEADS}, k=1)
 
 
 def test_the_command_steers_and_resumes(command):
-    lt.Trials([replace(ending("H"), meta={"memory": ["French"]})] * 2).save("t.jsonl")
+    trials = [ending("H", needle=f"Fact {i}.") for i in range(2)]
+    lt.Trials(replace(trial, meta={"memory": ["French"]}) for trial in trials).save("t.jsonl")
     lt.HeadScores(torch.arange(12.0).reshape(3, 4)).save("own.json")
     line = "steer own.json --model model --trials t.jsonl --steer-heads 2 --strength 0,1"
     assert command(line)[0] == 0
@@ -208,7 +211,7 @@ def test_the_command_steers_and_resumes(command):
     assert table.query("strength == 0")["memory"].tolist() == [1] * 5
     journal = Path("locos-steering/state/progress/steering.0.jsonl")
     lines = journal.read_text().splitlines(keepends=True)
-    journal.write_text("".join(lines[:13]))
+    journal.write_text("".join(lines[:8]))
     assert command(line)[0] == 0
     assert pd.read_csv("locos-steering/steering.csv").equals(table)
     assert len(journal.read_text().splitlines()) == len(lines)

@@ -121,7 +121,9 @@ def test_answers_stay_as_written(tmp_path):
     line = '{"context": "It is so.", "question": "What? ", "needle": "so", '
     line += '"answer": [1.50, 7, "007", "NA"]}'
     (tmp_path / "t").write_text(line)
-    want = lt.Trial("It is so.\n\nQuestion: What?\nAnswer:", "so", ["1.50", "7", "007", "NA"])
+    want = lt.Trial(
+        "Read the text.\n\nIt is so.\n\nQuestion: What?\nAnswer:", "so", ["1.50", "7", "007", "NA"]
+    )
     assert lt.read_trials(tmp_path / "t")[0] == want
 
 

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import locos_tl as lt
+from locos_tl.model.hooks import EvenHook
 from locos_tl.model.network import Network
 from locos_tl.model.stream import Batching, Stream
 from locos_tl.runs import runner
@@ -146,11 +147,15 @@ def test_a_shared_prefix_is_computed_once(llama, steps, batch_size):
 
 def test_a_sweep_runs_the_layers_below_its_heads_once(llama):
     seen = {0: [], 2: []}
-    hooks = [
-        (f"blocks.{i}.attn.hook_v", lambda v, hook, i=i: seen[i].append(v.shape[1])) for i in seen
-    ]
+
+    def counter(layer):
+        def count(v, hook):
+            seen[layer].append(v.shape[1])
+
+        return f"blocks.{layer}.attn.hook_v", EvenHook(count, layer, torch.ones(4))
+
     lt.ablate(llama, [], mode="zero")
-    with llama.hooks(hooks):
+    with llama.hooks([counter(0), counter(2)]):
         options = {"mode": "zero", "controls": [], "max_new_tokens": 1}
         lt.ablation_curve(
             llama, HELD_OUT[:1], {"x": ["L2H0", "L2H1", "L1H0"]}, k=[1, 2, 3], **options

@@ -12,8 +12,10 @@ from torch.nn.functional import normalize
 from locos_tl.errors import InputError
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Hook, Model
+from locos_tl.model.undo import borrows_model
 
 
+@borrows_model
 def record(
     model: Model,
     tokens: Int[Tensor, "batch pos"],

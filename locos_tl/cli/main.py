@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from locos_tl.cli import retrieval, studies, uses  # noqa: F401 (they register their subcommands)
-from locos_tl.cli.common import app, say
+from locos_tl.cli.common import app, say, warn_once, warned
 from locos_tl.errors import InputError, ModelError
 from locos_tl.io.versions import __version__
 
@@ -30,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            warned.clear()
+            warnings.showwarning = warn_once
             return app(arguments, prog_name="locos-tl", standalone_mode=False) or 0
     except OSError as error:
         say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")

@@ -30,6 +30,7 @@ def cite(
     gradient: Annotated[bool, Option("--gradient", help="Follow all later layers.")] = False,
     verify: Annotated[bool, Option("--verify", help="Remove the cited sources.")] = False,
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 200,
+    thinking_budget: Annotated[int, Option(help="The longest thinking block.")] = 1024,
     out: Out = Path("locos-citations"),
     **shared: Any,
 ) -> None:
@@ -45,12 +46,12 @@ def cite(
         from locos_tl.retrieval.uses.citing import CiteOptions
         from locos_tl.runs.model_choice import ModelChoice
 
-        how = CiteOptions(chat, gradient, verify, max_new_tokens)
+        how = CiteOptions(chat, gradient, verify, max_new_tokens, thinking_budget)
         if file is not None:
-            items = cite_job.read_items(file, from_options(ReadOptions, shared), chat)
+            items = cite_job.read_items(file, from_options(ReadOptions, shared))
         else:
             sources = context[0] if context and len(context) == 1 else context or None
-            items = [cite_job.item("--prompt", prompt or "", reply, sources, chat)]
+            items = [cite_job.item("--prompt", prompt or "", reply, sources)]
         listed = heads.split(",") if heads else None
         choice = from_options(ModelChoice, shared)
         cite_job.run_job(items, listed, how, choice, output_to(out), progress)

@@ -1,16 +1,19 @@
 """How results show themselves in a terminal and in a notebook."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import wraps
 from html import escape
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import pandas as pd
 
 from locos_tl.errors import InputError, one_of
 from locos_tl.io.files import PathLike, write_bytes
+
+Plot = TypeVar("Plot", bound=Callable[..., Any])
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -28,9 +31,10 @@ class Summary:
     title: str
     table: pd.DataFrame
     notes: Sequence[str] = ()
+    origin: str = ""
 
     def text(self) -> str:
-        lines = [self.title]
+        lines = [self.title, *filter(None, [self.origin])]
         if len(self.table):
             lines.append(self.table.to_string(index=False, float_format=_number))
         return "\n".join([*lines, *self.notes])
@@ -41,13 +45,14 @@ class Summary:
         # The classes keep Jupyter from typesetting dollar signs in users' text.
         return (
             '<div class="summary tex2jax_ignore mathjax_ignore">'
-            f"<p><b>{escape(self.title)}</b></p>{table}{notes}</div>"
+            f"<p><b>{escape(self.title)}</b><br>{escape(self.origin)}</p>{table}{notes}</div>"
         )
 
     def latex(self) -> str:
         numeric = [pd.api.types.is_numeric_dtype(kind) for kind in self.table.dtypes]
         alignment = "".join("r" if is_number else "l" for is_number in numeric)
-        lines = [r"\begin{table}", r"\centering", rf"\caption{{{_as_latex(self.title)}}}"]
+        caption = f"{self.title}. {self.origin}." if self.origin else self.title
+        lines = [r"\begin{table}", r"\centering", rf"\caption{{{_as_latex(caption)}}}"]
         lines += [rf"\begin{{tabular}}{{{alignment or 'l'}}}", r"\toprule"]
         lines += [_latex_row(self.table.columns), r"\midrule"]
         lines += [_latex_row(row) for row in self.table.itertuples(index=False)]
@@ -61,12 +66,19 @@ class Shown:
     def _summary(self) -> Summary:
         raise NotImplementedError
 
+    def _origin(self) -> str:
+        """The model and the data behind it."""
+        return origin_of(getattr(self, "meta", {}))
+
+    def _shown(self) -> Summary:
+        return replace(self._summary(), origin=self._origin())
+
     def __repr__(self) -> str:
-        return self._summary().text()
+        return self._shown().text()
 
     def to_latex(self) -> str:
         """The printed table, for the booktabs package."""
-        return self._summary().latex()
+        return self._shown().latex()
 
     def save_plot(self, path: PathLike, *arguments: Any) -> None:
         """Write `plot(*arguments)` as a PDF, SVG or PNG file, by the path's suffix."""
@@ -80,11 +92,53 @@ class Shown:
 
     def __html__(self) -> str:
         """For a report, by Jinja's convention."""
-        return self._summary().__html__()
+        return self._shown().__html__()
 
     def _repr_html_(self) -> str:
         """For a notebook."""
         return self.__html__()
+
+
+def model_name(meta: Mapping[str, Any]) -> str:
+    """With what tells it from other models of that name."""
+    details = []
+    if revision := meta.get("revision"):
+        details.append(f"revision {revision[:8]}")
+    elif weights := meta.get("identity", {}).get("weights"):
+        details.append(f"weights {weights[:8]}")
+    if meta.get("weights") == "processed":
+        details.append("processed weights")
+    name = str(meta.get("model") or "an unnamed model")
+    if Path(name).is_absolute():
+        name = Path(name).name
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def origin_of(meta: Mapping[str, Any]) -> str:
+    if not meta.get("model"):
+        return ""
+    return f"{model_name(meta)}, on {meta['data']}" if meta.get("data") else model_name(meta)
+
+
+def with_origin(plot: Plot) -> Plot:
+    """For a result's method that makes a figure: puts the model and the data under its title."""
+
+    @wraps(plot)
+    def signed(result: Any, *arguments: Any, **options: Any) -> Any:
+        figure = plot(result, *arguments, **options)
+        origin = plain(result._origin())  # noqa: SLF001
+        subtitle = figure.layout.title.subtitle.text or ""
+        if origin not in subtitle:
+            figure.layout.title.subtitle.text = f"{subtitle}<br>{origin}" if subtitle else origin
+            figure.update_layout(margin_t=100, title={"y": 1, "yanchor": "top", "pad": {"t": 22}})
+        return figure
+
+    return cast(Plot, signed)
+
+
+def plain(text: str) -> str:
+    """Text that Plotly shows as it is."""
+    return escape(text, quote=False).replace("%{", "%&#123;").replace("$", "&#36;")
 
 
 def with_interval(value: float, low: float, high: float) -> str:

@@ -75,6 +75,18 @@ def is_true(value: Any) -> bool:
     return str(value).strip().lower() in ("true", "yes", "1", "1.0")
 
 
+def require_in_prompt(fields: Fields, name: str, prompt: str) -> None:
+    """A whole prompt is used as it is, so the model would never see a part that it lacks."""
+    value = fields.get(name)
+    parts = structured(value) if isinstance(structured(value), list) else [value]
+    words = " ".join(prompt.casefold().split())
+    if not is_blank(value) and not all(" ".join(str(x).casefold().split()) in words for x in parts):
+        raise InputError(
+            f"The {name} is not in the prompt, so the model would not see it. Put it there, or "
+            "remove that field; or give the fields context and question, and no prompt."
+        )
+
+
 def structured(cell: Any) -> Any:
     """A list or a mapping that a table holds as text, as JSON, Python or NumPy spell it.
 
@@ -128,13 +140,6 @@ class Remarks:
 
     def note(self, remark: str) -> None:
         self._noted[remark] += 1
-
-    def note_unused(self, fields: Fields, name: str, prompt: str, way_out: str) -> None:
-        """Name a field that we know, if the prompt is used without it."""
-        value = fields.get(name)
-        parts = structured(value) if isinstance(structured(value), list) else [value]
-        if not is_blank(value) and not all(str(part).strip() in prompt for part in parts):
-            self.note(f"the {name} is not in the prompt, and is not used. {way_out}")
 
     @property
     def left_out(self) -> str:

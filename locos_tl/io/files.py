@@ -7,7 +7,7 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -23,6 +23,8 @@ PathLike = str | os.PathLike[str]
 MAX_FILE_BYTES = 2**31  # as stored, and once unpacked
 _GZIP = b"\x1f\x8b"
 _BLOCK = 2**24
+_SURE_ENOUGH = 0.07  # chardet's confidence. Its wrong guesses on short files have 0.06 or less
+_SUFFIXES = ".csv .tsv .xlsx .parquet .json .jsonl .html .htm .pdf .png .svg .tex .pt .pkl .npy .gz"
 
 
 def require_size(path: Path, size: int) -> None:
@@ -52,8 +54,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 def decode(data: bytes, path: PathLike, encoding: str | None = None) -> str:
     """Bytes as text, with their line ends as they are."""
-    era = chardet.EncodingEra.MODERN_WEB
-    name = encoding or chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
+    name = encoding or _detected(data, path)
     try:
         text = data.decode(name or "utf-8")
     except LookupError:
@@ -71,6 +72,17 @@ def decode(data: bytes, path: PathLike, encoding: str | None = None) -> str:
     return text.removeprefix("\ufeff")
 
 
+def _detected(data: bytes, path: PathLike) -> str | None:
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)
+    if data and found["encoding"] and found["confidence"] < _SURE_ENOUGH:
+        raise InputError(
+            f"{path} is not Unicode, and has too few accented letters to tell its code page. Save "
+            "it as UTF-8, or name its encoding (encoding=, --encoding), such as cp1252."
+        )
+    return found["encoding"]
+
+
 def _warn_of_code_page(path: PathLike, name: str, text: str) -> None:
     """A few accented letters do not prove a code page, so show how the first of them was read."""
     first = re.search(r"[^\x00-\x7f]", text)
@@ -86,9 +98,9 @@ def with_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, encoding: str | None = None) -> str:
     """A text file, with its line ends as `\\n`."""
-    return with_newlines(decode(read_bytes(path), path))
+    return with_newlines(decode(read_bytes(path), path, encoding))
 
 
 def digest(text: str) -> str:
@@ -103,6 +115,13 @@ def writing_to(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+def require_suffix(path: PathLike, content: str, suffixes: Sequence[str], instead: str) -> None:
+    """Refuse a name that promises another format than the file would have."""
+    suffix = Path(path).suffix.lower()
+    if suffix in _SUFFIXES.split() and suffix not in suffixes:
+        raise InputError(f"This writes {content}, not {suffix}: name it {suffixes[0]}; {instead}.")
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:

@@ -2,15 +2,10 @@
 
 from typing import NamedTuple
 
+from locos_tl.io.assembly import asking
 from locos_tl.io.fields import Fields, as_texts, required, text_of
 
-_QUESTION = "Question: {}\nAnswer:"
-
-
-def asked(context: str, question: str) -> str:
-    """A question after its context, if it has one."""
-    ending = _QUESTION.format(question)
-    return f"{context}\n\n{ending}" if context else ending
+_QUESTION = asking("{}")
 
 
 class Grounded(NamedTuple):
@@ -28,11 +23,11 @@ class Grounded(NamedTuple):
         """Those that it is recognised by."""
         return tuple(name for name in (self.evidence, self.request, self.right) if name)
 
-    def prompt(self, fields: Fields) -> tuple[str, str]:
-        """The prompt, and the evidence that it starts with."""
+    def parts(self, fields: Fields) -> tuple[str, str]:
+        """The evidence, and what is asked about it."""
         passage = " ".join(as_texts(required(fields, self.evidence), self.evidence))
         request = text_of(fields, self.request) if self.request else ""
-        return f"{passage}\n\n{self.form.format(request)}", passage
+        return passage, self.form.format(request)
 
 
 HALUEVAL_QA = Grounded(

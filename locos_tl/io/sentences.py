@@ -1,24 +1,62 @@
-"""Where the sentences of a text are, in any language."""
+"""Where the sentences of a text are.
 
-import re
+sentencex knows abbreviations and every script's full stops. It does not look at a text's layout,
+and it never splits between two quotation marks, however far apart. So we cut at the line breaks
+that are meant, and hide the quotation marks from it. No step changes the text's length.
+"""
 
-import chardet
+from collections.abc import Iterator
+from itertools import pairwise
+
+import regex
 import sentencex
 
-Span = tuple[int, int]
+from locos_tl.io.spans import Span
 
-_OTHER_SPACES = re.compile(r"[^\S\n]")  # sentencex crashes on a no-break space after an initial
+_LINE_BREAK = regex.compile(r"[\r\n\u2028\u2029]\s*")
+_WRAPPED = 50  # characters, from which a line may have ended only because it was full
+_LIST_ITEM = regex.compile(r"[-*•+>#|]+\s|\[\d+\]|\(?\d{1,3}[.)]\s")
+_QUOTE = r"[\p{Pi}\p{Pf}\"'„‚「」『』«»]"
+_QUOTED_END = regex.compile(rf"(\p{{Sentence_Terminal}})({_QUOTE}+)(?=(\s+\p{{Ll}})?)")
+_QUOTES = regex.compile(rf"(?<!\p{{L}}){_QUOTE}|{_QUOTE}(?!\p{{Ll}})")  # but for "isn't"
+_SPACES = regex.compile(r"\s")  # sentencex crashes on a no-break space after an initial
+_BLANK = "_"
 
 
-def sentence_spans(whole: str, within: Span | None = None) -> list[Span]:
+def sentence_spans(text: str, within: Span | None = None) -> list[Span]:
     """Each sentence's characters, without the white space around it."""
-    start, end = within or (0, len(whole))
-    text = whole[start:end]
-    language = chardet.detect(text.encode())["language"] or "en"
-    spans = []
-    for sentence in sentencex.segment(language, _OTHER_SPACES.sub(" ", text)):
-        if sentence.strip():
-            first = start + len(sentence) - len(sentence.lstrip())
-            spans.append((first, start + len(sentence.rstrip())))
-        start += len(sentence)
-    return spans
+    return list(sentences_in(text, within))
+
+
+def sentences_in(text: str, within: Span | None = None) -> Iterator[Span]:
+    """The same, reading only as far as it is asked to."""
+    for start, end in _blocks(text, *(within or (0, len(text)))):
+        found = sentencex.get_sentence_boundaries("en", _masked(text[start:end]))
+        cuts = [start, *(start + sentence["start_index"] for sentence in found[1:]), end]
+        for first, last in pairwise(cuts):
+            sentence = text[first:last]
+            if sentence.strip():
+                yield last - len(sentence.lstrip()), first + len(sentence.rstrip())
+
+
+def _blocks(text: str, start: int, end: int) -> Iterator[Span]:
+    """Paragraphs, headings and list items. The lines of wrapped prose stay together."""
+    line_start = start
+    for gap in _LINE_BREAK.finditer(text, start, end):
+        is_blank_line = len(f"{gap[0]}.".splitlines()) > 2
+        is_short = gap.start() - line_start < _WRAPPED
+        runs_on = text[gap.end() : gap.end() + 1].islower()
+        if is_blank_line or _LIST_ITEM.match(text, gap.end()) or (is_short and not runs_on):
+            yield start, gap.start()
+            start = gap.end()
+        line_start = gap.end()
+    yield start, end
+
+
+def _masked(block: str) -> str:
+    def stop_after_the_quote(match: regex.Match[str]) -> str:
+        stop, quotes, goes_on = match.groups()
+        return _BLANK * len(quotes) + (_BLANK if goes_on else stop)
+
+    block = _QUOTED_END.sub(stop_after_the_quote, block)
+    return _SPACES.sub(" ", _QUOTES.sub(_BLANK, block))

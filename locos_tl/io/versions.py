@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def library_versions() -> dict[str, str]:

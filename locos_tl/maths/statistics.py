@@ -195,3 +195,10 @@ def split_half_overlap(
         chosen = torch.isin(groups, first_half)
         total += top_k_overlap(weighted[chosen].sum(0), weighted[~chosen].sum(0), k)
     return total / SPLITS
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    if got.shape != want.shape:
+        return float("inf")
+    difference = (got.to(want) - want).norm() / want.norm().clamp(min=1e-20)
+    return float(difference.nan_to_num(nan=float("inf")))

@@ -90,8 +90,11 @@ def backend_of(model: Model) -> Backend:
 
 def sliding_windows(config: Any, n_layers: int) -> list[int | None]:
     """How many keys a query sees in each layer of a `transformers` model; None for all."""
-    size = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding"] * n_layers
+    # A config.json may hold keys that its architecture does not have, and so ignores.
+    known = type(config)().to_dict()
+    size = config.sliding_window if "sliding_window" in known else None
+    kinds = getattr(config, "layer_types", None) if "layer_types" in known else None
+    kinds = kinds or ["sliding"] * n_layers
     return [size if "sliding" in kind else None for kind in kinds]
 
 

@@ -27,8 +27,11 @@ def writing(cache: Any, how: Writing) -> Iterator[None]:
     joiner = _Joiner()
     for layer in cache.layers:
         layer.update = partial(joiner.update, layer.keys, layer.values)
-    with torch.autograd.graph.saved_tensors_hooks(joiner.pack, _unpack):
-        yield
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(joiner.pack, _unpack):
+            yield
+    finally:
+        joiner.latest.clear()  # the graph holds the joiner, in a cycle that Python cannot see
 
 
 def _write_in_place(layer: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
@@ -59,18 +62,18 @@ class _Joiner:
     """
 
     def __init__(self) -> None:
-        self._latest: list[tuple[Tensor, Tensor, Tensor]] = []  # joined, old, new
+        self.latest: list[tuple[Tensor, Tensor, Tensor]] = []  # joined, old, new
 
     def update(
         self, old_keys: Tensor, old_values: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any
     ) -> tuple[KeysOrValues, KeysOrValues]:
-        self._latest.clear()
+        self.latest.clear()
         for old, new in ((old_keys, keys), (old_values, values)):
-            self._latest.append((torch.cat([old, new], dim=2), old, new.detach()))
-        return self._latest[0][0], self._latest[1][0]
+            self.latest.append((torch.cat([old, new], dim=2), old, new.detach()))
+        return self.latest[0][0], self.latest[1][0]
 
     def pack(self, saved: Tensor) -> Tensor | _Recipe:
-        for joined, old, new in self._latest:
+        for joined, old, new in self.latest:
             same = saved.untyped_storage().data_ptr() == joined.untyped_storage().data_ptr()
             if same and joined.numel() and joined.is_contiguous():
                 return _Recipe(old, new, (saved.shape, saved.stride(), int(saved.storage_offset())))

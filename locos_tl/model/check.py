@@ -5,7 +5,8 @@ trying the candidates against the model's own activations.
 """
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -18,15 +19,17 @@ from torch import Tensor
 
 from locos_tl.errors import ModelError, first_line, warn
 from locos_tl.maths.contribution import head_output
-from locos_tl.maths.statistics import seeded
-from locos_tl.model.hooks import attention_hook, block_hook
-from locos_tl.model.internals import verified_shortcuts
+from locos_tl.maths.statistics import relative_error, seeded
+from locos_tl.model import internals
+from locos_tl.model.check_shortcuts import verified_shortcuts
+from locos_tl.model.hooks import attention_hook, block_hook, savers
 from locos_tl.model.intervene import SITES, Replacement, Window, without_gates
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import prefill
 from locos_tl.model.protocol import Hook, Model
 from locos_tl.model.stream import Batching, Stream
+from locos_tl.model.undo import undone
 from locos_tl.model.wiring import Norm, Shortcuts, Wiring
 
 _ATTENTION = ("attn.hook_q", "attn.hook_v", "attn.hook_pattern", "attn.hook_z")
@@ -39,6 +42,7 @@ _OTHERS = (
     "ln1_post.hook_scale",
 )
 _PROBE_TOKENS = 12
+PROBE_WINDOW = 5
 
 # For each model that has passed: the state that it passed in, and what was found.
 _passed: WeakKeyDictionary[Model, tuple[tuple[Any, ...], Wiring]] = WeakKeyDictionary()
@@ -55,11 +59,7 @@ def connect(model: Model) -> Network:
         _require_hooks(net)
         state = (net.dtype, net.device, net.processed, net.n_kv_heads, len(net.modules))
         if model not in _passed or _passed[model][0] != state:
-            with net.hooks.set_aside(), net.inference(), net.pinned(1), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                check = _Check(net)
-                _passed[model] = state, check.run()
-            check.warn_of_rounding()
+            _passed[model] = state, _checked_wiring(net)
     except (ModelError, Warning):
         raise
     except Exception as error:  # an architecture that we do not know can fail anywhere
@@ -71,7 +71,44 @@ def connect(model: Model) -> Network:
             f"numbers: {kind}{first_line(error)}. docs/models.md lists the models that work."
         ) from error
     net.wiring = _passed[model][1]
+    net.note_hooks()
+    if net.reads_whole:  # the other shortcuts would pass a hook by
+        faster_products = net.wiring.shortcuts.onednn_products
+        net.wiring = replace(net.wiring, shortcuts=Shortcuts(onednn_products=faster_products))
     return net
+
+
+def _checked_wiring(net: Network) -> Wiring:
+    with (
+        internals.hooks_set_aside(net.modules),
+        exact_products(),
+        small_windows(net.backend.config),
+        net.inference(),
+        net.pinned(1),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        check = _Check(net)
+        wiring = check.run()
+    check.warn_of_rounding()
+    for trouble in check.troubles:
+        warn(f"{net.name}: {trouble}. It is not used, which costs time and changes no result.")
+    return wiring
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """With TF32's rounding to allow for, a check in float32 would pass real errors."""
+    with undone(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())):
+        torch.set_float32_matmul_precision("highest")
+        yield
+
+
+def small_windows(config: Any) -> AbstractContextManager[None]:
+    """A sliding window that a short probe runs past."""
+    if getattr(config, "sliding_window", None):
+        return internals.swapped(config, "sliding_window", PROBE_WINDOW)
+    return nullcontext()
 
 
 def _require_hooks(net: Network) -> None:
@@ -86,7 +123,7 @@ def _require_hooks(net: Network) -> None:
 
 def require_same_logits(net: Network, tokens: Tensor, want: Tensor) -> None:
     """The bridge computes attention itself, and so can differ from the checkpoint that it wraps."""
-    with net.inference():
+    with net.inference(), exact_products():
         got = net.model(tokens, attention_mask=torch.ones_like(tokens)).float().cpu()
     centre = want.float().mean(-1, keepdim=True)
     if relative_error(got - centre, want - centre) > 10 * net.tolerance:
@@ -107,20 +144,13 @@ def require_window(net: Network) -> None:
     if all(attention_hook(layer, "attn_scores") in net.hooks for layer in layers):
         stream = Stream.empty(net, Batching(), Window(0, 1, net.n_heads), [net.heads])
         observers = [(attention_hook(layer, "pattern"), look) for layer in layers]
-        with net.hooks.set_aside(), net.hooks.attached(observers):
-            stream.feed([[1, 2, 3]])
+        with net.hooks_set_aside(), net.hooks.attached(observers):
+            stream.feed([[1, 2, 3]], [2])
     if len(beyond_the_window) < len(layers) or max(beyond_the_window) > 0:
         raise ModelError(
             f"{net.architecture} ({net.name}) ignores edits of hook_attn_scores, so its cache "
             "cannot be limited."
         )
-
-
-def relative_error(got: Tensor, want: Tensor) -> float:
-    if got.shape != want.shape:
-        return float("inf")
-    difference = (got.to(want) - want).norm() / want.norm().clamp(min=1e-20)
-    return float(difference.nan_to_num(nan=float("inf")))
 
 
 def _stirred(x: Tensor, hook: Any) -> Tensor:
@@ -155,6 +185,7 @@ class _Check:
         if bos is not None and bos < d_vocab:
             self.tokens[0, 0] = bos
         self.seen: dict[str, Tensor] = {}
+        self.troubles: list[str] = []  # with shortcuts
         self.write_scale = float(getattr(net.backend.config, "residual_multiplier", 1))
 
     def run(self) -> Wiring:
@@ -178,8 +209,9 @@ class _Check:
                 "reading with a KV cache differs from one full pass "
                 "(TransformerLens 3.9 needs transformers<5.24: install that, or TransformerLens 4)"
             )
-        weight = net.W_O(net.attention_layers[0])
-        shortcuts = verified_shortcuts(net.backend.config, weight, bool(net.mixers), gives_the_same)
+        shortcuts, self.troubles = verified_shortcuts(
+            net, lambda shortcuts: gives_the_same(shortcuts) and self._layers_agree()
+        )
         return replace(wiring, shortcuts=shortcuts)
 
     def warn_of_rounding(self) -> None:
@@ -195,21 +227,44 @@ class _Check:
 
     def _observe(self) -> Float[Tensor, "1 pos d_vocab"]:
         """Fill `seen` from one pass."""
-
-        def saver(name: str) -> Hook:
-            def save(x: Tensor, hook: Any) -> None:
-                self.seen[name] = x.to(self.net.device, torch.float32, copy=True)
-
-            return name, save
-
         names = ["ln_final.hook_scale"]
         for layer in range(self.net.n_layers):
             names += [f"blocks.{layer}.{hook}" for hook in _ATTENTION + _RESIDUAL + _OTHERS]
             names += _write_hooks(self.net, layer)
-        savers = [saver(name) for name in dict.fromkeys(names) if name in self.net.hooks]
-        logits = self._logits([(block_hook(0, "resid_pre"), _stirred), *savers])
+        present = [name for name in dict.fromkeys(names) if name in self.net.hooks]
+        hooks = savers(present, self.seen, self._copy)
+        logits = self._logits([(block_hook(0, "resid_pre"), _stirred), *hooks])
         self.net.require_finite(logits, "logits")
         return logits
+
+    def _copy(self, x: Tensor) -> Tensor:
+        return x.to(self.net.device, torch.float32, copy=True)
+
+    def _layers_agree(self) -> bool:
+        """Whether each layer's heads, read in pieces, give what they did in the plain pass.
+
+        Each layer gets that pass's input, so no rounding adds up, and a small error shows.
+        """
+        net = self.net
+        names = [attention_hook(layer, "z") for layer in net.attention_layers]
+        stream = Stream.empty(net, Batching())
+        pieces = []
+        for piece in self.tokens[0].tensor_split([len(self.tokens[0]) // 2, -1]):
+            at = slice(stream.width, stream.width + len(piece))
+            pieces.append(dict[str, Tensor]())
+            hooks = [
+                self._as_seen(block_hook(layer, "resid_pre"), at) for layer in range(net.n_layers)
+            ]
+            with net.hooks.attached(hooks + savers(names, pieces[-1], self._copy)):
+                stream.feed([piece.tolist()])
+        for name in names:
+            got = torch.cat([piece[name] for piece in pieces], dim=1)
+            if relative_error(got, self.seen[name]) > 2 * net.tolerance:
+                return False
+        return True
+
+    def _as_seen(self, name: str, at: slice) -> Hook:
+        return name, lambda x, hook: self.seen[name][:, at].to(x, copy=True)
 
     def _logits(self, hooks: Iterable[Hook]) -> Float[Tensor, "1 pos d_vocab"]:
         """One plain pass, with nothing of ours but the hooks."""

@@ -1,12 +1,13 @@
 """Greedy decoding of replies, in batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from locos_tl.errors import one_of, whole_number
+from locos_tl.errors import InputError, one_of, whole_number
 from locos_tl.model.stream import Stream, Tokens
-from locos_tl.model.text import THINK_CLOSE, THINK_OPEN, Codec, opens_thinking
+from locos_tl.model.template import Block
+from locos_tl.model.text import Codec, Encoded
 
 # A reply always ends at a stop token. It may also end with its first line of text, or, as in the
 # LOCOS authors' code, at a token that is a newline and nothing else.
@@ -32,17 +33,21 @@ class Limits:
 class Reply:
     """Generated tokens, up to the reply's end, a limit or the end of the model's context."""
 
-    def __init__(self, codec: Codec, limits: Limits, prompt: str, prompt_length: int) -> None:
+    def __init__(self, codec: Codec, limits: Limits, prompt: Encoded) -> None:
         self.codec = codec
         self.limits = limits
-        self.prompt_length = prompt_length
+        self.prompt = prompt
         self.tokens: list[int] = []  # with the thinking block, without the stop token
         self.start = 0  # the first token after the thinking block
-        self.thinking = opens_thinking(prompt)
         self.done = False
         self.stopped = False  # by a stop token
         self.cut_off = False  # by a limit
+        self._block = codec.template.open_block(prompt.text)  # that it is in
         self._recent = ""  # the text since the start of the thinking block, or since its end
+
+    @property
+    def thinking(self) -> bool:
+        return self._block is not None
 
     @property
     def text(self) -> str:
@@ -54,22 +59,26 @@ class Reply:
         return text[:blank] + text[blank:].partition("\n")[0]
 
     @property
+    def last_token(self) -> int:
+        """The one that the model has yet to read."""
+        return (self.tokens or self.prompt.tokens)[-1]
+
+    @property
     def read(self) -> int:
-        """How many tokens the model must have read before the reply's last."""
-        return self.prompt_length + len(self.tokens) - 1
+        """How many tokens come before that one."""
+        return len(self.prompt.tokens) + len(self.tokens) - 1
 
     def add(self, token: int) -> None:
-        if token in self.codec.stop_tokens:
+        if token in (self.codec.end_tokens if self.thinking else self.codec.stop_tokens):
             self.stopped = True
             self.done = True
             return
         self.tokens.append(token)
         piece = self.codec.decode([token])
         self._recent += piece
-        if not self.start and self._recent.lstrip().startswith(THINK_OPEN):
-            self.thinking = True
-        if self.thinking:
-            self._think()
+        self._block = self._block or self._opened_block()
+        if self._block:
+            self._think(self._block)
         elif self.start and not self._recent.strip():
             self._skip_blank()
         elif self._ends_with(piece):
@@ -77,14 +86,18 @@ class Reply:
             return
         else:
             self.cut_off = len(self.tokens) - self.start >= self.limits.max_new_tokens
-        if self.prompt_length + len(self.tokens) >= self.codec.net.reply_limit:
+        if self.read + 1 >= self.codec.net.reply_limit:
             self.cut_off = True
         self.done = self.cut_off
 
-    def _think(self) -> None:
+    def _opened_block(self) -> Block | None:
+        start = self._recent.lstrip()
+        return next((x for x in self.codec.template.blocks if start.startswith(x.opening)), None)
+
+    def _think(self, block: Block) -> None:
         self.start = len(self.tokens)
-        if THINK_CLOSE in self._recent:
-            self.thinking = False
+        if block.closing in self._recent:
+            self._block = None
             self._recent = ""
         else:
             self.cut_off = len(self.tokens) >= self.limits.thinking_budget
@@ -100,15 +113,25 @@ class Reply:
             return "\n" in self._recent.lstrip()
         return self.limits.end_at == "newline token" and piece == "\n"
 
-    def verify(self, draft: Tokens, predicted: Tokens) -> None:
+    def verify(self, draft: Tokens, predicted: Iterable[int]) -> None:
         """Take a forced pass's predictions for as long as greedy decoding would have made them.
 
         `predicted[i]` is the model's choice after `draft[:i]`.
         """
-        for guess, token in zip([*draft, None], predicted, strict=True):
+        for guess, token in zip([*draft, None], predicted, strict=False):
             self.add(token)
             if self.done or token != guess:
                 return
+
+    def require_answer(self) -> None:
+        """For a caller that has no verdict to say that the text is not an answer."""
+        if self.thinking and self.stopped:
+            raise InputError("The model stopped inside its thinking block, and gave no reply.")
+        if self.thinking:
+            raise InputError(
+                f"The model was still thinking after {len(self.tokens):,} tokens, and gave no "
+                "reply: raise thinking_budget (--thinking-budget), as far as its context allows."
+            )
 
 
 def finish(batch: Stream, replies: Sequence[Reply]) -> None:
@@ -119,8 +142,8 @@ def finish(batch: Stream, replies: Sequence[Reply]) -> None:
 def advance(streams: list[Stream], replies: Sequence[Reply], leave: int) -> dict[int, Stream]:
     """Decode until at most `leave` replies are unfinished, and return their streams by index.
 
-    Each stream must have read its prompt and all but the last token of its reply; it may have read
-    other tokens after those. The list is emptied, so that their memory can go.
+    Each stream must have read all before its reply's `last_token`; it may have read other tokens
+    after those. The list is emptied, so that their memory can go.
     """
     left = {index: stream for index, stream in enumerate(streams) if not replies[index].done}
     streams.clear()
@@ -130,7 +153,7 @@ def advance(streams: list[Stream], replies: Sequence[Reply], leave: int) -> dict
         batch = Stream.stack(rows, room=_ROOM)
         rows.clear()
         for _ in range(_ROOM):
-            logits = batch.feed([replies[index].tokens[-1:] for index in indices], [0])
+            logits = batch.feed([[replies[index].last_token] for index in indices], [0])
             for index, token in zip(indices, logits[:, 0].argmax(-1).tolist(), strict=True):
                 replies[index].add(token)
             finished = [row for row, index in enumerate(indices) if replies[index].done]

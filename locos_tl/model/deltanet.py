@@ -1,7 +1,5 @@
 """φ in Gated DeltaNet layers, which have no attention pattern and yet read from positions."""
 
-from typing import Any
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -9,6 +7,8 @@ from torch import Tensor
 from locos_tl.errors import ModelError
 from locos_tl.maths.contribution import phi
 from locos_tl.maths.delta_rule import delta_pattern
+from locos_tl.model import internals
+from locos_tl.model.hooks import savers
 from locos_tl.model.network import Network
 
 _PARTS = ("q", "k", "v", "beta", "log_decay", "gate_input", "recurrence_out")
@@ -58,15 +58,15 @@ def layer_phi(
 def _record(net: Network, layer: int, inputs: Float[Tensor, "key d_model"]) -> dict[str, Tensor]:
     """Given no cache, the bridge shows the mixer's parts at its hook points."""
     path = net.mixers[layer]
-    seen = {}
-
-    def saver(part: str) -> Any:
-        return lambda x, hook: seen.update({part: x[0].float()})
-
-    savers = [(f"{path}.hook_{part}", saver(part)) for part in (*_PARTS, "out")]
-    with net.hooks.set_aside(only=f"{path}.hook_in"), net.hooks.attached(savers), net.inference():
+    names = {part: f"{path}.hook_{part}" for part in (*_PARTS, "out")}
+    seen: dict[str, Tensor] = {}
+    with (
+        internals.hooks_set_aside([net.hooks.points[f"{path}.hook_in"]]),  # the inputs have them
+        net.hooks.attached(savers(names.values(), seen, lambda x: x[0].float())),
+        net.inference(),
+    ):
         net.module(path)(hidden_states=inputs[None])
-    return seen
+    return {part: seen[name] for part, name in names.items()}
 
 
 def _unit(x: Float[Tensor, "*pos d"]) -> Float[Tensor, "*pos d"]:

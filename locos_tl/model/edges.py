@@ -68,7 +68,7 @@ class Receiver:
 
     def _by_head(self, layer: int, gradient: Residual) -> Float[Tensor, " head"]:
         z = self._z[layer].clone().requires_grad_()
-        with self.net.hooks.set_aside():
+        with self.net.hooks_set_aside():
             written = self.net.written(layer, self.net.attention_output(layer, z)[None])
         [at_z] = torch.autograd.grad(written, z, gradient.to(written))
         return einsum(at_z, z.detach(), "pos head d, pos head d -> head")
@@ -79,7 +79,7 @@ class Receiver:
         z = self._z[sender.layer]
         without = z.clone()
         without[:, sender.head] = 0
-        with net.hooks.set_aside(), net.inference():
+        with net.hooks_set_aside(), net.inference():
             before = net.written(sender.layer, net.attention_output(sender.layer, z)[None])
             after = net.written(sender.layer, net.attention_output(sender.layer, without)[None])
         _, seen = self._run(self._input + (after - before).to(self._input), {})

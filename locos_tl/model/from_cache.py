@@ -8,15 +8,19 @@ from torch import Tensor
 
 from locos_tl.errors import InputError
 from locos_tl.maths.contribution import phi
-from locos_tl.model import edits
+from locos_tl.model import internals
 from locos_tl.model.check import connect
 from locos_tl.model.hooks import attention_hook, block_hook
+from locos_tl.model.identity import warn_if_processed
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
+from locos_tl.model.undo import borrows_model
+from locos_tl.model.write_factors import apparent_factors, write_of
 
 Cache = Mapping[str, Tensor]
 
 
+@borrows_model
 def phi_from_cache(
     model: Model,
     cache: Cache,
@@ -35,7 +39,7 @@ def phi_from_cache(
             predicts a token is at the position before that token.
     """
     net = connect(model)
-    edits.warn_if_processed(net)
+    warn_if_processed(net)
     targets = _checked_targets(net, tokens)
     n_steps = targets.shape[-1]
     rows = torch.atleast_1d(torch.as_tensor(range(-n_steps, 0) if positions is None else positions))
@@ -85,22 +89,28 @@ def _layer_phi(
 
     z = _optional(net, cache, attention_hook(layer, "z"))
     output = _optional(net, cache, block_hook(layer, "attn_out"))
-    if z is None and output is None and edits.has_hooks(net):
-        raise InputError(
-            "The model has hooks, and the cache cannot show whether they edit a write: let "
-            "names_filter keep hook_z and hook_attn_out too."
-        )
+    if z is None and output is None:
+        _require_no_hook_on_the_write(net, layer)
+        return result.to(u.device)
     for index in range(len(pattern)) if pattern.ndim == 4 else [...]:
-        seen = edits.Observed(
-            pattern[index],
-            v[index],
-            rows.tolist(),
-            None if z is None else z[index],
-            None if output is None else output[index],
-            None if gate is None else gate[index],
-        )
-        result[index] *= edits.write_factors(net, layer, seen)[:, None, None]
+        own_gate, all_z, all_outputs = (None if x is None else x[index] for x in (gate, z, output))
+        at_rows = [None if x is None else x[rows] for x in (all_z, all_outputs)]
+        write = write_of(pattern[index], v[index], own_gate, *at_rows)
+        result[index] *= apparent_factors(net, layer, write, all_z, all_outputs)[..., None]
     return result.to(u.device)
+
+
+def _require_no_hook_on_the_write(net: Network, layer: int) -> None:
+    attention = f"blocks.{layer}.attn"
+    names = [f"{attention}.hook_{name}" for name in ("z", "result", "out")]
+    names += [f"{attention}.o.hook_out", block_hook(layer, "attn_out")]
+    modules = [net.hooks.points[name] for name in names if name in net.hooks]
+    modules += [net.module(attention), net.module(f"{attention}.o")]
+    if any(internals.added_hooks(module) for module in modules if module is not None):
+        raise InputError(
+            f"The model has a hook after layer {layer}'s pattern · v, and the cache cannot show "
+            "whether it edits the write: let names_filter keep hook_z and hook_attn_out too."
+        )
 
 
 def _optional(net: Network, cache: Cache, name: str) -> Tensor | None:

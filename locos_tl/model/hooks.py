@@ -1,11 +1,17 @@
 """Hook points by name, and hooks that stay exactly as long as they should."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from locos_tl.model import internals
 from locos_tl.model.protocol import Hook, Model
+from locos_tl.model.undo import UserBlock
 
 _HookSet = TypeVar("_HookSet", bound="HookSet")
 
@@ -20,6 +26,26 @@ def block_hook(layer: int, name: str) -> str:
     return f"blocks.{layer}.hook_{name}"
 
 
+class EvenHook:
+    """A hook of `ablate` or `scale`. It treats every position and every row alike, so a prompt can
+    still be read in pieces and in batches.
+
+    Attributes:
+        factors: What it multiplies each head's write by. A constant comes from no position, so a
+            head that is replaced by one has 0.
+    """
+
+    def __init__(
+        self, edit: Callable[..., Tensor | None], layer: int, factors: Float[Tensor, " head"]
+    ) -> None:
+        self._edit = edit
+        self.layer = layer
+        self.factors = factors
+
+    def __call__(self, x: Tensor, hook: Any) -> Tensor | None:
+        return self._edit(x, hook=hook)
+
+
 class HookPoints:
     """A model's hook points, under their names and their aliases."""
 
@@ -28,14 +54,6 @@ class HookPoints:
 
     def __contains__(self, name: str) -> bool:
         return name in self.points
-
-    def with_temporary_hooks(self) -> list[str]:
-        """One name for each point with a hook that is not permanent, and so is not ours."""
-        names = {}
-        for name, point in self.points.items():
-            if point.fwd_hooks and not all(hook.is_permanent for hook in point.fwd_hooks):
-                names[id(point)] = name
-        return list(names.values())
 
     @contextmanager
     def attached(self, hooks: Iterable[Hook], *, first: bool = False) -> Iterator[None]:
@@ -47,19 +65,20 @@ class HookPoints:
         with ExitStack() as stack:
             for name, function in hooks:
                 point = self.points[name]
-                point.add_hook(function, is_permanent=True, prepend=first)
-                stack.callback(_remove, point, point.fwd_hooks[0 if first else -1])
+                add = partial(point.add_hook, function, is_permanent=True, prepend=first)
+                stack.enter_context(internals.hook_added(point, add))
             yield
 
-    @contextmanager
-    def set_aside(self, only: str | None = None) -> Iterator[None]:
-        """Silence the user's hooks for the length of a block: all, or `only` those at one point."""
-        points = [self.points[only]] if only else self.points.values()
-        hooked = {id(point): point for point in points if point.fwd_hooks}
-        with ExitStack() as stack:
-            for point in hooked.values():
-                stack.enter_context(internals.hooks_set_aside(point))
-            yield
+
+def savers(
+    names: Iterable[str], seen: dict[str, Any], keep: Callable[[Tensor], Any] = torch.clone
+) -> list[Hook]:
+    """Hooks that put what `keep` makes of each activation into `seen`, under its name."""
+
+    def saver(name: str) -> Hook:
+        return name, lambda x, hook: seen.update({name: keep(x)})
+
+    return [saver(name) for name in names]
 
 
 class HookSet:
@@ -68,18 +87,12 @@ class HookSet:
     def __init__(self, model: Model, hooks: list[Hook]) -> None:
         self.fwd_hooks = hooks
         self._model = model
-        self._entered: list[ExitStack] = []
+        self._entered: list[UserBlock] = []
 
     def __enter__(self: _HookSet) -> _HookSet:
-        stack = ExitStack()
-        stack.enter_context(HookPoints(self._model).attached(self.fwd_hooks))
-        self._entered.append(stack)
+        attaching = HookPoints(self._model).attached(self.fwd_hooks)
+        self._entered.append(UserBlock(self._model, attaching))
         return self
 
     def __exit__(self, *error: object) -> None:
         self._entered.pop().close()
-
-
-def _remove(point: Any, handle: Any) -> None:
-    handle.hook.remove()
-    point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]

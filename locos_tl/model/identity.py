@@ -11,6 +11,7 @@ from jaxtyping import Bool
 from torch import Tensor
 from xxhash import xxh3_64
 
+from locos_tl.errors import warn
 from locos_tl.model import internals
 from locos_tl.model.network import Network
 
@@ -52,20 +53,26 @@ def describe(net: Network) -> ModelInfo:
     """Every weight is read anew for each `Network`: an edit through `.data` leaves no trace."""
     if net not in _described:
         signs = _signs(net.W_O(net.attention_layers[0]), net.W_O(net.attention_layers[-1]))
-        _described[net] = {
-            "model": net.name,
-            "revision": internals.checkpoint_commit(net.backend.config),
-            "architecture": net.architecture,
+        _described[net] = describe_briefly(net) | {
             "fingerprint": _fingerprint(signs),
-            "kv_heads": net.n_kv_heads,
-            "weights": "processed" if net.processed else "raw",
-            "dtype": str(net.dtype).removeprefix("torch."),
-            "prepend_bos": bool(net.model.cfg.default_prepend_bos),
             "identity": _identity(net, signs),
         }
         if net.headless_layers:
             _described[net]["headless_layers"] = net.headless_layers
     return _described[net].copy()
+
+
+def describe_briefly(net: Network) -> ModelInfo:
+    """What is known without reading the weights."""
+    return {
+        "model": net.name,
+        "revision": internals.checkpoint_commit(net.backend.config),
+        "architecture": net.architecture,
+        "kv_heads": net.n_kv_heads,
+        "weights": "processed" if net.processed else "raw",
+        "dtype": str(net.dtype).removeprefix("torch."),
+        "prepend_bos": bool(net.model.cfg.default_prepend_bos),
+    }
 
 
 def describe_plain(name: str, first: Any, last: Any) -> ModelInfo:
@@ -173,3 +180,12 @@ def is_related(then: ModelInfo, now: ModelInfo) -> bool:
 def short_name(model: str | None) -> str:
     """A Hub name without its owner, or a folder without its path."""
     return str(model).rpartition("/")[2].lower()
+
+
+def warn_if_processed(net: Network) -> None:
+    if net.processed:
+        warn(
+            f"{net.name} has processed (folded or centred) weights, which change φ and every score "
+            "that is made of it. For the paper's, load raw weights: locos_tl.load, or "
+            "from_pretrained_no_processing."
+        )

@@ -1,47 +1,50 @@
 """Every use of another library's private parts.
 
 Any release may change them, so the shortcuts are tried on each model before they are used
-(`verified_shortcuts`), and `tests/test_internals.py` holds the rest.
+(`check_shortcuts.py`), and `tests/test_internals.py` holds the rest.
 """
 
 import inspect
-import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention
 
 from locos_tl.model.protocol import Model
-from locos_tl.model.wiring import Shortcuts
+from locos_tl.model.undo import undone
 
 # The CPU kernel behind SDPA, which also returns each row's log-sum-exp.
-_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
-_SURVIVES_FUSION = re.compile(r"\.attn\.[qkvo]\.hook_(in|out)$")
-_QUERY_BLOCK = {"cpu": 192}  # queries at a time under a mask; 1,024 on any other device
-_SMALL_WEIGHT = 1024  # numbers, below which a call to oneDNN costs more than it saves
+CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_FORWARD_TABLES = (
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "peft", "torch", "locos_tl")
+
+
+def swapped(owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+    """Set an instance attribute for a block, past the bridge's forwarding `__setattr__`."""
+    return item_swapped(vars(owner), name, value)
 
 
 @contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an instance attribute for a block, past the bridge's forwarding `__setattr__`."""
-    attributes = vars(owner)
-    missing = object()
-    before = attributes.get(name, missing)
-    attributes[name] = value
-    try:
+def item_swapped(mapping: Any, key: Any, value: Any) -> Iterator[None]:
+    if key in mapping:
+        restore = partial(mapping.__setitem__, key, mapping[key])
+    else:
+        restore = partial(mapping.pop, key, None)
+    with undone(restore):
+        mapping[key] = value
         yield
-    finally:
-        if before is missing:
-            del attributes[name]
-        else:
-            attributes[name] = before
 
 
 @contextmanager
@@ -102,13 +105,91 @@ def is_hooked(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def added_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """A module's hooks by their ids, but for those with which the libraries make a model."""
+    found = {}
+    for table in _HOOK_TABLES:
+        for key, function in vars(module)[table].items():
+            if not _is_a_librarys(function):
+                found[key] = function
+    for handle in (*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ())):
+        found[handle.hook.id] = _as_given(handle.user_hook)
+    return found
+
+
+def _as_given(function: Any) -> Any:
+    """The bridge's `hooks()` wraps a hook, to see whether it fires."""
+    if inspect.isfunction(function) and function.__module__.startswith("transformer_lens"):
+        return inspect.getclosurevars(function).nonlocals.get("hook_fn", function)
+    return function
+
+
+def global_hooks() -> dict[int, Any]:
+    """The same for hooks that run on every module."""
+    tables = [getattr(torch.nn.modules.module, f"_global{table}") for table in _HOOK_TABLES]
+    return {key: x for table in tables for key, x in table.items() if not _is_a_librarys(x)}
+
+
+def _is_a_librarys(function: Any) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    function = getattr(function, "hook", function)  # PyTorch wraps some
+    return str(getattr(function, "__module__", "")).partition(".")[0] in _LIBRARIES
+
+
 @contextmanager
-def hooks_set_aside(point: Any) -> Iterator[None]:
-    """Silence a hook point's hooks for a block, without removing them."""
-    theirs = {handle.hook.id for handle in point.fwd_hooks}
-    rest = OrderedDict(item for item in point._forward_hooks.items() if item[0] not in theirs)
-    with swapped(point, "_forward_hooks", rest), swapped(point, "fwd_hooks", []):
+def hook_added(module: torch.nn.Module, add: Callable[[], Any]) -> Iterator[None]:
+    """Call `add`, and at the end remove the hooks that it gave the module, and no others."""
+    tables = [vars(module)[name] for name in _FORWARD_TABLES]
+    handles = vars(module).get("fwd_hooks", [])
+    before = {key for table in tables for key in table}
+    ours: set[int] = set()
+
+    def new_keys() -> set[int]:
+        return {key for table in tables for key in table} - before
+
+    def remove() -> None:
+        keys = ours or new_keys()
+        for current in (handles, vars(module).get("fwd_hooks", [])):
+            current[:] = [handle for handle in current if handle.hook.id not in keys]
+        for table, key in product(tables, keys):
+            table.pop(key, None)
+
+    with undone(remove):
+        add()
+        ours = new_keys()
         yield
+
+
+def before_module(module: Any, hook: Any, **options: Any) -> AbstractContextManager[None]:
+    return hook_added(module, partial(module.register_forward_pre_hook, hook, **options))
+
+
+def after_module(module: Any, hook: Any, **options: Any) -> AbstractContextManager[None]:
+    return hook_added(module, partial(module.register_forward_hook, hook, **options))
+
+
+@contextmanager
+def hooks_set_aside(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Silence the modules' added hooks for a block, without removing them."""
+    with ExitStack() as stack:
+        for module in modules:
+            if keys := added_hooks(module):
+                for table in _HOOK_TABLES:
+                    rest = _without(vars(module)[table], keys)
+                    stack.enter_context(swapped(module, table, rest))
+                for handles in {"fwd_hooks", "bwd_hooks"} & set(vars(module)):
+                    stack.enter_context(swapped(module, handles, []))
+        if keys := global_hooks():
+            owner = torch.nn.modules.module
+            for table in _HOOK_TABLES:
+                rest = _without(getattr(owner, f"_global{table}"), keys)
+                stack.enter_context(swapped(owner, f"_global{table}", rest))
+        yield
+
+
+def _without(table: dict[int, Any], keys: Collection[int]) -> OrderedDict[int, Any]:
+    return OrderedDict(item for item in table.items() if item[0] not in keys)
 
 
 # Attention functions
@@ -135,12 +216,11 @@ def attending_with(config: Any, attend: Callable[..., Any]) -> Iterator[None]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     name = f"locos_tl_{id(config)}"
-    ALL_ATTENTION_FUNCTIONS[name] = attend
-    try:
-        with swapped(config, "_attn_implementation_internal", name):
-            yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS[name]
+    with (
+        item_swapped(ALL_ATTENTION_FUNCTIONS, name, attend),
+        swapped(config, "_attn_implementation_internal", name),
+    ):
+        yield
 
 
 @contextmanager
@@ -161,176 +241,5 @@ def _joint_projection(attention: Any, x: Float[Tensor, "batch pos d_model"]) -> 
     return torch.cat(parts, dim=-1).flatten(2)
 
 
-# Shortcuts
-
-
-def verified_shortcuts(
-    config: Any, weight: Tensor, has_mixers: bool, gives_the_same: Callable[[Shortcuts], bool]
-) -> Shortcuts:
-    """The shortcuts under which a model gives the logits of its plain pass."""
-    candidates = ["skip_layers"]
-    if has_mixers:
-        candidates.append("carry_states")
-    # SDPA drops a soft-cap, which a short probe need not reach.
-    if config is not None and not getattr(config, "attn_logit_softcapping", None):
-        candidates.append("fuse_attention")
-        if weight.device.type == "cpu" and _FLASH:
-            candidates.append("split_attention")
-    if _onednn_is_faster(weight):
-        candidates.append("onednn_products")
-    verified = Shortcuts()
-    for name in candidates:
-        if name == "split_attention" and not verified.fuse_attention:
-            continue
-        with_it = replace(verified, **{name: True})
-        try:
-            if gives_the_same(with_it):
-                verified = with_it
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # a private part can fail in any way, and the plain path is verified
-            continue
-    return verified
-
-
-@contextmanager
-def starting_at(
-    model: Model, layer: int, residual: Float[Tensor, "batch pos d_model"]
-) -> Iterator[None]:
-    """Make the blocks below `layer` hand on a known residual instead of running.
-
-    The bridge's own `start_at_layer` runs those blocks and discards their output.
-    """
-    residual = residual.clone()  # a hook may edit it in place
-    with ExitStack() as stack:
-        for below in range(layer):
-            stack.enter_context(swapped(model.blocks[below], "forward", lambda *_, **__: residual))
-        yield
-
-
-def _onednn_is_faster(weight: Tensor) -> bool:
-    """PyTorch gives float32 products to Intel's MKL, which runs at half speed on AMD's CPUs."""
-    if weight.device.type != "cpu" or weight.dtype != torch.float32:
-        return False
-    if not hasattr(torch.cpu, "get_capabilities"):  # an older PyTorch
-        return False
-    cpu = torch.cpu.get_capabilities().get("cpu_name", "")
-    backends = torch.backends
-    return "AMD" in cpu and backends.mkl.is_available() and backends.mkldnn.is_available()
-
-
-@contextmanager
-def onednn_products(layers: Iterable[torch.nn.Linear]) -> Iterator[None]:
-    """Run linear layers through oneDNN, still in float32. It has no backward pass."""
-
-    def product(layer: torch.nn.Linear, x: Tensor) -> Tensor:
-        if layer.weight.numel() < _SMALL_WEIGHT or not x.numel():
-            return linear(x, layer.weight, layer.bias)
-        return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
-
-    with ExitStack() as stack:
-        for layer in layers:
-            is_wrapped = "forward" in vars(layer)  # as it is under accelerate's own hooks
-            # Given a slice of a weight, such as GPT-2's W_Q, oneDNN is a hundred times slower.
-            if layer.weight.is_contiguous() and not is_wrapped:
-                stack.enter_context(swapped(layer, "forward", partial(product, layer)))
-        yield
-
-
-def fusion_would_skip_a_hook(points: Iterable[Any]) -> bool:
-    inside_attention = (point for point in points if is_hooked(point) and ".attn." in point.name)
-    return any(not _SURVIVES_FUSION.search(point.name) for point in inside_attention)
-
-
-@contextmanager
-def fused_attention(layers: Iterable[Any], config: Any, split: bool) -> Iterator[None]:
-    """Run the checkpoint's own attention under SDPA. Hooks on q, k, v and z still fire."""
-    with ExitStack() as stack:
-        stack.enter_context(swapped(config, "_attn_implementation_internal", _registered(split)))
-        for attention in layers:
-            stack.enter_context(unbridged(attention))
-        yield
-
-
-@cache
-def _registered(split: bool) -> str:
-    """The name under which `transformers` knows our variant of its SDPA attention."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    usual = AttentionInterface()["sdpa"]
-
-    def attend(
-        module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
-    ) -> Any:
-        scale = options.get("scaling")
-        if q.shape[2] == 1:
-            return _grouped(q, k, v, mask, scale), None
-        if mask is None:
-            return usual(module, q, k, v, mask, **options)
-        if split and _only_causal(mask) and not torch.is_grad_enabled():
-            return _after_prefix(q, k, v, scale), None
-        return _in_blocks(q, k, v, mask, scale), None
-
-    name = "locos_tl_split_sdpa" if split else "locos_tl_sdpa"
-    AttentionInterface.register(name, attend)
-    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
-    return name
-
-
-def _only_causal(mask: Bool[Tensor, "batch 1 query key"]) -> bool:
-    """A window or padding would hide some key from the last query."""
-    after_a_prefix = mask.shape[2] < mask.shape[3]
-    return mask.dtype == torch.bool and after_a_prefix and bool(mask[:, :, -1].all())
-
-
-def _after_prefix(
-    q: Float[Tensor, "batch head query d"],
-    k: Float[Tensor, "batch kv_head key d"],
-    v: Float[Tensor, "batch kv_head key d"],
-    scale: float | None,
-) -> Float[Tensor, "batch query head d"]:
-    """Attend to the prefix with no mask and to the new tokens causally, then weigh the two."""
-    assert _FLASH is not None
-    prefix = k.shape[2] - q.shape[2]
-    group = q.shape[1] // k.shape[1]
-    together = q.reshape(len(q), k.shape[1], -1, q.shape[3])  # a group's queries, as one head's
-    far, far_weight = _FLASH(together, k[:, :, :prefix], v[:, :, :prefix], scale=scale)
-    new_k = k[:, :, prefix:].repeat_interleave(group, dim=1)
-    new_v = v[:, :, prefix:].repeat_interleave(group, dim=1)
-    near, near_weight = _FLASH(q, new_k, new_v, is_causal=True, scale=scale)
-    share = (far_weight.reshape(near_weight.shape) - near_weight).sigmoid()[..., None]
-    return near.lerp(far.reshape(near.shape), share.to(near)).transpose(1, 2).contiguous()
-
-
-def _in_blocks(
-    q: Float[Tensor, "batch head query d"],
-    k: Float[Tensor, "batch kv_head key d"],
-    v: Float[Tensor, "batch kv_head key d"],
-    mask: Bool[Tensor, "batch 1 query key"],
-    scale: float | None,
-) -> Float[Tensor, "batch query head d"]:
-    """Given a mask, a kernel computes masked cells too. So each block of queries is shown only
-    the keys up to its end."""
-    size = _QUERY_BLOCK.get(q.device.type, 1024)
-    blocks = []
-    end = k.shape[2] - q.shape[2]
-    for rows, allowed in zip(q.split(size, 2), mask.split(size, 2), strict=True):
-        end += rows.shape[2]
-        blocks.append(_grouped(rows, k[:, :, :end], v[:, :, :end], allowed[..., :end], scale))
-    return torch.cat(blocks, dim=1)
-
-
-def _grouped(
-    q: Float[Tensor, "batch head query d"],
-    k: Float[Tensor, "batch kv_head key d"],
-    v: Float[Tensor, "batch kv_head key d"],
-    mask: Bool[Tensor, "batch 1 query key"] | None,
-    scale: float | None,
-) -> Float[Tensor, "batch query head d"]:
-    """A group's queries as one head's, so that K and V are not repeated for every query head."""
-    group = q.shape[1] // k.shape[1]
-    together = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-    if mask is not None and q.shape[2] > 1:
-        mask = mask.repeat(1, 1, group, 1)
-    z = scaled_dot_product_attention(together, k, v, mask, scale=scale)
-    return z.reshape(*q.shape[:3], -1).transpose(1, 2).contiguous()
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

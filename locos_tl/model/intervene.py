@@ -1,7 +1,7 @@
 """Hooks that overwrite heads, or narrow what they may see."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,7 +37,8 @@ class Replacement:
     """What an ablated head's query or output is replaced by, at every position."""
 
     site: str
-    values: Float[Tensor, "layer head d_head"]
+    values: Float[Tensor, "layer head d_head"] = field(repr=False)
+    origin: str = ""  # stands for the values where results are saved
 
     def hooks(self, rows: Sequence[HeadSet], real: Tensor | None = None) -> list[Hook]:
         """Hooks that ablate `rows[i]` in row i of a batch. A single row serves any batch."""

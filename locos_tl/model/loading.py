@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from locos_tl.errors import InputError, ModelError, first_line
 from locos_tl.model import internals, seq2seq
-from locos_tl.model.check import connect, require_same_logits
+from locos_tl.model.check import connect, exact_products, require_same_logits
 from locos_tl.model.checkpoints import ADAPTER_CONFIG, read_checkpoint
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.protocol import Model
@@ -77,7 +77,8 @@ def _verifier(checkpoint: Any) -> Callable[[Model], None]:
         return partial(seq2seq.require_same_patterns, own=seq2seq.own_patterns(checkpoint))
     length = min(_PROBE_TOKENS, getattr(config, "max_position_embeddings", _PROBE_TOKENS))
     tokens = torch.arange(length, device=checkpoint.device)[None] % config.vocab_size
-    logits = checkpoint(tokens, attention_mask=torch.ones_like(tokens)).logits.cpu()
+    with exact_products():
+        logits = checkpoint(tokens, attention_mask=torch.ones_like(tokens)).logits.cpu()
     return lambda model: require_same_logits(connect(model), tokens, logits)
 
 

@@ -16,7 +16,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from locos_tl.errors import ModelError
 from locos_tl.model import internals
 from locos_tl.model.network import Network
 
@@ -55,20 +54,9 @@ def reading(net: Network, real: Bool[Tensor, "batch pos"], states: States | None
     """For one step, which updates `states`. With none, each mixer reads all its inputs again."""
     with ExitStack() as stack:
         for layer, path in net.mixers.items():
-            _require_no_hook_inside(net, path)
             forward = partial(_step, net, layer, real.cumsum(-1) > 0, states)
             stack.enter_context(internals.swapped(net.module(path), "forward", forward))
         yield
-
-
-def _require_no_hook_inside(net: Network, path: str) -> None:
-    mixer = net.module(path)
-    for part in torch.nn.Module.modules(mixer):
-        if part not in (mixer, mixer.hook_in, mixer.hook_out) and internals.is_hooked(part):
-            raise ModelError(
-                f"A hook inside {path} cannot be followed when a prompt is read in pieces: use "
-                f"{path}.hook_in or {path}.hook_out."
-            )
 
 
 def _step(

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from locos_tl.errors import ModelError
 from locos_tl.heads import Head, HeadLike, as_heads
-from locos_tl.model import internals
+from locos_tl.model import internals, shortcuts
 from locos_tl.model.backends import backend_of
 from locos_tl.model.cache_writes import Writing
-from locos_tl.model.hooks import HookPoints, block_hook
+from locos_tl.model.hooks import EvenHook, HookPoints, block_hook
 from locos_tl.model.protocol import Model, Past
 from locos_tl.model.rotary import Rotary, length_dependent
 from locos_tl.model.wiring import Norm, Wiring
@@ -39,6 +39,9 @@ class Network:
         self.architecture = self.backend.architecture
         self.wiring = Wiring()
         self.pin = 1
+        self.reads_whole = False  # under a hook of the user's: see `whole.py`
+        self.even_hooks: list[EvenHook] = []
+
         cfg = model.cfg
         self.n_layers: int = cfg.n_layers
         self.n_heads: int = cfg.n_heads
@@ -50,6 +53,28 @@ class Network:
     @cached_property
     def hooks(self) -> HookPoints:
         return HookPoints(self.model)
+
+    def note_hooks(self) -> None:
+        """Take note of the hooks that are on the model now."""
+        added = list(internals.global_hooks().values())
+        for module in self.modules:
+            added += internals.added_hooks(module).values()
+        self.even_hooks = [hook for hook in added if isinstance(hook, EvenHook)]
+        self.reads_whole = len(self.even_hooks) < len(added)
+
+    def hooks_set_aside(self) -> AbstractContextManager[None]:
+        """Silence those hooks for a block."""
+        return internals.hooks_set_aside(
+            self.modules if self.reads_whole or self.even_hooks else []
+        )
+
+    @cached_property
+    def even_factors(self) -> Float[Tensor, "layer head"]:
+        """What `ablate` and `scale` multiply each head's write by."""
+        factors = torch.ones(self.shape)
+        for hook in self.even_hooks:
+            factors[hook.layer] *= hook.factors
+        return factors.to(self.device)
 
     # Layers and heads
 
@@ -242,13 +267,11 @@ class Network:
     @contextmanager
     def pinned(self, length: int) -> Iterator[None]:
         """Read any piece as one pass over `length` tokens would. Most models need nothing."""
-        before = self.pin
-        self.pin = self.pin_for(length)
-        try:
-            with self._rotary.pinned(self.pin) if self._rotary else nullcontext():
-                yield
-        finally:
-            self.pin = before
+        with (
+            internals.swapped(self, "pin", self.pin_for(length)),
+            self._rotary.pinned(self.pin) if self._rotary else nullcontext(),
+        ):
+            yield
 
     @property
     def reply_limit(self) -> int:
@@ -290,11 +313,6 @@ class Network:
 
         `real` covers old and new positions, and is False at padding.
         """
-        if self.small_cache is not None:
-            raise ModelError(
-                "This needs the whole KV cache, which is not there inside a compress block: "
-                "call it outside the block."
-            )
         run = partial(self.backend.run, tokens.to(self.device), real.to(self.device), past, how)
         return self.outputs_of(run, columns, unembed=unembed, gradients=gradients)
 
@@ -315,19 +333,19 @@ class Network:
 
         last_mlp = getattr(self.model.blocks[-1], "mlp", None)
         if columns or last_mlp is None:
-            cut = self.model.unembed.register_forward_pre_hook(select)
+            cut = internals.before_module(self.model.unembed, select)
         else:  # every key and value is known by then
-            cut = last_mlp.register_forward_pre_hook(_stop)
+            cut = internals.before_module(last_mlp, _stop)
         try:
-            with cut, self.inference(gradients), self._fast_products(gradients):
+            with cut, self.inference(gradients), self.fast_products(gradients):
                 return run().float()
         except _Stop as stop:
             return stop.args[0]
 
-    def _fast_products(self, gradients: bool) -> AbstractContextManager[None]:
+    def fast_products(self, gradients: bool) -> AbstractContextManager[None]:
         if gradients or not self.wiring.shortcuts.onednn_products:
             return nullcontext()
-        return internals.onednn_products(self._linear_layers)
+        return shortcuts.onednn_products(self._linear_layers)
 
     @cached_property
     def _linear_layers(self) -> list[torch.nn.Linear]:

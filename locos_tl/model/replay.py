@@ -168,13 +168,15 @@ class Replay:
         The norms on the way are recomputed, as they are for a head that nothing follows.
         """
         net = self.net
+        if net.reads_whole:
+            return self._direct_effects_by_freezing(change)
         layers = []
         final = self._unedited[1][net.n_layers][:, self.columns].to(z)
 
         def metric(residual: Tensor) -> Tensor:
             return self._along_directions(net.normed(net.wiring.final_norm, residual))
 
-        with net.hooks.set_aside(), net.inference():
+        with net.hooks_set_aside(), net.inference():
             for layer in net.attention_layers:
                 W_O = net.W_O(layer).to(z)
                 out = net.attention_output(layer, z[layer])[None]
@@ -182,6 +184,19 @@ class Replay:
                 moved = net.written(layer, out + extra) - net.written(layer, out)
                 layers.append(metric(final + moved) - metric(final))
         return net.by_layer(layers)
+
+    def _direct_effects_by_freezing(
+        self, change: Float[Tensor, "layer step head d_head"]
+    ) -> Float[Tensor, "layer head step"]:
+        """A pass for each head, as a hook of the user's may lie on the way to the logits."""
+        clean = self.record(["z", "mixer", "MLP", "experts"])
+        variants = []
+        for layer, head in self.net.heads:
+            z = clean["z", layer].clone()
+            z[self.columns] += change[layer].to(z)
+            later = [site for site in clean if site[1] >= layer and site != ("z", layer)]
+            variants.append([Edit(("z", layer), z, head), *(Edit(x, clean[x]) for x in later)])
+        return self.net.by_layer(self.effects(variants).unflatten(0, (-1, self.net.n_heads)))
 
     def gradients(self) -> Float[Tensor, "layer pos head d_head"]:
         """The gradient of the metric, summed over steps, at every head's z. One backward pass."""

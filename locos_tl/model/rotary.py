@@ -6,11 +6,13 @@ would get several sets of frequencies. We pin them to those of one pass over the
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from locos_tl.model import internals
+from locos_tl.model.undo import undone
 
 
 class Rotary:
@@ -36,13 +38,10 @@ class Rotary:
 
     @contextmanager
     def pinned(self, length: int) -> Iterator[None]:
-        outer = self._length
-        self._choose_frequencies(length)
-        try:
+        with undone(partial(self._choose_frequencies, self._length)):
+            self._choose_frequencies(length)
             with internals.swapped(self.module, "rope_type", "default"):
                 yield
-        finally:
-            self._choose_frequencies(outer)
 
     def _choose_frequencies(self, length: int) -> None:
         """Dynamic RoPE remembers a longer sequence until it has seen a short one."""

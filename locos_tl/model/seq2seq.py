@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, first_line, warn
+from locos_tl.maths.statistics import relative_error
 from locos_tl.model import internals
-from locos_tl.model.check import relative_error
 from locos_tl.model.hooks import HookPoints
 from locos_tl.model.protocol import Hook, Model
 

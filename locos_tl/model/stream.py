@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,12 +12,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from locos_tl.errors import whole_number
-from locos_tl.model import edits, internals, mixers
+from locos_tl.errors import ModelError, whole_number
+from locos_tl.model import internals, mixers, shortcuts
 from locos_tl.model.cache_writes import Writing
 from locos_tl.model.intervene import HeadSet, Intervention, Window
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Hook, KeysOrValues, Past
+from locos_tl.model.whole import from_position, whole_pass
 
 Tokens = Sequence[int]
 Observer = Callable[[range], list[Hook]]  # the columns of a chunk → hooks for that chunk
@@ -42,10 +43,18 @@ class Batching:
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 1)
 
+    def suited_to(self, net: Network) -> Batching:
+        """Under a hook of the user's, nothing is batched or shared."""
+        return replace(self, batch_size=1, share=False) if net.reads_whole else self
+
 
 @dataclass
 class Stream:
-    """Keys and values so far. What is written is never edited, so streams can share it."""
+    """Keys and values so far. What is written is never edited, so streams can share it.
+
+    Under a hook of the user's nothing can be cached. `past` then has a single pair, which is cut,
+    padded and shared in the same way: the tokens, and whether each was read under `intervention`.
+    """
 
     net: Network
     batching: Batching
@@ -66,8 +75,17 @@ class Stream:
         ablated: Sequence[HeadSet] = ((),),
     ) -> Stream:
         """One row for each set of ablated heads."""
+        if net.small_cache is not None:
+            raise ModelError(
+                "This needs the whole KV cache, which is not there inside a compress block: "
+                "call it outside the block."
+            )
         real = torch.zeros(len(ablated), 0, dtype=torch.bool)
-        return cls(net, batching, net.empty_past(len(ablated)), real, intervention, list(ablated))
+        past = net.empty_past(len(ablated))
+        if net.reads_whole:
+            nothing = torch.zeros(len(ablated), 1, 0, 1, dtype=torch.long)
+            past = [(nothing, nothing)]
+        return cls(net, batching.suited_to(net), past, real, intervention, list(ablated))
 
     @staticmethod
     def stack(rows: Sequence[Stream], room: int = 0) -> Stream:
@@ -186,6 +204,8 @@ class Stream:
         After a `last` feed the stream is of no use, and so its keys and values are not kept.
         With `partly_fused`, a single token runs fused in the layers whose attention is not hooked.
         """
+        if self.net.reads_whole:
+            return self._feed_whole(sequences, columns, [edit, observe], unembed, gradients)
         tokens, real = _padded(sequences)
         fuse = self._can_fuse()
         carry_states = self.net.wiring.shortcuts.carry_states and not gradients
@@ -204,7 +224,6 @@ class Stream:
             if edit:
                 changes += edit(chunk)
             with ExitStack() as stack:
-                stack.enter_context(edits.watching_for_positions(self.net))
                 stack.enter_context(self.net.hooks.attached(changes + watching))
                 states = self.states if carry_states else None
                 stack.enter_context(mixers.reading(self.net, self.real, states))
@@ -212,10 +231,10 @@ class Stream:
                     stack.enter_context(self._fused(watching))
                 if start:
                     residual = start[1][:, done:end]
-                    stack.enter_context(internals.starting_at(self.net.model, start[0], residual))
+                    stack.enter_context(shortcuts.starting_at(self.net.model, start[0], residual))
                 for layer in keep_residuals:
                     block = self.net.model.blocks[layer - 1]
-                    stack.enter_context(block.register_forward_hook(self._keeper(layer)))
+                    stack.enter_context(internals.after_module(block, self._keeper(layer)))
                 how = self._writing(len(chunk), may_write_in_place, last and end == tokens.shape[1])
                 output = self.net.step(
                     tokens[:, done:end],
@@ -235,6 +254,57 @@ class Stream:
         self.net.require_finite(result, "logits")
         return result
 
+    def _feed_whole(
+        self,
+        sequences: Sequence[Tokens],
+        columns: Sequence[int],
+        observers: Sequence[Observer | None],
+        unembed: bool,
+        gradients: bool,
+    ) -> Float[Tensor, "batch column d_vocab"]:
+        """Plain logits take a pass for each column. All else takes one pass, of a single row."""
+        counts = self.real.sum(-1).tolist()  # of each row's tokens so far
+        tokens, real = _padded(sequences)
+        new = tokens[:, None, :, None]
+        [(old, was_edited)] = self.past
+        is_edited = torch.full_like(new, self.intervention is not None)
+        self.past = [(torch.cat([old, new], dim=2), torch.cat([was_edited, is_edited], dim=2))]
+        self.real = torch.cat([self.real, real], dim=1)
+        self.room = 0
+
+        if any(observers) or not unembed:
+            [count] = counts
+            hooks = [hook for x in observers if x for hook in x(range(len(sequences[0])))]
+            positions = [count + column for column in columns]
+            with self._whole_row(0, None, from_position(count, hooks)) as ids:
+                result = whole_pass(self.net, ids, positions, unembed=unembed, gradients=gradients)[
+                    None
+                ]
+        elif columns:
+            rows = []
+            for row, (count, sequence) in enumerate(zip(counts, sequences, strict=True)):
+                lengths = [count + min(column + 1, len(sequence)) for column in columns]
+                rows.append(torch.cat([self._logits_after(row, length) for length in lengths]))
+            result = torch.stack(rows)
+        else:
+            result = torch.zeros(len(sequences), 0, 0)
+        self.net.require_finite(result, "logits")
+        return result
+
+    def _logits_after(self, row: int, length: int) -> Float[Tensor, "1 d_vocab"]:
+        with self._whole_row(row, length, []) as ids:
+            return whole_pass(self.net, ids, [length - 1])
+
+    @contextmanager
+    def _whole_row(self, row: int, length: int | None, hooks: list[Hook]) -> Iterator[list[int]]:
+        """A row's first tokens, with its intervention and those hooks in force."""
+        one = self.row(row, length)
+        [(tokens, is_edited)] = one.past
+        changes = self.intervention.hooks(one.ablated, one.real) if self.intervention else []
+        first_edited = int((is_edited == 0).sum())
+        with self.net.hooks.attached(from_position(first_edited, changes) + hooks):
+            yield tokens.flatten().tolist()
+
     def _writing(self, count: int, may_write_in_place: bool, last: bool) -> Writing:
         if may_write_in_place and self.room >= count:
             self.room -= count
@@ -246,9 +316,7 @@ class Stream:
         """Fused attention has no scores or pattern for a hook to see."""
         if not (self.batching.fuse and self.net.wiring.shortcuts.fuse_attention):
             return False
-        if isinstance(self.intervention, Window) and any(self.ablated):
-            return False
-        return not internals.fusion_would_skip_a_hook(self.net.hooks.points.values())
+        return not (isinstance(self.intervention, Window) and any(self.ablated))
 
     def _fused(self, watching: Sequence[Hook]) -> AbstractContextManager[None]:
         """All attention layers but those that are watched."""
@@ -256,7 +324,7 @@ class Stream:
         watched = {name.partition(".attn.")[0] for name, _ in watching}
         unwatched = [i for i in self.net.attention_layers if f"blocks.{i}" not in watched]
         layers = [self.net.model.blocks[layer].attn for layer in unwatched]
-        return internals.fused_attention(layers, self.net.backend.config, split)
+        return shortcuts.fused_attention(layers, self.net.backend.config, split)
 
     def _chunk_size(self, fused: bool) -> int:
         """The most new tokens q for which q × (width + q) cells stay within the budget."""

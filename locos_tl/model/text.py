@@ -1,49 +1,56 @@
 """Text to tokens and back, with character positions. Nothing is ever truncated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from os.path import commonprefix
 
+import numpy as np
+from jaxtyping import Int
+
 from locos_tl.errors import InputError, ModelError
-from locos_tl.model import internals
+from locos_tl.io.spans import Span
 from locos_tl.model.network import Network
 from locos_tl.model.stream import Tokens
-
-Span = tuple[int, int]
-
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
-_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+from locos_tl.model.template import Template
 
 
-def opens_thinking(prompt: str) -> bool:
-    """Whether what follows the prompt is inside a thinking block."""
-    return prompt.rstrip().endswith(THINK_OPEN)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Encoded:
     """A text, its tokens, and the characters that each covers."""
 
     text: str
     tokens: list[int]
-    offsets: list[Span]
+    offsets: Int[np.ndarray, "token 2"]
+
+    def tokens_in(self, span: Span) -> range:
+        """The indices of the tokens that overlap a span."""
+        first = self.offsets[:, 1].searchsorted(span[0], side="right")
+        stop = self.offsets[:, 0].searchsorted(span[1], side="left")
+        return range(first, stop) if span[0] < span[1] else range(0)
 
     def overlapping(self, *spans: Span) -> list[int]:
-        """The indices of the tokens that overlap any of the spans."""
-        return [
-            index
-            for index, (start, end) in enumerate(self.offsets)
-            if any(start < high and end > low for low, high in spans)
-        ]
+        """The same for any of several spans."""
+        return sorted({index for span in spans for index in self.tokens_in(span)})
+
+    def after(self, tokens: Tokens) -> "Encoded":
+        """With tokens in front that cover no character, such as a BOS."""
+        offsets = np.concatenate([_as_offsets([(0, 0)] * len(tokens)), self.offsets])
+        return Encoded(self.text, [*tokens, *self.tokens], np.asfortranarray(offsets))
 
     def pieces(self) -> list[str]:
         """The text, cut into a piece for each token. A character goes to the last of its bytes."""
         cuts = [0]
-        for (_, end), (next_start, _) in zip(self.offsets, self.offsets[1:], strict=False):
+        for (_, end), (next_start, _) in pairwise(self.offsets.tolist()):
             cuts.append(max(cuts[-1], min(end, next_start)))
         cuts.append(len(self.text))
         return [self.text[cuts[i] : cuts[i + 1]] for i in range(len(self.tokens))]
+
+
+def _as_offsets(spans: Sequence[Span]) -> Int[np.ndarray, "token 2"]:
+    """Column by column in memory, as each is searched on its own."""
+    return np.asfortranarray(np.array(spans, dtype=np.int64).reshape(-1, 2))
 
 
 class Codec:
@@ -58,6 +65,7 @@ class Codec:
                 "load the model with one."
             )
         self.bos = self.tokenizer.bos_token_id if net.model.cfg.default_prepend_bos else None
+        self.template = Template(self.tokenizer, net.name, adds_bos=self.bos is not None)
 
     def plain(self, text: str) -> Encoded:
         """The text's own tokens, with no BOS or EOS added."""
@@ -71,30 +79,25 @@ class Codec:
                 f"{self.net.name} has embeddings for {self.net.d_vocab}: leave it out of the text, "
                 "or resize the model's embeddings."
             )
-        return Encoded(text, tokens, encoded["offset_mapping"])
+        return Encoded(text, tokens, _as_offsets(encoded["offset_mapping"]))
 
     def encode(self, text: str) -> Encoded:
         """A prompt, by the model's BOS convention. Text that brings its BOS gets no second."""
         encoded = self.plain(text)
         if self.bos is None or encoded.tokens[:1] == [self.bos]:
             return encoded
-        return Encoded(text, [self.bos, *encoded.tokens], [(0, 0), *encoded.offsets])
+        return encoded.after([self.bos])
 
-    def continuation(self, prompt: str, text: str) -> list[int]:
-        """The tokens of `text` as it would be generated after the prompt's own tokens.
+    def encode_reply(self, prompt: str, text: str) -> Encoded:
+        """`text` as it would be generated after the prompt's own tokens.
 
         Encoded alone, it could gain the space that some tokenizers put first.
         """
-        return self.encode_reply(prompt, text).tokens
-
-    def encode_reply(self, prompt: str, text: str) -> Encoded:
-        """`continuation`, with the characters of `text` that each token covers."""
-        for context in (prompt[-200:], "\n"):
+        for context in (prompt[-200:], "\n") if text else ():
             before = self.plain(context).tokens
             joined = self.plain(context + text)
             if joined.tokens[: len(before)] == before and len(joined.tokens) > len(before):
-                shift = len(context)
-                offsets = [(a - shift, b - shift) for a, b in joined.offsets[len(before) :]]
+                offsets = (joined.offsets[len(before) :] - len(context)).clip(min=0)
                 return Encoded(text, joined.tokens[len(before) :], offsets)
         return self.plain(text)
 
@@ -130,32 +133,15 @@ class Codec:
             mid_character = not text.startswith(so_far)
             offsets.append((start, complete + 1 if mid_character else complete))
             start = complete
-        return Encoded(text, list(tokens), offsets)
+        return Encoded(text, list(tokens), _as_offsets(offsets))
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those after which the checkpoint writes nothing."""
+        return frozenset({self.tokenizer.eos_token_id, *self.net.backend.stop_tokens()} - {None})
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        added = self.tokenizer.get_added_vocab()
-        stops = [self.tokenizer.eos_token_id, *self.net.backend.stop_tokens()]
-        stops += [added.get(token) for token in _END_OF_TURN]
-        return frozenset(token for token in stops if token is not None)
-
-    @cached_property
-    def can_think(self) -> bool:
-        """Whether the model knows thinking blocks."""
-        in_template = THINK_OPEN in str(self.tokenizer.chat_template)
-        return in_template or THINK_OPEN in self.tokenizer.get_added_vocab()
-
-    def chat(self, message: str, thinking: bool) -> str:
-        """A user's message in the chat template, up to where the assistant starts."""
-        if not self.tokenizer.chat_template:
-            raise InputError(f"{self.net.name} has no chat template: use plain prompts with it.")
-        options = {} if internals.has_own_bos(self.tokenizer) else {"bos_token": ""}
-        text = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": message}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=thinking,
-            **options,
-        )
-        # `model.generate(text)` adds the BOS too, and would not notice that it is there already.
-        return text if self.bos is None else text.removeprefix(self.tokenizer.bos_token)
+        """Those that end an answer: also the one that its template puts there."""
+        end_of_turn = self.template.end_of_turn
+        return self.end_tokens if end_of_turn is None else self.end_tokens | {end_of_turn}

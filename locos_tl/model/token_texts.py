@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
+from locos_tl.io.spans import Span
 from locos_tl.model.stream import Tokens
-from locos_tl.model.text import Codec, Encoded, Span
+from locos_tl.model.text import Codec, Encoded
 
 
 class TokenText(NamedTuple):
@@ -13,21 +14,21 @@ class TokenText(NamedTuple):
     label: str  # names it also where it is a few bytes of one character
 
 
-def token_texts(codec: Codec, prompt: str, reply: Tokens) -> list[TokenText]:
+def token_texts(codec: Codec, prompt: Encoded, reply: Tokens) -> list[TokenText]:
     """Spans count from the start of the prompt. A BOS that we added covers no character."""
-    encoded = codec.encode(prompt)
-    texts = _texts(encoded, 0) + _texts(codec.locate(reply), len(prompt))
-    if encoded.offsets[0] == (0, 0):
-        bos = codec.decode(encoded.tokens[:1])
+    texts = _texts(prompt, 0) + _texts(codec.locate(reply), len(prompt.text))
+    if texts[0].span == (0, 0):
+        bos = codec.decode(prompt.tokens[:1])
         texts[0] = TokenText(bos, (0, 0), repr(bos))
     return texts
 
 
 def _texts(encoded: Encoded, shift: int) -> list[TokenText]:
-    parts = Counter(encoded.offsets)
+    offsets = [(start, end) for start, end in encoded.offsets.tolist()]
+    parts = Counter(offsets)
     seen: Counter[Span] = Counter()
     texts = []
-    for piece, (start, end) in zip(encoded.pieces(), encoded.offsets, strict=True):
+    for piece, (start, end) in zip(encoded.pieces(), offsets, strict=True):
         seen[start, end] += 1
         covered = encoded.text[start:end]
         if covered and parts[start, end] > 1:

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 
-from locos_tl.plots.figures import DIVERGING, plain
+from locos_tl.plots.figures import DIVERGING, NO_UPLOAD, plain
 
 _COLUMNS = 4
 _TICKS = {
@@ -67,6 +67,7 @@ def boards(
         template="plotly_white",
         title=plain(title),
         shapes=edges,
+        modebar_remove=NO_UPLOAD,
         coloraxis={
             "cmin": -limit if signed else 0,
             "cmax": limit,

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 import plotly.graph_objects as go
 
-from locos_tl.plots.figures import SERIES, blank, plain
+from locos_tl.io.display import plain
+from locos_tl.plots.figures import SERIES, blank
 
 _PORTS = {"query": 0.8, "keys": 0.5, "values": 0.2}  # heights, from 0 to 1
 _SENDER_X = 0.07

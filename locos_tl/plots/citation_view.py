@@ -1,6 +1,7 @@
 """A reply beside its prompt, in which a statement lights up its sources."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Sequence
 from importlib.resources import files
 from itertools import pairwise
@@ -9,16 +10,8 @@ from typing import NamedTuple
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from locos_tl.plots.tokens import as_html_text
-
-Span = tuple[int, int]
-
-_PAGE = Markup(
-    '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><title>Citations</title>'
-    '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<link rel="icon" href="data:,"><body style="max-width:60rem;margin:2rem auto;padding:0 1rem">'
-    "{}</body></html>\n"
-)
+from locos_tl.io.spans import Span
+from locos_tl.plots.tokens import as_html_text, in_ascii
 
 
 class Statement(NamedTuple):
@@ -31,15 +24,22 @@ class Statement(NamedTuple):
 def _pieces(text: str, spans: Sequence[Span]) -> list[tuple[Markup, list[int]]]:
     """The text, cut at both ends of every span, and the spans that each piece lies in."""
     cuts = sorted({0, len(text), *(end for span in spans for end in span)})
-    pieces = []
-    for start, end in pairwise(cuts):
-        inside = [i for i, (low, high) in enumerate(spans) if low <= start and end <= high]
-        pieces.append((as_html_text(text[start:end]), inside))
+    pieces: list[tuple[Markup, list[int]]] = [
+        (as_html_text(text[a:b]), []) for a, b in pairwise(cuts)
+    ]
+    for index, (start, end) in enumerate(spans):
+        for _, inside in pieces[bisect_left(cuts, start) : bisect_left(cuts, end)]:
+            inside.append(index)
     return pieces
 
 
 def view(
-    prompt: str, sources: Sequence[Span], reply: str, statements: Sequence[Statement], unit: str
+    prompt: str,
+    sources: Sequence[Span],
+    reply: str,
+    statements: Sequence[Statement],
+    unit: str,
+    origin: str,
 ) -> str:
     """With scripts off, each statement still has the numbers of its sources."""
     folder = files(__package__)
@@ -49,15 +49,16 @@ def view(
     cited = sorted({index for statement in statements for index in statement.cited})
     pieces = _pieces(prompt, sources)
     last_piece = {index: place for place, (_, inside) in enumerate(pieces) for index in inside}
-    return template.render(
+    marks: list[list[int]] = [[] for _ in pieces]
+    for index in cited:
+        marks[last_piece[index]].append(index)
+    html = template.render(
         data=json.dumps({"statements": data, "unit": unit}),
         reply=_pieces(reply, [statement.span for statement in statements]),
         statements=statements,
+        origin=origin,
         prompt=pieces,
-        marks=[[i for i in cited if last_piece[i] == place] for place in range(len(pieces))],
+        marks=marks,
         script=Markup(folder.joinpath("citation_view.js").read_text(encoding="utf-8")),
     )
-
-
-def page(views: Sequence[str]) -> str:
-    return str(_PAGE.format(Markup("<br>\n".join(views))))
+    return in_ascii(html)

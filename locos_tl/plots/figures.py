@@ -1,7 +1,6 @@
 """Plotly figures. Plotly reads tags in text, so every name is escaped."""
 
 from collections.abc import Collection, Mapping, Sequence
-from html import escape
 from itertools import cycle
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxtyping import Float
 from plotly.colors import hex_to_rgb
 from torch import Tensor
 
+from locos_tl.io.display import plain
 from locos_tl.maths.statistics import spearman
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -21,14 +21,10 @@ GREY = "#8a8f98"
 SERIES = (RED, BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 DIVERGING = [(0, "#053061"), (0.3, "#67a9cf"), (0.5, "#f7f7f7"), (0.7, "#ef8a62"), (1, "#67001f")]
 
+NO_UPLOAD = ["sendChartToCloud"]  # the button that would send the user's data to Plotly
 _LABEL_SIZE = np.array([0.08, 0.06])  # of a head's name, as a share of the plot
 
 Grid = Float[np.ndarray, "layer head"]
-
-
-def plain(text: str) -> str:
-    """Text that Plotly shows as it is."""
-    return escape(text, quote=False).replace("%{", "%&#123;").replace("$", "&#36;")
 
 
 def blank(title: str, subtitle: str, x: str, y: str) -> go.Figure:
@@ -38,6 +34,7 @@ def blank(title: str, subtitle: str, x: str, y: str) -> go.Figure:
         xaxis_title=plain(x),
         yaxis_title=plain(y),
         height=420,
+        modebar_remove=NO_UPLOAD,
         margin={"l": 60, "r": 20, "t": 80, "b": 50},
     )
 

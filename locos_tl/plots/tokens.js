@@ -44,6 +44,10 @@ for (const view of document.querySelectorAll(".locos-view[data-values]")) {
   const draw = () => {
     rows = measures.map((_, m) => read(m));
     readOut();
+    const caption = part(".caption");
+    const target = step.selectedIndex ? `step ${step.value}` : caption.dataset.answer;
+    const way = measure.selectedIndex ? "on each token while writing" : "from each token toward";
+    caption.textContent = `${measure.value} ${way} ${target}: ${head.value}`;
     const values = rows[measure.selectedIndex];
     const limit = values.slice(1).reduce((most, x) => Math.max(most, Math.abs(x)), 0) || 1;
     const share = (x) => Math.min(1, Math.abs(x) / limit);

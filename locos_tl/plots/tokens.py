@@ -16,6 +16,13 @@ from locos_tl.plots.figures import BLUE, RED
 
 Values = Float[np.ndarray, "choice step token"]
 
+_PAGE = Markup(
+    '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><title>{}</title>'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<link rel="icon" href="data:,"><body style="max-width:60rem;margin:2rem auto;padding:0 1rem">'
+    "{}</body></html>\n"
+)
+
 
 def _packed(values: Values) -> dict[str, object]:
     """float16, relative to each row's largest value: three digits in a quarter of JSON's size."""
@@ -30,6 +37,7 @@ class Menus(NamedTuple):
     measures: Mapping[str, Values]  # each has a row for every one of `heads`
     heads: Sequence[str]
     steps: Sequence[str]
+    answer: str  # what all the steps write toward
     step: int | None  # the one that is chosen at first
 
 
@@ -38,7 +46,16 @@ def as_html_text(text: str) -> Markup:
     return escape(text).replace("\r", Markup("&#13;"))
 
 
-def explorer(tokens: Sequence[str], needle: Sequence[bool], menus: Menus, caption: str) -> str:
+def in_ascii(html: str) -> str:
+    """A fragment has no charset of its own, and so reads the same under any."""
+    return html.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def page(title: str, views: Sequence[str]) -> str:
+    return str(_PAGE.format(title, Markup("<br>\n".join(views))))
+
+
+def explorer(tokens: Sequence[str], needle: Sequence[bool], menus: Menus, note: str) -> str:
     """Opens on the first measure and head, at the chosen step or else averaged over steps.
 
     The colour scale leaves out the first token, which is a sink in most models.
@@ -61,14 +78,15 @@ def explorer(tokens: Sequence[str], needle: Sequence[bool], menus: Menus, captio
         "measures": [_packed(x) for x in menus.measures.values()],
         "signed": [bool((x < 0).any()) for x in menus.measures.values()],
     }
-    return template.render(
-        caption=caption,
+    html = template.render(
+        note=note,
         data=json.dumps(data),
         menus=menus,
         legend=[(f"{limit * x:.3g}", colour(limit * x)) for x in (-1, -0.5, 0, 0.5, 1)],
         tokens=[
-            (as_html_text(text), colour(x), inside)
+            (as_html_text(text), colour(x), inside, not text.strip("\r\n") and bool(text))
             for text, x, inside in zip(tokens, values.tolist(), needle, strict=True)
         ],
         script=Markup(folder.joinpath("tokens.js").read_text(encoding="utf-8")),
     )
+    return in_ascii(html)

@@ -13,11 +13,12 @@ from locos_tl.errors import InputError
 from locos_tl.io.files import read_text, write_text
 from locos_tl.io.json_text import parse_json, require_version
 from locos_tl.model.identity import ModelInfo, changed_parts
-from locos_tl.runs.journal import Journal, Upgrade
+from locos_tl.runs.journal import Journal
 from locos_tl.runs.ranks import rank
 
 _FORMAT = "locos_tl.run"
-_VERSION = 2
+VERSION = 3
+BESIDE_EARLIER = ".v3.jsonl"  # ends the journals that we add to a folder of an earlier version
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ def saved_run(folder: Path) -> SavedRun | None:
     file = folder / "state" / "run.json"
     if not file.is_file():
         return None
-    data = parse_json(read_text(file), str(file))
-    require_version(data, _FORMAT, _VERSION, str(file))
+    data = parse_json(read_text(file, "utf-8"), str(file))
+    require_version(data, _FORMAT, VERSION, str(file))
     if not all(isinstance(data.get(part), dict) for part in ("settings", "inputs")):
         raise InputError(f"{file} is damaged: restore it, or choose another --out.")
     return SavedRun(data["version"], data["settings"], data["inputs"], data.get("model"))
@@ -75,7 +76,8 @@ class RunFolder:
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file: give --out a folder.")
         taken = [x for x in ("report.html", "state/progress", *outputs) if (path / x).exists()]
-        if self._checked_run() is None and taken:
+        self.saved = self._checked_run()
+        if self.saved is None and taken:
             raise InputError(
                 f"{path} holds {taken[0]}, which is from no run of ours: choose another --out."
             )
@@ -91,7 +93,6 @@ class RunFolder:
         self,
         model: ModelInfo,
         digests: Mapping[str, str] | None = None,
-        upgrade: Upgrade = lambda name, result: result,
     ) -> Iterator[Journal]:
         """Hold the folder, with what is known only once the model is loaded."""
         state = self.path / "state"
@@ -104,7 +105,7 @@ class RunFolder:
             ) from None
         with lock:
             inputs = {"weights": model["fingerprint"], **(digests or {})}
-            new = SavedRun(_VERSION, dict(self._settings), inputs, None)
+            new = SavedRun(VERSION, dict(self._settings), inputs, None)
             run = self._checked_run() or new  # again: another run may have come and gone
             require_same(self.path, run.inputs, inputs)
             if run.model is None:
@@ -112,4 +113,5 @@ class RunFolder:
                 write_text(state / "run.json", json.dumps(data, indent=1) + "\n")
             elif changed := changed_parts(run.model, model):
                 _refuse(self.path, [f"{part}: not the model's of then" for part in changed])
-            yield Journal(state / "progress", rank(), upgrade if run.version == 1 else None)
+            suffix = ".jsonl" if run.version == VERSION else BESIDE_EARLIER
+            yield Journal(state / "progress", rank(), suffix)

@@ -2,45 +2,30 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from locos_tl.errors import InputError
 from locos_tl.io.files import writing_to
 
-# From a name and a result of the first release to today's result, or None to compute it again.
-Upgrade = Callable[[str, Any], Any]
-_SINCE_UPGRADE = ".v2.jsonl"
-
 
 class Journal:
-    """JSON lines of `[key, result]`, in one file for each computation and process.
+    """JSON lines of `[key, result]`, in one file for each computation and process."""
 
-    With an `upgrade`, the files that are there already are the first release's. They stay as they
-    are, and new results go into files of their own.
-    """
-
-    def __init__(self, folder: Path, rank: int, upgrade: Upgrade | None = None) -> None:
+    def __init__(self, folder: Path, rank: int, suffix: str = ".jsonl") -> None:
         self.folder = folder
         self.rank = rank
-        self.upgrade = upgrade
+        self.suffix = suffix
 
     def read(self, name: str) -> dict[str, Any]:
         """What any process has saved."""
-        results = {}
-        for path in sorted(self.folder.glob(f"{name}.*.jsonl")):
-            for key, result in _entries(path):
-                if self.upgrade and not path.name.endswith(_SINCE_UPGRADE):
-                    result = self.upgrade(name, result)
-                if result is not None:
-                    results[key] = result
-        return results
+        paths = sorted(self.folder.glob(f"{name}.*{self.suffix}"))
+        return {key: result for path in paths for key, result in entries(path)}
 
     def append(self, name: str, results: dict[str, Any]) -> None:
         lines = [json.dumps(pair, default=lambda x: x.tolist()) + "\n" for pair in results.items()]
-        suffix = _SINCE_UPGRADE if self.upgrade else ".jsonl"
-        path = self.folder / f"{name}.{self.rank}{suffix}"
+        path = self.folder / f"{name}.{self.rank}{self.suffix}"
         with writing_to(path):
             self.folder.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
@@ -50,7 +35,7 @@ class Journal:
                 os.fsync(file.fileno())
 
 
-def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+def entries(path: Path) -> Iterator[tuple[str, Any]]:
     """A last line that a kill cut short is not a result."""
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:

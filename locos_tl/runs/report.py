@@ -37,7 +37,7 @@ def _html(item: Any) -> Markup:
     if isinstance(item, Section):
         return item.folded
     if isinstance(item, Figure):
-        config = {"displaylogo": False, "responsive": True}
+        config = {"displaylogo": False, "responsive": True, "showSendToCloud": False}
         height = item.layout.height
         return Markup(
             item.to_html(config, full_html=False, include_plotlyjs=False, default_height=height)

@@ -6,12 +6,9 @@ then also saved as it comes, and shared among the processes of a launcher.
 """
 
 import gc
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, TypedDict
+from dataclasses import replace
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from tqdm.auto import tqdm
@@ -20,11 +17,11 @@ from locos_tl.errors import ModelError, first_few, warn
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import sharing_order
-from locos_tl.model.stream import Batching, Tokens
+from locos_tl.model.prompt import Prompt
+from locos_tl.model.stream import Batching
 from locos_tl.runs import ranks
-from locos_tl.runs.journal import Journal
+from locos_tl.runs.ledger import Cell, Ledger, Work
 
-Cell = tuple[int, str]  # a prompt's index, and a condition that it is run under
 CellFunction = Callable[[list[Cell], Batching], Iterator[dict[Cell, Any]]]
 
 _MAX_BATCH = 64
@@ -39,57 +36,9 @@ class Pace(TypedDict):
     progress: bool
 
 
-class Item(Protocol):
-    """Anything with tokens, and a label for messages."""
-
-    @property
-    def label(self) -> str: ...
-    @property
-    def tokens(self) -> Tokens: ...
-    @property
-    def length(self) -> int:
-        """Of the whole sequence that it stands for."""
-
-
-class Text(NamedTuple):
-    """The simplest `Item`."""
-
-    label: str
-    tokens: Tokens
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-
 class Done(NamedTuple):
     results: dict[int, Any]  # by index, in order, but for the prompts that memory could not hold
     notes: list[str]  # which name those
-
-
-@dataclass
-class _Resumable:
-    journal: Journal
-    file_for: Callable[[str, int], str]
-    uses: Counter[str] = field(default_factory=Counter)
-
-
-_resumable: ContextVar[_Resumable | None] = ContextVar("resumable", default=None)
-
-
-@contextmanager
-def resumable(
-    journal: Journal, file_for: Callable[[str, int], str] = lambda name, use: name
-) -> Iterator[None]:
-    """Keep the work of this block in a journal, and share it among ranks.
-
-    `file_for` gets a computation's name and how often the block has used that name before.
-    """
-    token = _resumable.set(_Resumable(journal, file_for))
-    try:
-        yield
-    finally:
-        _resumable.reset(token)
 
 
 class Runner:
@@ -103,8 +52,10 @@ class Runner:
         self,
         name: str,
         net: Network,
-        prompts: Sequence[Item],
+        prompts: Sequence[Prompt],
         compute: Callable[[int, Batching], Any],
+        *,
+        inputs: Callable[[int], Any] = lambda index: None,
     ) -> Done:
         """`compute` gets one prompt's index, and returns its result."""
 
@@ -112,16 +63,21 @@ class Runner:
             for cell in cells:
                 yield {cell: compute(cell[0], batching)}
 
-        return _only_condition(self.map_cells(name, net, prompts, [""], one_by_one))
+        return _only_condition(
+            self.map_cells(
+                name, net, prompts, [""], one_by_one, inputs=lambda cell: inputs(cell[0])
+            )
+        )
 
     def map_batches(
         self,
         name: str,
         net: Network,
-        prompts: Sequence[Item],
+        prompts: Sequence[Prompt],
         compute: Callable[[list[int], Batching], Iterator[tuple[int, Any]]],
         *,
-        save: bool = True,
+        inputs: Any = None,
+        save: Callable[[Any], bool] = lambda result: True,
     ) -> Done:
         """`compute` gets a batch of indices, and yields each with its result."""
 
@@ -129,24 +85,39 @@ class Runner:
             for index, result in compute([index for index, _ in cells], batching):
                 yield {(index, ""): result}
 
-        return _only_condition(self.map_cells(name, net, prompts, [""], together, save=save))
+        return _only_condition(
+            self.map_cells(
+                name, net, prompts, [""], together, inputs=lambda cell: inputs, save=save
+            )
+        )
 
     def map_cells(
         self,
         name: str,
         net: Network,
-        prompts: Sequence[Item],
+        prompts: Sequence[Prompt],
         conditions: Sequence[str],
         compute: CellFunction,
         *,
-        save: bool = True,
+        inputs: Callable[[Cell], Any],
+        save: Callable[[Any], bool] = lambda result: True,
     ) -> Done:
         """Every prompt under every condition: a prompt's result maps each condition to its own.
 
         `compute` gets a batch of cells, and yields results as it has them. Prompts come in sorted
         order, which puts shared prefixes side by side.
+
+        A result is saved under its prompt and its `inputs`, which must hold all else that it
+        depends on, such as the heads that were ablated. One that `save` declines is computed again
+        when the run is resumed.
         """
-        ledger = _Ledger(name, len(prompts), conditions, save)
+
+        def compute_now(cell: Cell) -> Any:
+            with net.pinned(prompts[cell[0]].length):
+                found = list(compute([cell], self.batching.suited_to(net)))
+            return next(results[cell] for results in found if cell in results)
+
+        ledger = Ledger(Work(name, net, prompts, conditions, inputs, compute_now), save)
         order = sharing_order([prompt.tokens for prompt in prompts])
         todo = ledger.my_share([index for index in order if ledger.missing([index])])
         done = len(ledger.results)
@@ -159,7 +130,7 @@ class Runner:
             try:
                 cells = ledger.missing(indices)
                 with net.pinned(prompts[indices[0]].length):
-                    for results in compute(cells, batching) if cells else ():
+                    for results in compute(cells, batching.suited_to(net)) if cells else ():
                         ledger.add(results)
                         bar.update(len(results))
                 return True
@@ -170,7 +141,7 @@ class Runner:
             torch.cuda.empty_cache()
             return False
 
-        with tqdm(desc=ledger.name, total=total, initial=done, leave=False, **options) as bar:
+        with tqdm(desc=name, total=total, initial=done, leave=False, **options) as bar:
             for batch in self._batches(net, prompts, todo):
                 if attempt(batch, self.batching):
                     continue
@@ -190,13 +161,14 @@ class Runner:
             yield replace(self.batching, chunk_size=chunk_size, share=False, last_resort=last)
 
     def _batches(
-        self, net: Network, prompts: Sequence[Item], order: list[int]
+        self, net: Network, prompts: Sequence[Prompt], order: list[int]
     ) -> Iterator[list[int]]:
         """Runs of prompts of the batch size, or else as many as a KV cache budget holds."""
         batch: list[int] = []
         for index in order:
             longest = max(1, *(len(prompts[i].tokens) for i in [*batch, index]))
-            size = self.batching.batch_size or min(_MAX_BATCH, net.cache_tokens // longest)
+            size = self.batching.suited_to(net).batch_size
+            size = size or min(_MAX_BATCH, net.cache_tokens // longest)
             pins = {net.pin_for(prompts[i].length) for i in [*batch[:1], index]}
             if batch and (len(batch) >= size or len(pins) > 1):
                 yield batch
@@ -204,55 +176,6 @@ class Runner:
             batch.append(index)
         if batch:
             yield batch
-
-
-class _Ledger:
-    """Which cells of one computation have a result, from the journal or from this run."""
-
-    def __init__(self, name: str, n_prompts: int, conditions: Sequence[str], save: bool) -> None:
-        self.name = name
-        self.results: dict[Cell, Any] = {}
-        self._n_prompts = n_prompts
-        self._conditions = conditions
-        self._fresh: dict[Cell, Any] = {}
-        self._journal = None
-        context = _resumable.get()
-        self.shared = context is not None
-        if context and save:
-            self.name = context.file_for(name, context.uses[name])
-            context.uses[name] += 1
-            self._journal = context.journal
-            saved = context.journal.read(self.name)
-            cells = self.missing(range(n_prompts))
-            mine = {cell: saved[_key(cell)] for cell in cells if _key(cell) in saved}
-            self.results = ranks.merged(mine)
-
-    def missing(self, indices: Sequence[int]) -> list[Cell]:
-        cells = ((index, condition) for index in indices for condition in self._conditions)
-        return [cell for cell in cells if cell not in self.results]
-
-    def my_share(self, indices: list[int]) -> list[int]:
-        return ranks.my_share(indices) if self.shared else indices
-
-    def add(self, results: dict[Cell, Any]) -> None:
-        if self._journal:
-            self._journal.append(self.name, {_key(cell): x for cell, x in results.items()})
-        self.results.update(results)
-        self._fresh.update(results)
-
-    def complete(self) -> dict[int, dict[str, Any]]:
-        """A prompt that lacks one condition leaves them all, which keeps them paired."""
-        if self.shared:
-            self.results.update(ranks.merged(self._fresh))
-        return {
-            index: {condition: self.results[index, condition] for condition in self._conditions}
-            for index in range(self._n_prompts)
-            if not self.missing([index])
-        }
-
-
-def _key(cell: Cell) -> str:
-    return f"{cell[0]}/{cell[1]}"
 
 
 def _only_condition(done: Done) -> Done:

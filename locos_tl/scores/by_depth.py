@@ -10,10 +10,10 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.maths.statistics import spearman, top_k_chances
 from locos_tl.plots import figures
-from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.head_scores import HeadScores, origins_of
 from locos_tl.scores.ranking import layers_of, ranked_values
 
 _BINS = 10
@@ -32,6 +32,9 @@ class DepthComparison(Shown):
     def __init__(self, rankings: Mapping[str, HeadScores], k: int) -> None:
         self.k = k
         self._rankings = rankings
+
+    def _origin(self) -> str:
+        return origins_of(self._rankings.values())
 
     def _top_by_layer(self, name: str) -> Float[Tensor, " layer"]:
         scores = self._rankings[name]
@@ -57,6 +60,7 @@ class DepthComparison(Shown):
             rows.append((a, b, rho, overlap, self._mean_depth(a), self._mean_depth(b)))
         return pd.DataFrame(rows, columns=["a", "b", "spearman", "overlap", "depth_a", "depth_b"])
 
+    @with_origin
     def plot(self) -> Figure:
         """Each ranking's share of its top k in each tenth of the depth."""
         rows = []

@@ -7,12 +7,12 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from locos_tl.errors import InputError, one_of, warn
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.maths.statistics import spearman, top_k_chances, top_k_overlap
 from locos_tl.model.identity import changed_parts, short_name
 from locos_tl.plots import figures
 from locos_tl.scores.by_depth import DepthComparison
-from locos_tl.scores.head_scores import HeadScores, without_layers
+from locos_tl.scores.head_scores import HeadScores, origins_of, without_layers
 from locos_tl.scores.ranking import (
     all_tied,
     checked_k,
@@ -31,6 +31,9 @@ class Comparison(Shown):
         self.k = k
         self._rankings = rankings
         self._notes = notes
+
+    def _origin(self) -> str:
+        return origins_of(self._rankings.values())
 
     def to_frame(self) -> pd.DataFrame:
         """`a, b, spearman, overlap, shared`: the share of the top k in common, and those heads.
@@ -54,6 +57,7 @@ class Comparison(Shown):
         sure = int((top_k_chances(ranked_values(scores), self.k) == 1).sum())
         return [str(head) for head in ranking_of(scores)[:sure]]
 
+    @with_origin
     def plot(self, measure: str = "overlap") -> Figure:
         """The matrix of "overlap" or of "spearman"."""
         one_of("measure", measure, ("overlap", "spearman"))

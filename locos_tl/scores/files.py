@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from locos_tl.errors import InputError, first_line
-from locos_tl.io.files import PathLike, read_text, write_text
+from locos_tl.io.files import PathLike, read_text, require_suffix, write_text
 from locos_tl.io.json_text import looks_like_json, parse_json, require_version
 from locos_tl.scores import reading
 from locos_tl.scores.sample import Contents, Sample, TrialRecord, finite
@@ -17,6 +17,7 @@ _VERSION = 1
 
 
 def save(contents: Contents, path: PathLike) -> None:
+    require_suffix(path, "JSON", (".json",), "export() writes other formats")
     sample = contents.sample
     data = {
         "format": _FORMAT,
@@ -35,11 +36,11 @@ def save(contents: Contents, path: PathLike) -> None:
     write_text(path, text + "\n")
 
 
-def load(source: PathLike) -> Contents:
+def load(source: PathLike, encoding: str | None = None) -> Contents:
     path = Path(source).expanduser()
     if path.is_dir():
         path = path / reading.DUO_FILE
-    text = read_text(path)
+    text = read_text(path, encoding)
     if looks_like_json(text):
         data = parse_json(text, str(path))
         if isinstance(data, dict) and {"format", "per_trial"} & set(data):

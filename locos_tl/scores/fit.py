@@ -1,6 +1,7 @@
 """Whether a result that was made with one model may be used on the model at hand."""
 
 from locos_tl.errors import InputError, warn
+from locos_tl.io.display import model_name
 from locos_tl.model.identity import ModelInfo, changed_parts, describe, is_related
 from locos_tl.model.network import Network
 from locos_tl.scores.head_scores import HeadScores
@@ -26,9 +27,10 @@ def require_fit_to(
     width = n_kv_heads if unit_of(scores) == KV_GROUP else n_heads
     if (layers, columns) != (n_layers, width) or not is_related(scores.meta, now):
         raise InputError(
-            f"The {name!r} scores are from another model ({scores.meta.get('model', 'unnamed')}, "
-            f"{layers} × {columns} {unit_of(scores)}s) than {now['model']} ({n_layers} × {width}): "
-            "score this one, or pass scores.top(k) to transfer heads on purpose."
+            f"The {name!r} scores are from another model: from {model_name(scores.meta)} with "
+            f"{layers} × {columns} {unit_of(scores)}s, and this is {model_name(now)} with "
+            f"{n_layers} × {width}. Score this one, or pass scores.top(k) to transfer heads on "
+            "purpose."
         )
     return warn_of_changes(now, scores.meta, f"the {name!r} scores were")
 
@@ -39,8 +41,8 @@ def warn_of_changes(now: ModelInfo, then: ModelInfo, what: str) -> list[str]:
     if not changed:
         return []
     note = (
-        f"{now['model']} differs in its {' and '.join(changed)} from the model that {what} made "
-        f"with ({then.get('model', 'unnamed')})."
+        f"{model_name(now)} differs in its {' and '.join(changed)} from the model that {what} "
+        f"made with: {model_name(then)}."
     )
     warn(note)
     return [note]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from itertools import product
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, counted, one_of, warn, whole_number
 from locos_tl.heads import Head, HeadLike, KVGroup, as_head
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, origin_of, with_origin
 from locos_tl.io.files import PathLike, write_csv
 from locos_tl.maths import statistics
 from locos_tl.plots import figures
@@ -37,6 +37,7 @@ from locos_tl.scores.sample import DELTANET_HEAD, KV_GROUP, Contents, Sample, Sc
 
 _TRIAL_COLUMNS = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
 _HIDDEN_COLUMNS = ("ties", "group")
+_NEGATIVE_SHOWN = 5
 
 
 class HeadScores(Shown):
@@ -213,14 +214,23 @@ class HeadScores(Shown):
 
     def _summary(self) -> Summary:
         k = min(10, len(ranked_values(self)))
-        table = self.to_frame().head(k).dropna(axis=1)
-        table[table.columns[1]] = [str(head) for head in ranking_of(self)[:k]]
+        table = self.to_frame().dropna(axis=1)
+        table[table.columns[1]] = [str(head) for head in ranking_of(self)]
+        # A head that works against the answer is shown if it is as strong as the last on top.
+        rest = table[k:]
+        against = rest[rest["score"] < -abs(table["score"].iloc[k - 1])].tail(_NEGATIVE_SHOWN)
+        table = pd.concat([table[:k], against])
         title = f"Top {unit_of(self)}s by {self.method}"
+        if len(against):
+            title += (
+                f", and the {len(against)} most negative"
+                if len(against) > 1
+                else ", and the most negative"
+            )
         notes = tie_notes(self, [k])
         if self.sample:
             scored = len(self.sample.scored)
-            title += f": {self.meta.get('model', 'unnamed model')}, "
-            title += f"{scored} of {counted(len(self.sample.records), 'trial')} scored"
+            title += f": {scored} of {counted(len(self.sample.records), 'trial')} scored"
             if scored > 1 and not all_tied(self):
                 notes.append(
                     "low, high: 95% interval over trials. Random halves of the trials agree on "
@@ -230,11 +240,13 @@ class HeadScores(Shown):
 
     # Figures
 
+    @with_origin
     def plot(self) -> Figure:
         """The layer × head map, centred on zero."""
         note = tie_notes(self, [1])[0] if all_tied(self) else ""
         return figures.head_map(blanked(self).numpy(), self.method, note, unit_of(self))
 
+    @with_origin
     def plot_layers(self) -> Figure:
         """The layer profile: every head's score, and each layer's mean with its interval."""
         return figures.layer_profile(blanked(self).numpy(), self.layer_profile(), self.method)
@@ -246,9 +258,9 @@ class HeadScores(Shown):
         files.save(_contents(self), path)
 
     @classmethod
-    def load(cls, path: PathLike) -> HeadScores:
+    def load(cls, path: PathLike, *, encoding: str | None = None) -> HeadScores:
         """Read a file of ours, of the LOCOS authors, Wu et al., HeadKV or DuoAttention, or CSV."""
-        contents = files.load(path)
+        contents = files.load(path, encoding)
         scores = cls(contents.values, method=contents.method, meta=contents.meta)
         scores.sample = contents.sample
         return scores
@@ -334,5 +346,14 @@ def load_several(paths: list[Path]) -> dict[str, HeadScores]:
 def without_layers(scores: HeadScores, headless: list[int]) -> HeadScores:
     """Other tools' files do not say which layers have no heads, so we may have to."""
     known = copy(scores)
+    if unscored := set(scores.meta.get("headless_layers", [])) - set(headless):
+        raise InputError(
+            f"{scores.method} has no scores in layer {min(unscored)}, which has heads in this "
+            "model: score them all, or pass scores.top(k)."
+        )
     known.meta = scores.meta | {"headless_layers": headless}
     return known
+
+
+def origins_of(several: Iterable[HeadScores]) -> str:
+    return "; ".join(filter(None, dict.fromkeys(origin_of(scores.meta) for scores in several)))

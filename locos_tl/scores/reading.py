@@ -34,7 +34,7 @@ class Found:
 
     @property
     def means(self) -> list[list[float]]:
-        """A head with no values scores 0, as it does in the authors' code."""
+        """A layer with no values holds 0, and is never ranked."""
         return [[fmean(values or [0]) for values in layer] for layer in self.lists]
 
     @property
@@ -48,7 +48,8 @@ def from_json(data: Any, path: Path) -> Found:
     if not isinstance(data, dict) or not data:
         raise InputError(f'{path} is not a head file: expected an object such as {{"0-0": [0.1]}}.')
     if not isinstance(data.get("scores"), dict):
-        return Found(_grid(data.items(), path), path.stem)
+        lists = _grid(data.items(), path)
+        return Found(lists, path.stem, _unscored_layers(lists, path))
     theirs = data["meta"] if isinstance(data.get("meta"), dict) else {}
     method = str(theirs.get("method") or path.stem).replace("logit_contribution", "locos")
     meta: ScoresMeta = {"source": theirs}
@@ -58,7 +59,9 @@ def from_json(data: Any, path: Path) -> Found:
     steps = theirs.get("answer_steps")
     usable = isinstance(steps, list) and all(type(x) is int and x > 0 for x in steps)
     lists = _grid(data["scores"].items(), path)
-    return Found(lists, method, meta, ids, steps if usable else None)
+    return Found(
+        lists, method, meta | _unscored_layers(lists, path), ids, steps if usable else None
+    )
 
 
 def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> list[list[list[float]]]:
@@ -84,11 +87,21 @@ def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> list[list[list[floa
             f"{path} has no score for {missing}: list every head, counted from 0. A few heads can "
             "be passed as a plain list instead."
         )
-    if (empty := sum(not values for values in found.values())) == len(found):
+    if not any(found.values()):
         raise InputError(f"{path} holds only empty lists: no trial was scored.")
-    if empty:
-        warn(f"{path} has no values for {empty} of {len(found)} heads, which score 0.")
     return [[found[Head(layer, head)] for head in range(heads)] for layer in range(layers)]
+
+
+def _unscored_layers(lists: list[list[list[float]]], path: Path) -> ScoresMeta:
+    """A whole layer of empty lists has no heads, as in a hybrid model."""
+    for layer, heads in enumerate(lists):
+        if any(heads) and not all(heads):
+            raise InputError(
+                f"{path} has an empty list for {Head(layer, heads.index([]))}, which then has no "
+                "place in a ranking: give it a score, or pass the top heads as a plain list."
+            )
+    headless = [layer for layer, heads in enumerate(lists) if not any(heads)]
+    return {"headless_layers": headless} if headless else {}
 
 
 def _cells(line: str) -> list[str]:
@@ -117,9 +130,10 @@ def from_duo(text: str, path: Path) -> Found:
             meta["recent_size"] = config["recent_size"]
         meta["source"] = config
     elif path.name != DUO_FILE:
-        warn(
-            f"{path} has no header, so it was read as DuoAttention's layers × KV heads. If it is "
-            "not that, give it the columns layer, head and score."
+        raise InputError(
+            f"{path} is a bare table of numbers, which does not say what its rows and columns are. "
+            f"Give it the columns layer, head and score; or, if it is DuoAttention's, name it "
+            f"{DUO_FILE}."
         )
     raw = [[float(cell) for cell in cells] for _, cells in rows]
     if outside := sum(not 0 <= x <= 1 for row in raw for x in row):

@@ -21,6 +21,7 @@ DELTANET_HEAD = "DeltaNet head"
 class ScoresMeta(ModelInfo, total=False):
     """The keys of `HeadScores.meta` that mean something to us."""
 
+    data: str
     seed: int
     template: str
     versions: dict[str, str]
@@ -50,6 +51,7 @@ class TrialRecord(TypedDict, total=False):
     ties: list[str]  # digests of what it must not share with a held-out trial
     group: str  # the trials that it is resampled with
     corrupted: str  # in patching: what replaced the needle, the rival answer, and the damage
+    corruption: str  # "fact", "filler" or "given"
     against: str
     gap: float | None
 

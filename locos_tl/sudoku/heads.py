@@ -19,6 +19,7 @@ from locos_tl.model.check import connect
 from locos_tl.model.hooks import attention_hook
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots.boards import boards
 from locos_tl.scores.head_scores import HeadScores
 from locos_tl.sudoku.board import Board
@@ -111,6 +112,7 @@ def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
     return attention / attention.sum(-1, keepdim=True), carried / count, mean / count
 
 
+@borrows_model
 def analyse_heads(model: Model, *, n: int = 1000, seed: int = 0) -> HeadRoles:
     """Attention and writes on n puzzles, and mean ablation of each head on n/4 others."""
     net = connect(model)

@@ -10,6 +10,7 @@ from locos_tl.io.display import Shown, Summary
 from locos_tl.maths.statistics import share_interval
 from locos_tl.model.check import connect
 from locos_tl.model.protocol import Model
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import Board
@@ -60,6 +61,7 @@ class Lens(Shown):
         return Summary("Naked singles, component by component", self._frame, [note])
 
 
+@borrows_model
 def logit_lens(model: Model, *, n: int = 1000, seed: int = 0) -> Lens:
     """Read the residual stream through the final norm and W_U after each attention and MLP."""
     net = connect(model)
@@ -86,7 +88,7 @@ def logit_lens(model: Model, *, n: int = 1000, seed: int = 0) -> Lens:
         cell = token // board.size
         digit = token % board.size
         writes = torch.stack([seen[name] for name in hooks.values()])
-        with net.hooks.set_aside(), net.inference():
+        with net.hooks_set_aside(), net.inference():
             lens = net.normed(net.wiring.final_norm, writes.cumsum(0)) @ W_U + b_U
         leads.append(lens.unflatten(-1, by_cell_and_digit)[:, state, cell].argmax(-1) == digit)
 

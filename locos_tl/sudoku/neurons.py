@@ -13,6 +13,7 @@ from locos_tl.errors import InputError, counted
 from locos_tl.io.display import Shown, Summary
 from locos_tl.model.check import connect
 from locos_tl.model.protocol import Model
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import Board
 from locos_tl.sudoku.readout import FINAL_SCALE, naked_singles, placement_directions
@@ -109,6 +110,7 @@ class Neurons(Shown):
         return Summary(title, self._frame[_COLUMNS.split()[2:]].mean().to_frame().T, self.reading())
 
 
+@borrows_model
 def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int = 0) -> Neurons:
     """Find the neurons on n puzzles, and ablate each cell's on n/4 others."""
     if not isinstance(margin, Real) or not margin >= 0:

@@ -6,11 +6,12 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.circuits import patch_directions, record
+from locos_tl.circuits import patch_directions
 from locos_tl.errors import InputError
 from locos_tl.io.display import Shown, Summary, with_interval
 from locos_tl.maths.statistics import bootstrap_interval
 from locos_tl.model.protocol import Model
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import as_text
@@ -86,6 +87,7 @@ class UnitPatching(Shown):
         return Summary(title, table.rename_axis(columns=None).reset_index())
 
 
+@borrows_model
 def patch_units(model: Model, probes: BoardProbes, *, n: int = 1000, seed: int = 0) -> UnitPatching:
     """At `clues_end`, move the residual toward what it is one placement later, along the unit
     probes' directions for that placement alone."""
@@ -106,18 +108,16 @@ def _changes(
     board = batch.board
     name = residual(layer)
     start = batch.start
-    tokens = batch.traces[:, : int(start.max()) + 2]
-    rows = torch.arange(len(start))
-    clean = record(probes.model, tokens, [name])
-    now = clean[name][rows, start]
-    later = clean[name][rows, start + 1]
+    clean = batch.read(probes.model, [name], batch.later(0))
+    now = clean[name]
+    later = batch.read(probes.model, [name], batch.later(1))[name]
 
     def change(directions: Tensor, source: Tensor) -> dict[str, Tensor]:
         hooks = patch_directions(name, directions, source, start)
-        seen = record(probes.model, tokens, [name], fwd_hooks=hooks)
-        return {key: (x - clean[key])[rows, start] for key, x in seen.items()}
+        seen = batch.read(probes.model, [name], batch.later(0), hooks)
+        return {key: x - clean[key] for key, x in seen.items()}
 
-    units = board.constraints[tokens[rows, start + 1], 1:] - board.n_cells
+    units = board.constraints[batch.traces[batch.later(1)], 1:] - board.n_cells
     directions = probes.probes["unit", layer].weight.T[units]
     random = torch.nn.functional.normalize(torch.randn(directions.shape, generator=noise), dim=-1)
     own = change(directions, later)

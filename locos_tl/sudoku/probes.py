@@ -18,6 +18,7 @@ from locos_tl.model.check import connect
 from locos_tl.model.loading import load
 from locos_tl.model.protocol import Model
 from locos_tl.model.scratch import save_model
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import UNITS, Board, Placed, as_text
@@ -244,6 +245,7 @@ def _untrained_twin(model: Model, board: Board) -> Model:
         return load(folder, device=net.device)
 
 
+@borrows_model
 def probe_board(
     model: Model, *, n: int = 1000, seed: int = 0, untrained: Model | None = None
 ) -> BoardProbes:

@@ -1,7 +1,7 @@
 """Traces for the analyses: of puzzles that singles solve, so that no board is ever taken back."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -27,6 +27,7 @@ class Sample:
 
     board: Board
     traces: Int[Tensor, "batch pos"]
+    reads_whole: bool = False  # under a hook of the user's: a pass for each trace and position
 
     @cached_property
     def start(self) -> Int[Tensor, " batch"]:
@@ -47,7 +48,9 @@ class Sample:
         return self.board.placed_after(self.traces)[at]
 
     def batches(self) -> Iterator["Sample"]:
-        return (Sample(self.board, part) for part in self.traces.split(_BATCH))
+        return (
+            replace(self, traces=x) for x in self.traces.split(1 if self.reads_whole else _BATCH)
+        )
 
     def read(
         self,
@@ -59,11 +62,19 @@ class Sample:
         """Activations and logits at those positions, a row each."""
         names = list(names)
         end = int(at.any(0).nonzero().max()) + 1
+        passes = zip(self.traces[:, :end].split(_BATCH), at[:, :end].split(_BATCH), strict=True)
         parts = []
-        for traces, wanted in zip(self.traces.split(_BATCH), at.split(_BATCH), strict=True):
-            seen = record(model, traces[:, :end], names, fwd_hooks=hooks)
-            parts.append({name: x[wanted[:, :end]] for name, x in seen.items()})
+        for traces, wanted in self._one_by_one(at) if self.reads_whole else passes:
+            seen = record(model, traces, names, fwd_hooks=hooks)
+            parts.append({name: x[wanted] for name, x in seen.items()})
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _one_by_one(self, at: Bool[Tensor, "batch pos"]) -> Iterator[tuple[Tensor, Tensor]]:
+        for row, position in at.nonzero().tolist():
+            yield (
+                self.traces[None, row, : position + 1],
+                torch.arange(position + 1)[None] == position,
+            )
 
     def chances(self, model: Model, hooks: Sequence[Hook] = ()) -> Float[Tensor, "state placement"]:
         """Each placement's probability, wherever one is due."""
@@ -73,11 +84,12 @@ class Sample:
 
 def sample(model: Model, n: int, purpose: str, seed: int) -> Sample:
     """Each purpose has puzzles of its own."""
-    board = board_for(connect(model))
+    net = connect(model)
+    board = board_for(net)
     source = stream(purpose, whole_number("seed", seed))
     low, high = CLUES[board.size]
     n = whole_number("n", n, 10, MAX_PUZZLES)
     wanted = torch.randint(low, high + 1, (n,), generator=source)
     clues = board.placed(dig(board, wanted, False, source))
     traces, _ = write_traces(board, clues, source, board.n_cells + 2)
-    return Sample(board, traces[:, :-1])
+    return Sample(board, traces[:, :-1], net.reads_whole)

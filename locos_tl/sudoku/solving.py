@@ -19,6 +19,7 @@ from locos_tl.model.loading import load
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
 from locos_tl.model.stream import Batching, Stream
+from locos_tl.model.undo import borrows_model
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
 from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.presets import BUNDLED, FORMAT, VERSION, Recipe, bundled_folder, recipe_of
@@ -44,7 +45,7 @@ def recipe_in(path: PathLike | None) -> Recipe:
         raise FileNotFoundError(
             f"No model at {config.parent}: it has no config.json. Train one there first."
         )
-    data = parse_json(read_text(config), str(config))
+    data = parse_json(read_text(config, "utf-8"), str(config))
     notes = data.get("sudoku", {}) if isinstance(data, dict) else {}
     require_version(notes, FORMAT, VERSION, str(config))
     return recipe_of(notes)
@@ -106,6 +107,7 @@ def _greedy(net: Network, board: Board, prompts: list[list[int]]) -> list[list[i
     return traces
 
 
+@borrows_model
 def solve(model: Model, puzzles: str | Iterable[str]) -> list[str]:
     """The grid that the model's greedy tokens leave for each puzzle, right or wrong.
 
@@ -147,6 +149,7 @@ class Accuracy(Shown):
         return Summary(f"Greedy accuracy on {len(self.puzzles):,} puzzles", self.to_frame())
 
 
+@borrows_model
 def evaluate(model: Model, puzzles: str | Iterable[str]) -> Accuracy:
     """The share of grids that `solve` completes, and of blank cells that it gets right."""
     net = connect(model)

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from locos_tl.errors import counted
-from locos_tl.io.display import Shown, Summary, with_interval
+from locos_tl.io.display import Shown, Summary, with_interval, with_origin
 from locos_tl.plots import figures
 from locos_tl.transport.auroc import (
     auroc_interval,
@@ -145,6 +145,7 @@ class Detection(Shown):
         everything = int(self._labels.sum() * (~self._labels).sum())
         return {"all": everything, "controlled": controlled, "questions": len(questions)}
 
+    @with_origin
     def plot(self) -> Figure:
         """Each method's AUROC before and after the length control."""
         rows = []
@@ -165,17 +166,23 @@ class Detection(Shown):
             sentences.append(f"Length alone has an AUROC of {length}, where 0.5 is chance.")
         others = frame.drop("length alone", errors="ignore")
         better = others[others["lc_joint_low"] > 0.5]
+        pairs = self.pairs
+        controlled = (
+            f"With length controlled, which leaves {pairs['controlled']:,} of {pairs['all']:,} "
+            "pairs of a right and a hallucinated response,"
+        )
         if not len(better):
             return [
                 *sentences,
-                f"With length controlled, none of {len(others)} methods is clearly above chance.",
+                f"{controlled} none of {len(others)} methods is clearly above chance.",
             ]
+        verb = "is" if len(better) == 1 else "are"
         listed = [
             f"{name} {with_interval(x.lc_auroc, x.lc_joint_low, x.lc_joint_high)}"
             for name, x in better.iterrows()
         ]
         sentences.append(
-            f"With length controlled, {len(better)} of {len(others)} methods are above chance: "
+            f"{controlled} {len(better)} of {len(others)} methods {verb} above chance: "
             f"{'; '.join(listed)}. These intervals allow for picking the best. For the other "
             "methods it is unclear, or they are below chance."
         )
@@ -208,6 +215,6 @@ class Detection(Shown):
         ]
         if not pairs["controlled"]:
             notes.append("No length bin holds both classes, so LC-AUROC is undefined.")
-        title = f"{self.meta['model']}, {len(self.examples)} responses [95% interval]"
+        title = f"Detecting hallucinations in {len(self.examples)} responses [95% interval]"
         columns = ["method", "AUROC", "polarity", "LC-AUROC", "joint", "LC polarity"]
         return Summary(title, pd.DataFrame(rows, columns=columns), notes + self.meta["notes"])

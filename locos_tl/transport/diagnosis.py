@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, one_of, whole_number
 from locos_tl.heads import HeadLike, as_heads, head_mask
+from locos_tl.io.display import with_origin
 from locos_tl.maths.cuts import window_landscape
 from locos_tl.model.backends import is_encoder_decoder
 from locos_tl.model.check import connect
@@ -20,10 +21,12 @@ from locos_tl.model.hooks import attention_hook
 from locos_tl.model.identity import describe
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
+from locos_tl.model.prompt import Prompt, encode_prompt
 from locos_tl.model.protocol import Hook, Model
 from locos_tl.model.seq2seq import ATTENTIONS, Seq2Seq
 from locos_tl.model.stream import Batching, Stream, Tokens
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.scores.head_scores import HeadScores
 from locos_tl.transport.measures import NAMES, Measures, measure
@@ -56,6 +59,7 @@ class Diagnosis(Measures):
         frame = pd.DataFrame({"layer": layer, "head": head}).join(super().to_frame())
         return frame[~frame["layer"].isin(self._headless)].reset_index(drop=True)
 
+    @with_origin
     def plot(self, name: str = "conductance") -> Figure:
         """The layer × head map of one measure. κ is drawn as its logarithm."""
         one_of("measure", name, NAMES)
@@ -66,6 +70,7 @@ class Diagnosis(Measures):
             note = f"{self.meta['attention']} attention: {self.meta['queries']} × {note}"
         return figures.head_map(values.numpy(), label, note, signed=False)
 
+    @with_origin
     def plot_landscape(self, heads: Heads, *, window: int = 8) -> Figure:
         """Some heads' conductance at each prefix cut, beside uniform attention over all earlier
         tokens and over the last `window`. Those two are causal, and are drawn only if the attention
@@ -114,36 +119,20 @@ class Diagnosis(Measures):
         return pd.DataFrame(rows, columns=["measure", "chosen", "rest", "higher"])
 
 
-class Joined(NamedTuple):
-    """A prompt and its response as one text."""
-
-    label: str
-    tokens: list[int]
-    response: int  # how many of the tokens, at the end, are the response's
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-
 def _require_texts(prompt: Any, response: Any, where: str) -> None:
     if not all(isinstance(text, str) and text.strip() for text in (prompt, response)):
         raise InputError(f"{where}: the prompt and the response must be text, and not empty.")
 
 
-def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Joined:
-    """They are joined by a space, unless there is one."""
+def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Prompt:
     _require_texts(prompt, response, where)
-    space = "" if prompt[-1].isspace() or response[0].isspace() else " "
-    before = codec.encode(prompt).tokens
-    after = codec.continuation(prompt, space + response)
-    codec.require_fit(where, len(before), len(after))
-    if len(before) + len(after) > MAX_TOKENS:
+    encoded = encode_prompt(codec, where, prompt, response)
+    if encoded.length > MAX_TOKENS:
         raise InputError(
-            f"{where} has {len(before) + len(after):,} tokens; the limit is {MAX_TOKENS:,}, as "
-            "whole patterns are measured. Shorten it, or pass patterns of your own to measure()."
+            f"{where} has {encoded.length:,} tokens; the limit is {MAX_TOKENS:,}, as whole "
+            "patterns are measured. Shorten it, or pass patterns of your own to measure()."
         )
-    return Joined(where, before + after, len(after))
+    return encoded
 
 
 def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str, Tensor]:
@@ -171,6 +160,7 @@ def _stacked(layers: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([layer[name] for layer in layers]) for name in layers[0]}
 
 
+@borrows_model
 def diagnose(
     model: Model, prompt: str, response: str, *, attention: str | None = None
 ) -> Diagnosis:
@@ -201,7 +191,8 @@ def _of_an_encoder_decoder(model: Seq2Seq, prompt: str, response: str, attention
 
 def _of_a_decoder(model: Model, prompt: str, response: str) -> Diagnosis:
     net = connect(model)
-    tokens = encode(Codec(net), prompt, response, "The text").tokens
+    text = encode(Codec(net), prompt, response, "The text")
+    tokens = text.tokens + text.forced
     try:
         with net.pinned(len(tokens)):
             measures = observe(net, tokens)

@@ -1,6 +1,8 @@
 """From labelled responses to features and their AUROC."""
 
+import re
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,8 +16,9 @@ from locos_tl.model.hooks import attention_hook, block_hook
 from locos_tl.model.identity import describe
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Hook, Model
-from locos_tl.model.stream import Tokens
+from locos_tl.model.stream import Batching, Tokens
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.runs.runner import Runner
 from locos_tl.transport import baselines
 from locos_tl.transport.detection import Detection
@@ -55,6 +58,7 @@ def features(net: Network, tokens: Tokens, response: int) -> dict[str, Tensor]:
     return ours | {name: torch.cat(parts[name]) for name in sorted(parts)}
 
 
+@borrows_model
 def evaluate(
     model: Model,
     source: Any,
@@ -79,9 +83,12 @@ def evaluate(
     codec = Codec(net)
     texts = [encode(codec, x.prompt, x.response, x.where) for x in examples]
     runner = Runner(None, None, progress)  # each text is read alone and whole
-    results, notes = runner.map(
-        "transport", net, texts, lambda i, _: features(net, texts[i].tokens, texts[i].response)
-    )
+
+    def measure(index: int, batching: Batching) -> dict[str, Tensor]:
+        text = texts[index]
+        return features(net, text.tokens + text.forced, len(text.answer.tokens))
+
+    results, notes = runner.map("transport", net, texts, measure)
     kept = [examples[index] for index in results]
     require_both_classes(kept, "What memory could hold")
     table = pd.DataFrame(
@@ -89,11 +96,12 @@ def evaluate(
             "question": pd.factorize(pd.Series([example.question for example in kept]))[0],
             "response": [example.response for example in kept],
             "hallucinated": [example.hallucinated for example in kept],
-            "length": [texts[index].response for index in results],
+            "length": [len(texts[index].answer.tokens) for index in results],
         }
     )
     columns = {"length alone": torch.tensor(table[["length"]].to_numpy())}
     for name in next(iter(results.values())):
         rows = [torch.as_tensor(result[name], dtype=torch.float64) for result in results.values()]
         columns[name] = torch.stack(rows)
-    return Detection(columns, table, {**describe(net), "seed": seed, "notes": notes})
+    data = Path(re.sub(r", (line|row|item|sheet) .*", "", examples[0].where)).name
+    return Detection(columns, table, {**describe(net), "data": data, "seed": seed, "notes": notes})

@@ -6,8 +6,18 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from locos_tl.errors import InputError, counted, whole_number
-from locos_tl.io.fields import Fields, Remarks, as_text, as_texts, is_blank, required, text_of
-from locos_tl.io.grounded import GROUNDED, asked
+from locos_tl.io.assembly import asking, assemble
+from locos_tl.io.fields import (
+    Fields,
+    Remarks,
+    as_text,
+    as_texts,
+    is_blank,
+    require_in_prompt,
+    required,
+    text_of,
+)
+from locos_tl.io.grounded import GROUNDED
 from locos_tl.io.rows import Expected
 from locos_tl.io.sources import ReadOptions, open_rows
 
@@ -55,21 +65,26 @@ def read_examples(source: Any, options: ReadOptions, n: int | None, seed: int) -
 def _examples(where: str, fields: Fields, remarks: Remarks) -> Iterator[Example]:
     for layout in GROUNDED:
         if set(layout.fields) <= set(fields):
-            prompt, _ = layout.prompt(fields)
+            prompt = _prompt(*layout.parts(fields))
             yield Example(where, prompt, text_of(fields, layout.right), False, prompt)
             yield Example(where, prompt, text_of(fields, layout.wrong), True, prompt)
             return
     if "response" in fields or not {"user_query", "chatgpt_response"} <= set(fields):
-        yield _own(where, fields, remarks)
+        yield _own(where, fields)
     elif is_blank(fields["chatgpt_response"]):
         remarks.leave_out("with no response")
     else:  # HaluEval's general set
-        prompt = asked("", text_of(fields, "user_query"))
+        prompt = asking(text_of(fields, "user_query"))
         response = text_of(fields, "chatgpt_response")
         yield Example(where, prompt, response, _label(fields, "hallucination"), prompt)
 
 
-def _own(where: str, fields: Fields, remarks: Remarks) -> Example:
+def _prompt(context: str, request: str) -> str:
+    """With no needle to keep out of the sink, it needs no lead-in."""
+    return assemble(context, request, lead_in="").text if context else request
+
+
+def _own(where: str, fields: Fields) -> Example:
     labels = [name for name in _LABEL_FIELDS if name in fields]
     if len(labels) != 1 or "response" not in fields:
         raise InputError(
@@ -82,10 +97,11 @@ def _own(where: str, fields: Fields, remarks: Remarks) -> Example:
         prompt = as_text(fields["prompt"], "prompt")
     else:
         evidence = next(filter(None, map(fields.get, _EVIDENCE_FIELDS)), "")
-        prompt = asked(" ".join(as_texts(evidence, "context")), text_of(fields, "question"))
-    way_out = "To have the prompt put together, give the fields context and question alone."
+        prompt = _prompt(
+            " ".join(as_texts(evidence, "context")), asking(text_of(fields, "question"))
+        )
     for name in ("question", *_EVIDENCE_FIELDS):
-        remarks.note_unused(fields, name, prompt, way_out)
+        require_in_prompt(fields, name, prompt)
     groups = [fields[name] for name in ("group", "question_id") if not is_blank(fields.get(name))]
     question = str(groups[0]) if groups else prompt
     return Example(where, prompt, text_of(fields, "response"), hallucinated, question)

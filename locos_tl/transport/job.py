@@ -6,10 +6,11 @@ from locos_tl.model.identity import describe
 from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.runs.folder import RunFolder
+from locos_tl.runs.ledger import resumable
+from locos_tl.runs.migrations import inheritance
 from locos_tl.runs.model_choice import ModelChoice
 from locos_tl.runs.output import Output
 from locos_tl.runs.report import Report, Section
-from locos_tl.runs.runner import resumable
 from locos_tl.scores.ranking import ranking_of
 from locos_tl.transport.diagnosis import diagnose, encode
 from locos_tl.transport.evaluation import evaluate
@@ -22,7 +23,11 @@ _LEAD = (
     "the chance that a hallucinated response scores above a right one. Conductance is how much "
     "attention crosses the narrowest cut between tokens; prefix conductance takes only the cuts "
     "between earlier and later tokens. sigma2 is the pattern's second singular value, kappa how "
-    "unevenly the keys are attended to, and sink mass the share of attention on the first token."
+    "unevenly the keys are attended to, and sink mass the share of attention on the first token. "
+    "The other methods are published baselines. LLM-Check is the mean log of how much each token "
+    "attends to itself, or the mean log eigenvalue of the tokens' hidden states. LapEigvals fits a "
+    "classifier to the largest eigenvalues of each head's graph Laplacian. EigenTrack-style fits "
+    "one to how the spectrum of the hidden states moves along the response."
 )
 
 
@@ -34,10 +39,10 @@ def run_job(
     folder = RunFolder(output.folder, settings, ["transport.csv", "examples.csv"])
     model = choice.load()
     codec = Codec(connect(model))
-    lengths = [len(encode(codec, x.prompt, x.response, x.where).tokens) for x in examples]
+    lengths = [encode(codec, x.prompt, x.response, x.where).length for x in examples]
     about = describe(codec.net)
     with folder.claimed(about) as journal:
-        with resumable(journal):
+        with resumable(journal, inheritance(output.folder, folder.saved, "transport")):
             result = evaluate(model, examples, seed=seed, progress=progress)
         output.keep("transport.csv", result.to_frame())
         output.keep("examples.csv", result.examples)

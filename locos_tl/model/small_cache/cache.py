@@ -45,9 +45,10 @@ class SmallCache:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(internals.attending_with(self.decoder.config, self._attend))
-            before = self.decoder.register_forward_pre_hook(self._begin, with_kwargs=True)
-            stack.enter_context(before)
-            stack.enter_context(self.decoder.register_forward_hook(self._end, always_call=True))
+            stack.enter_context(
+                internals.before_module(self.decoder, self._begin, with_kwargs=True)
+            )
+            stack.enter_context(internals.after_module(self.decoder, self._end, always_call=True))
             stack.enter_context(internals.swapped(self, "is_open", True))
             yield
 

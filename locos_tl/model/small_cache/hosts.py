@@ -1,7 +1,7 @@
 """The two kinds of model that can take the small cache, and the proof that one really can."""
 
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import product
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from locos_tl.errors import InputError, ModelError, first_line
+from locos_tl.maths.statistics import relative_error
 from locos_tl.model import internals
 from locos_tl.model.backends import sliding_windows
-from locos_tl.model.check import connect, relative_error
+from locos_tl.model.check import connect, exact_products, small_windows
 from locos_tl.model.identity import ModelInfo, describe, describe_plain
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import small_caches
@@ -28,6 +29,7 @@ class Host:
     """A plain `transformers` model."""
 
     def __init__(self, root: Any) -> None:
+        self.model = root  # as the user holds it
         self.root = root
         self.decoder = root.get_decoder()
         self.config = self.decoder.config
@@ -78,25 +80,28 @@ class Host:
         if self.root in small_caches:
             raise InputError("This model is in a compress block already: leave that one first.")
         self._verify()
-        small_caches[self.root] = cache
-        try:
-            with self._installed(cache):
-                yield
-        finally:
-            del small_caches[self.root]
+        with internals.item_swapped(small_caches, self.root, cache), self._installed(cache):
+            yield
 
     def _installed(self, cache: SmallCache) -> AbstractContextManager[None]:
         return cache.installed()
 
-    def _undisturbed(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _hook_points(self) -> list[torch.nn.Module]:
+        return []
 
     def _verify(self) -> None:
         """With every group whole, a prompt and one more token must give the model's own output."""
         everything = set(product(self.attention_layers, range(self.n_kv_heads)))
-        cache = self.cache_for(everything, 0, 1)
         tokens = torch.arange(_PROBE_TOKENS, device=self.root.device)[None] % self.config.vocab_size
-        with torch.no_grad(), internals.evaluating(self.root.modules()), self._undisturbed():
+        modules = list(torch.nn.Module.modules(self.root))
+        with (
+            torch.no_grad(),
+            internals.evaluating(modules),
+            internals.hooks_set_aside(modules + self._hook_points()),
+            exact_products(),
+            small_windows(self.config),
+        ):
+            cache = self.cache_for(everything, 0, 1)
             want = self._output(tokens, None)
             try:
                 with self._probing(cache):
@@ -131,6 +136,7 @@ class BridgedHost(Host):
                 "heads: get a bridge from locos_tl.load."
             )
         super().__init__(self.net.backend.root)
+        self.model = model
         self._skipped: dict[str, Any] = {}  # hook points that the checkpoint's own code passes by
 
     @property
@@ -140,8 +146,8 @@ class BridgedHost(Host):
     def describe(self) -> ModelInfo:
         return describe(self.net)
 
-    def _undisturbed(self) -> AbstractContextManager[None]:
-        return self.net.hooks.set_aside()
+    def _hook_points(self) -> list[torch.nn.Module]:
+        return list(self.net.hooks.points.values())
 
     @contextmanager
     def _own_code(self) -> Iterator[None]:
@@ -170,7 +176,7 @@ class BridgedHost(Host):
 
     @contextmanager
     def _installed(self, cache: SmallCache) -> Iterator[None]:
-        guard = self.decoder.register_forward_pre_hook(self._refuse_skipped_hooks)
+        guard = internals.before_module(self.decoder, self._refuse_skipped_hooks)
         with guard, self._own_code(), cache.installed():
             yield
 

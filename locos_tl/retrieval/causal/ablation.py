@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from locos_tl.heads import Head, HeadLike
+import torch
+
+from locos_tl.heads import Head, HeadLike, head_mask
 from locos_tl.model.check import connect
-from locos_tl.model.hooks import HookSet
+from locos_tl.model.hooks import EvenHook, HookSet
 from locos_tl.model.intervene import Replacement
 from locos_tl.model.protocol import Model
+from locos_tl.model.undo import borrows_model
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate
 from locos_tl.runs.runner import Runner
 
@@ -19,7 +22,12 @@ class Ablation(HookSet):
     def __init__(
         self, model: Model, heads: list[Head], replacement: Replacement, mode: str
     ) -> None:
-        super().__init__(model, replacement.hooks([heads]))
+        factors = torch.ones(replacement.values.shape[:2])
+        if replacement.site == "output":
+            factors[head_mask(heads, factors.shape)] = 0
+        layers = sorted({head.layer for head in heads})
+        hooks = zip(layers, replacement.hooks([heads]), strict=True)
+        super().__init__(model, [(name, EvenHook(x, i, factors[i])) for i, (name, x) in hooks])
         self.heads = heads
         self.site = replacement.site
         self.mode = mode
@@ -28,6 +36,7 @@ class Ablation(HookSet):
         return f"Ablation({self.mode} {self.site} of {self.heads})"
 
 
+@borrows_model
 def ablate(
     model: Model,
     heads: HeadLike | Iterable[HeadLike],

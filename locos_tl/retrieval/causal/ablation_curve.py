@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import cast
 
 from locos_tl.errors import checked_seed, one_of, warn, whole_number
 from locos_tl.model.check import connect
@@ -10,20 +9,22 @@ from locos_tl.model.decode import Limits, ReplyEnd
 from locos_tl.model.identity import describe
 from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate, check_options
 from locos_tl.retrieval.causal.controls import CONTROLS, HEAD_CONTROLS, control_heads
-from locos_tl.retrieval.causal.curve import AblationCurve, CurveMeta, own_metric
-from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, named, rank_heads
+from locos_tl.retrieval.causal.curve import Axis, Curve, Design, own_metric
+from locos_tl.retrieval.causal.rankings import Rankings, counts_for, held_out, named, rank_heads
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
 from locos_tl.retrieval.data.judge import unanswered
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
 from locos_tl.retrieval.data.trial import Trial, own_seed
-from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.retrieval.data.trials import data_name, some_trials
 from locos_tl.runs.runner import Runner
 
 _MAX_DRAWS = 100
 
 
+@borrows_model
 def ablation_curve(
     model: Model,
     trials: Iterable[Trial],
@@ -42,7 +43,7 @@ def ablation_curve(
     batch_size: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
-) -> AblationCurve:
+) -> Curve:
     """Ablate each ranking's top k heads and measure the greedy replies on held-out trials.
 
     Args:
@@ -86,20 +87,23 @@ def ablation_curve(
             ]
 
     calibrated = calibrate(net, site, mode, calibrate_on, runner)
-    notes += leak_note(trials, rankings.values(), calibrated.prompts)
+    is_held_out = held_out(trials, rankings.values(), calibrated.prompts)
     sweep = Sweep(codec, limits, calibrated.replacement, runner)
     parts = [sweep.run("ablation", prompts, conditions)]
     if "no_needle" in controls and all(trial.spans for trial in trials):
         bare = tokenise(codec, trials, needles=False)
         parts.append(sweep.run("ablation_no_needle", bare, {("no_needle", 0): unablated}))
-    table, lost = as_table(trials, parts)
+    table, lost = as_table(trials, parts, is_held_out)
 
     verdicts = table.loc[table["method"] == "none", "verdict"].tolist()
     if verdicts.count("empty") > len(verdicts) / 2:
         warn(" ".join(["With no ablation:", *unanswered(verdicts)]))
+    if relative := [name for name in controls if name in ("layer_matched", "bottom")]:
+        notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
     meta = {
         **describe(net),
         **asdict(limits),
+        "data": data_name(trials),
         "k": counts,
         "site": site,
         "mode": mode,
@@ -109,7 +113,13 @@ def ablation_curve(
         "notes": notes + lost + forcing_note(prompts),
         "metric": own_metric(trials),
     }
-    return AblationCurve(table, cast(CurveMeta, meta))
+    title = f"{mode.capitalize()} ablation of the {site}"
+    return Curve(table, meta, ablation_design(title, Axis("k", "heads ablated (k)")))
+
+
+def ablation_design(title: str, axis: Axis) -> Design:
+    metrics = ("score", "accuracy", "logprob")
+    return Design(title, axis, metrics, metrics[:2], rival="random", settings=("site", "mode"))
 
 
 def _checked_controls(controls: Sequence[str]) -> list[str]:

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, one_of
+from locos_tl.io.files import digest
 from locos_tl.model.calibrate import token_means
 from locos_tl.model.intervene import SITES, Replacement
 from locos_tl.model.network import Network
+from locos_tl.model.prompt import encode_prompt
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.trial import Trial
-from locos_tl.runs.runner import Runner, Text
+from locos_tl.runs.runner import Runner
 
 MODES = ("mean", "zero")
 
@@ -51,23 +53,26 @@ def calibrate(
     if isinstance(calibrate_on, Calibrated):
         return calibrate_on
     codec = Codec(net)
+    if not bos:
+        codec.bos = None
     items = _items(calibrate_on)
     prompts = []
     for index, item in enumerate(items):
         text = item if isinstance(item, str) else item.prompt
-        tokens = (codec.encode(text) if bos else codec.plain(text)).tokens
-        codec.require_fit(f"Calibration prompt {index}", len(tokens))
-        prompts.append(Text(f"calibration prompt {index}", tokens))
+        prompts.append(encode_prompt(codec, f"Calibration prompt {index}", text))
 
     def take_means(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
         return token_means(net, batching, {i: prompts[i].tokens for i in indices}, site)
 
     # A mean is as large as 100 trials' scores and takes one pass, so it is not worth saving.
-    means = runner.map_batches("calibration", net, prompts, take_means, save=False).results
+    means = runner.map_batches(
+        "calibration", net, prompts, take_means, save=lambda mean: False
+    ).results
     if lost := [index for index in range(len(prompts)) if index not in means]:
         raise ModelError(f"Out of memory on calibration prompts {lost}: calibrate on shorter ones.")
     total = torch.as_tensor(sum(mean.double() for mean in means.values()))
-    return Calibrated(Replacement(site, (total / len(prompts)).float()), items)
+    origin = digest(repr([bos, [prompt.text for prompt in prompts]]))
+    return Calibrated(Replacement(site, (total / len(prompts)).float(), origin), items)
 
 
 def _items(calibrate_on: Any) -> list[Trial | str]:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from locos_tl.errors import ModelError, counted
 from locos_tl.heads import Head
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.maths.statistics import interval, resampled_means, spearman
 from locos_tl.model.check import connect
 from locos_tl.model.protocol import Model
 from locos_tl.model.replay import warn_if_coarse
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal import effects
 from locos_tl.retrieval.data.trial import Trial
@@ -23,7 +24,7 @@ from locos_tl.retrieval.score.scores import Scores
 from locos_tl.retrieval.score.scoring import score_heads
 from locos_tl.scores.comparison import compare
 from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.head_scores import HeadScores, origins_of
 from locos_tl.scores.ranking import layers_of, ranked_values, ranking_of, seed_of
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
@@ -44,6 +45,9 @@ class DirectPath(Shown):
     def __init__(self, scores: Scores, locos: HeadScores | None = None) -> None:
         self.scores = scores
         self._locos = locos or scores["locos"]
+
+    def _origin(self) -> str:
+        return origins_of(self.scores.values())
 
     def to_frame(self) -> pd.DataFrame:
         """A row a head, in the model's order: `layer, head, direct, linearized, total, locos`."""
@@ -132,6 +136,7 @@ class DirectPath(Shown):
             "positions first are not counted here: patch_heads(positions='all') finds those."
         )
 
+    @with_origin
     def plot(self) -> Figure:
         """The three effects by layer."""
         subtitle = "Mean over a layer's heads. Bands: 95% intervals over trials"
@@ -145,6 +150,7 @@ class DirectPath(Shown):
             controls=["linearized"],
         )
 
+    @with_origin
     def plot_heads(self) -> Figure:
         """Total against direct, a dot a head."""
         return self.scores.plot(x="direct", y="total")
@@ -162,6 +168,7 @@ class DirectPath(Shown):
         )
 
 
+@borrows_model
 def direct_path_check(
     model: Model,
     trials: Iterable[Trial],

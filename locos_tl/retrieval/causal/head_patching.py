@@ -12,6 +12,7 @@ from locos_tl.model.check import connect
 from locos_tl.model.protocol import Model
 from locos_tl.model.replay import Edit, Replay, warn_if_coarse
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.retrieval.causal.pairs import Measurement, measure_pairs
 from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
 from locos_tl.retrieval.data.trial import Trial
@@ -24,6 +25,7 @@ from locos_tl.scores.sample import Sample
 POSITIONS = ("answer", "all")
 
 
+@borrows_model
 def patch_heads(
     model: Model,
     trials: Iterable[Trial],
@@ -67,7 +69,7 @@ def patch_heads(
     per_trial, records, notes = measure_pairs(codec, trials, both, measurement, runner)
     meta = provenance(codec.net, trials, seed, notes)
     meta["positions"] = positions
-    meta["corruption"] = corruption if isinstance(corruption, str) else "given"
+    meta["corruption"] = ", ".join(sorted({pair.kind for pair in both}))
     return from_sample(Sample(per_trial, records, "trials"), method, meta)
 
 
@@ -84,4 +86,4 @@ def _from_a_gradient(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tens
     before = corrupted.record(["z"])
     change = clean.net.by_layer(z.float() - before[site] for site, z in restored.items())
     total = einsum(gradients, change, "layer pos head d, layer pos head d -> layer head")
-    return total / len(pair.steps)
+    return total / len(clean.columns)

@@ -1,6 +1,7 @@
 """`inspect_head`: what one head writes, and which earlier heads feed it."""
 
 from collections.abc import Iterable
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -9,7 +10,7 @@ from plotly.graph_objects import Figure
 
 from locos_tl.errors import checked_seed, counted, whole_number
 from locos_tl.heads import Head, HeadLike, as_head, head_mask
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
@@ -18,6 +19,7 @@ from locos_tl.model.protocol import Model
 from locos_tl.model.replay import warn_if_coarse
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots.circuit import circuit
 from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
@@ -25,6 +27,7 @@ from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import require_needles, some_trials
 from locos_tl.retrieval.score.answering import Answerer, Wanted
 from locos_tl.retrieval.score.capture import Capture
+from locos_tl.retrieval.score.gathering import provenance
 from locos_tl.runs.runner import Runner
 
 _TOKENS_A_TRIAL = 5
@@ -34,10 +37,10 @@ _PATH_NAMES = {"q": "query", "k": "keys", "v": "values"}
 class Inspection(Shown):
     """One head, taken apart. Effects are on its φ from the needle, in logits."""
 
-    def __init__(self, head: Head, frames: dict[str, pd.DataFrame], notes: list[str]) -> None:
+    def __init__(self, head: Head, frames: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
         self.head = head
         self._frames = frames
-        self._notes = notes
+        self.meta = meta
 
     def writes(self) -> pd.DataFrame:
         """`token, logit, trial, answer`, strongest first: for each trial, the five tokens that the
@@ -57,6 +60,7 @@ class Inspection(Shown):
         """The same as `inputs`."""
         return self.inputs()
 
+    @with_origin
     def plot(self) -> Figure:
         """The circuit: the verified inputs, the head, and what it writes."""
         edges = self.verified().replace({"path": _PATH_NAMES})
@@ -72,9 +76,12 @@ class Inspection(Shown):
             "lacks the sender's output. estimate: the same from a gradient.",
         ]
         count = counted(writes["trial"].nunique(), "teacher-forced trial")
-        return Summary(f"What feeds {self.head}, on {count}", self.verified(), notes + self._notes)
+        return Summary(
+            f"What feeds {self.head}, on {count}", self.verified(), notes + self.meta["notes"]
+        )
 
 
+@borrows_model
 def inspect_head(
     model: Model,
     head: HeadLike,
@@ -112,7 +119,7 @@ def inspect_head(
 
     def look(index: int, batching: Batching) -> dict[str, Any]:
         capture = captured(index, batching)
-        estimates = _receiver(capture, receiver).estimates()
+        estimates = torch.stack([x.estimates() for x in _receivers(capture, receiver)]).mean(0)
         return {"writes": _top_tokens(codec, capture, receiver), "estimates": estimates}
 
     looked, notes = runner.map(f"inspection_{receiver}", net, prompts, look)
@@ -125,10 +132,10 @@ def inspect_head(
         edges += [(sender, path) for sender in strongest if sizes[sender] > 0]
 
     def patch(index: int, batching: Batching) -> list[float]:
-        edges_into = _receiver(captured(index, batching), receiver) if edges else None
-        return [edges_into.patched(*edge) for edge in edges] if edges_into else []
+        passes = _receivers(captured(index, batching), receiver) if edges else []
+        return [fmean(one.patched(*edge) for one in passes) for edge in edges]
 
-    patched, lost = runner.map(f"edges_{receiver}", net, prompts, patch)
+    patched, lost = runner.map(f"edges_{receiver}", net, prompts, patch, inputs=lambda _: edges)
     effects = torch.tensor(list(patched.values()))
     groups = numbered_groups(group_names([trials[index] for index in patched]))
     verified = []
@@ -147,18 +154,27 @@ def inspect_head(
         "inputs": pd.DataFrame(inputs, columns=["layer", "head", *PATHS]),
         "verified": _strongest_first(verified, "sender path estimate effect low high", "effect"),
     }
-    return Inspection(receiver, frames, list(dict.fromkeys(notes + lost)) + forcing_note(prompts))
+    notes = list(dict.fromkeys(notes + lost)) + forcing_note(prompts)
+    return Inspection(receiver, frames, provenance(net, trials, seed, notes))
 
 
-def _receiver(c: Capture, head: Head) -> Receiver:
-    net = c.rows.net
-    directions = c.rows.through_norms(c.unembedding - net.mean_unembedding)[head.layer]
-    return Receiver(net, head, c.tokens.tolist(), c.rows.positions, c.needle, directions)
+def _receivers(c: Capture, head: Head) -> list[Receiver]:
+    """One for each pass."""
+    net = c.net
+    receivers = []
+    for one in c.passes:
+        directions = one.rows.through_norms(one.unembedding - net.mean_unembedding)[head.layer]
+        directions = directions * one.rows.factors[head][:, None].to(directions)
+        tokens = c.tokens[: len(one.needle)].tolist()
+        positions = one.rows.positions[one.steps]
+        receivers.append(Receiver(net, head, tokens, positions, one.needle, directions[one.steps]))
+    return receivers
 
 
 def _top_tokens(codec: Codec, c: Capture, head: Head) -> list[tuple[str, float]]:
     net = codec.net
-    write = c.rows.write_from(c.needle, head_mask(head, net.shape)).mean(0)
+    write = c.by_step(lambda one: one.rows.write_from(one.needle, head_mask(head, net.shape)).T)
+    write = write.mean(-1)
     logits = net.times_W_U(write) * net.wiring.logit_scale
     values, tokens = (logits - logits.mean()).topk(_TOKENS_A_TRIAL)
     texts = [codec.decode_reply([token]) for token in tokens.tolist()]

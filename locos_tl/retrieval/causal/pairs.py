@@ -1,6 +1,7 @@
 """What both kinds of patching share: a clean run and a corrupted one of each trial."""
 
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,18 @@ from locos_tl.model.prefill import prefill
 from locos_tl.model.replay import Replay
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
+from locos_tl.model.whole import by_pass
 from locos_tl.retrieval.data.corruption import Pair
 from locos_tl.retrieval.data.prompts import forcing_note
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.score.gathering import unscored_records
 from locos_tl.runs.runner import Runner
 from locos_tl.scores.sample import TrialRecord
+
+NOTHING_TO_RECOVER = (
+    "Corrupting the needle does not lower the answer's logit on average, so patching has nothing "
+    "to recover: check that the model can do these trials."
+)
 
 
 class Measurement(NamedTuple):
@@ -59,25 +66,31 @@ def measure_pairs(
 ) -> Measured:
     def measure(index: int, batching: Batching) -> dict[str, Any]:
         pair = pairs[index]
-        clean, corrupted = replays(codec.net, batching, pair, measurement.start(pair))
-        gap = float((clean.metric - corrupted.metric).mean())
-        return {"gap": gap, "value": measurement.measure(pair, clean, corrupted).cpu()}
+        gaps = []
+        values = []
+        for steps in by_pass(codec.net, pair.steps):
+            part = pair.at_steps(steps)
+            clean, corrupted = replays(codec.net, batching, part, measurement.start(pair))
+            gaps.append(float((clean.metric - corrupted.metric).mean()))
+            values.append(measurement.measure(pair, clean, corrupted).cpu())
+        return {"gap": fmean(gaps), "value": torch.stack(values).mean(0)}
 
     prompts = [pair.prompt for pair in pairs]
-    results, notes = runner.map(measurement.name, codec.net, prompts, measure)
+    results, notes = runner.map(
+        measurement.name, codec.net, prompts, measure, inputs=lambda i: pairs[i].content
+    )
     records = unscored_records(trials, prompts)
     for index, (record, pair) in enumerate(zip(records, pairs, strict=True)):
         record["corrupted"] = codec.decode([pair.corrupted[i] for i in pair.prompt.needle]).strip()
         record["against"] = "the mean logit" if pair.rival is None else codec.decode([pair.rival])
+        record["corruption"] = pair.kind
         record["gap"] = None
         if index in results:
             record["gap"] = results[index]["gap"]
             record["verdict"] = "forced"
             record["steps"] = len(pair.steps)
     if sum(result["gap"] for result in results.values()) <= 0:
-        warn(
-            "Corrupting the needle does not lower the answer's logit on average, so patching has "
-            "nothing to recover: check that the model can do these trials."
-        )
+        warn(NOTHING_TO_RECOVER)
+        notes.append(NOTHING_TO_RECOVER)
     per_trial = torch.stack([torch.as_tensor(result["value"]) for result in results.values()])
     return Measured(per_trial, records, notes + forcing_note(prompts))

@@ -1,6 +1,8 @@
 """Path patching: through which later heads and MLPs does a head's write from the needle act?"""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import pandas as pd
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from locos_tl.errors import checked_seed
 from locos_tl.heads import Head, HeadLike, as_head
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.maths.contribution import pool
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
 from locos_tl.model.check import connect
@@ -20,6 +22,7 @@ from locos_tl.model.protocol import Model
 from locos_tl.model.replay import Edit, sites_of, warn_if_coarse
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.effects import without_needle
 from locos_tl.retrieval.data.groups import group_names
@@ -27,7 +30,8 @@ from locos_tl.retrieval.data.prompts import forcing_note, tokenise
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import require_needles, some_trials
 from locos_tl.retrieval.score.answering import Answerer, Wanted
-from locos_tl.retrieval.score.capture import Capture
+from locos_tl.retrieval.score.capture import Pass
+from locos_tl.retrieval.score.gathering import provenance
 from locos_tl.runs.runner import Runner
 
 Receiver = tuple[str, int, int | None]  # the kind of site, the layer, and for "z" the head
@@ -36,16 +40,17 @@ Receiver = tuple[str, int, int | None]  # the kind of site, the layer, and for "
 class Paths(Shown):
     """One head's effect, split by the first component that reads it."""
 
-    def __init__(self, sender: Head, frame: pd.DataFrame, notes: list[str]) -> None:
+    def __init__(self, sender: Head, frame: pd.DataFrame, meta: dict[str, Any]) -> None:
         self.sender = sender
         self._frame = frame
-        self._notes = notes
+        self.meta = meta
 
     def to_frame(self) -> pd.DataFrame:
         """`receiver, effect, low, high`, in logits: "total", "direct", then each later head and
         MLP by size. To first order, the rest add up to the total."""
         return self._frame.copy()
 
+    @with_origin
     def plot(self) -> Figure:
         """The total, the direct path and the ten largest receivers."""
         rows = self._frame.head(12).assign(series="")[["series", *self._frame]]
@@ -55,9 +60,10 @@ class Paths(Shown):
     def _summary(self) -> Summary:
         title = f"Logits lost when the needle write of {self.sender} is removed from one path"
         title += " (teacher-forced)"
-        return Summary(title, self._frame.head(10), self._notes)
+        return Summary(title, self._frame.head(10), self.meta["notes"])
 
 
+@borrows_model
 def patch_paths(
     model: Model,
     trials: Iterable[Trial],
@@ -88,7 +94,7 @@ def patch_paths(
     def trace(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
         for index, outcome in answerer.answer(indices, batching):
             assert outcome.capture is not None
-            yield index, _losses(outcome.capture, head, receivers).cpu()
+            yield index, outcome.capture.by_step(partial(_losses, head, receivers)).cpu()
 
     results, notes = runner.map_batches(f"paths_{head}", net, prompts, trace)
     losses = [torch.as_tensor(result) for result in results.values()]
@@ -107,7 +113,7 @@ def patch_paths(
     )
     by_size = frame[2:].sort_values("effect", key=abs, ascending=False)
     frame = pd.concat([frame[:2], by_size], ignore_index=True)
-    return Paths(head, frame, notes + forcing_note(prompts))
+    return Paths(head, frame, provenance(net, trials, seed, notes + forcing_note(prompts)))
 
 
 def _receivers(net: Network, sender: Head) -> list[Receiver]:
@@ -121,10 +127,10 @@ def _receivers(net: Network, sender: Head) -> list[Receiver]:
     return receivers
 
 
-def _losses(c: Capture, sender: Head, receivers: list[Receiver]) -> Float[Tensor, "path step"]:
-    replay = c.replay
+def _losses(sender: Head, receivers: list[Receiver], one: Pass) -> Float[Tensor, "path step"]:
+    replay = one.replay
     kinds = {kind for kind, _, _ in receivers}
-    removal = Edit(("z", sender.layer), without_needle(c)[sender.layer], sender.head)
+    removal = Edit(("z", sender.layer), without_needle(one)[sender.layer], sender.head)
     clean = replay.record(kinds)
     later = dict.fromkeys(receiver[:2] for receiver in receivers)
     frozen = [removal, *(Edit(site, clean[site]) for site in later)]

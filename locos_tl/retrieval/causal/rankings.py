@@ -67,26 +67,32 @@ def rank_heads(
     return ranked, notes
 
 
-def leak_note(
+def ties_behind(rankings: Iterable[Any]) -> set[str]:
+    """Those of the trials that were scored, as far as the rankings record them."""
+    samples = [x.sample for x in rankings if isinstance(x, HeadScores) and x.sample]
+    return {
+        tie for sample in samples for record in sample.records for tie in record.get("ties", ())
+    }
+
+
+def held_out(
     trials: Sequence[Trial], rankings: Iterable[Any], calibration: Sequence[Trial | str] = ()
-) -> list[str]:
-    """Warn of trials that have something in common with those behind the scores or the means."""
-    used = set()
-    for ranking in rankings:
-        if isinstance(ranking, HeadScores) and ranking.sample:
-            used |= {tie for record in ranking.sample.records for tie in record.get("ties", ())}
+) -> list[bool]:
+    """Whether each trial has nothing in common with those behind the scores or the means."""
+    used = ties_behind(rankings)
     texts = {item for item in calibration if isinstance(item, str)}
     leaked = {i for i, t in enumerate(trials) if t.prompt in texts or not used.isdisjoint(ties(t))}
     together = [*trials, *(item for item in calibration if isinstance(item, Trial))]
     for indices in related(together):
         if max(indices) >= len(trials):
             leaked |= {index for index in indices if index < len(trials)}
-    if not leaked:
-        return []
-    note = (
-        f"{len(leaked)} of {len(trials)} trials are not held out: they share a needle, passage, "
-        "fact or name with those used for scoring or calibration. Trials.split() gives two sets "
-        "that do not."
+    if leaked:
+        warn(leak_note(len(leaked), len(trials)))
+    return [index not in leaked for index in range(len(trials))]
+
+
+def leak_note(count: int, total: int) -> str:
+    return (
+        f"{count} of {total} trials are not held out: they share a needle, passage, fact or name "
+        "with those used for scoring or calibration. Trials.split() gives two sets that do not."
     )
-    warn(note)
-    return [note]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 import torch
@@ -10,17 +11,19 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.errors import checked_seed
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.maths.statistics import interval, numbered_groups, resampled_means
 from locos_tl.model.check import connect
 from locos_tl.model.protocol import Model
 from locos_tl.model.replay import Edit, Replay
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal.pairs import Measured, Measurement, measure_pairs
+from locos_tl.retrieval.causal.pairs import NOTHING_TO_RECOVER, Measured, Measurement, measure_pairs
 from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.retrieval.score.gathering import provenance
 from locos_tl.runs.runner import Runner
 
 _SITES = ("needle", "answer")
@@ -34,20 +37,22 @@ class ResidualPatching(Shown):
         trials: Each trial's corruption, and the `gap` that it opened.
     """
 
-    def __init__(self, measured: Measured, seed: int) -> None:
+    def __init__(self, measured: Measured, meta: dict[str, Any]) -> None:
         self.trials = pd.DataFrame(measured.records).drop(columns=["ties", "group", "generation"])
         self._measured = measured
-        self._seed = seed
+        self.meta = meta
+        self._gap = float(self.trials["gap"].mean())
 
     def to_frame(self) -> pd.DataFrame:
         """`site, layer, recovered, low, high`: the share of the mean gap that returns when the
-        layer's input is restored at the needle or at the answer, with a 95% interval."""
+        layer's input is restored at the needle or at the answer, with a 95% interval. That
+        `gap` is in logits: unless it is positive, there is nothing to recover."""
         effects = self._measured.per_trial  # trial × site × layer
         records = [record for record in self._measured.records if record["steps"]]
         groups = numbered_groups([record["group"] for record in records])
         gaps = torch.tensor([record["gap"] for record in records])[:, None, None]
-        resampled_effects = resampled_means(effects, self._seed, None, groups)
-        resampled_gaps = resampled_means(gaps, self._seed, None, groups)
+        resampled_effects = resampled_means(effects, self.meta["seed"], None, groups)
+        resampled_gaps = resampled_means(gaps, self.meta["seed"], None, groups)
         recovered = effects.mean(0) / gaps.mean()
         table = torch.cat([recovered[None], interval(resampled_effects / resampled_gaps)])
         rows = [
@@ -55,20 +60,24 @@ class ResidualPatching(Shown):
             for i, site in enumerate(_SITES)
             for layer in range(table.shape[2])
         ]
-        return pd.DataFrame(rows, columns=["site", "layer", "recovered", "low", "high"])
+        frame = pd.DataFrame(rows, columns=["site", "layer", "recovered", "low", "high"])
+        return frame.assign(gap=self._gap)
 
+    @with_origin
     def plot(self) -> Figure:
         """Where the two lines cross, the content has moved from the needle to the answer."""
         return figures.curves(
-            self.to_frame(),
+            self.to_frame().drop(columns="gap"),
             "Residual patching",
-            "Bands: 95% intervals over trials",
+            "Bands: 95% intervals over trials" if self._gap > 0 else "There is nothing to recover",
             "input of layer",
             "share recovered",
         )
 
     def reading(self) -> str:
         """Where the content moves, in a sentence."""
+        if self._gap <= 0:
+            return NOTHING_TO_RECOVER
         table = self.to_frame().pivot(index="layer", columns="site", values="recovered")
         ahead = table.index[table["answer"] > table["needle"]]
         if not len(ahead):
@@ -83,9 +92,13 @@ class ResidualPatching(Shown):
         shown = table[list(_SITES)].rename_axis(columns=None).reset_index()
         every = math.ceil(len(shown) / _ROWS_SHOWN)
         title = "Share of the logit difference that a layer's input recovers (teacher-forced)"
-        return Summary(title, shown[::every], [self.reading(), *self._measured.notes])
+        notes = list(dict.fromkeys([self.reading(), *self.meta["notes"]]))
+        if self._gap <= 0:
+            return Summary("Residual patching: nothing to recover", shown[:0], notes)
+        return Summary(title, shown[::every], notes)
 
 
+@borrows_model
 def patch_residual(
     model: Model,
     trials: Iterable[Trial],
@@ -103,7 +116,8 @@ def patch_residual(
     codec = Codec(connect(model))
     measurement = Measurement("residual_patching", _first_change, _restore)
     both = pairs(codec, trials, corruption, seed)
-    return ResidualPatching(measure_pairs(codec, trials, both, measurement, runner), seed)
+    measured = measure_pairs(codec, trials, both, measurement, runner)
+    return ResidualPatching(measured, provenance(codec.net, trials, seed, measured.notes))
 
 
 def _first_change(pair: Pair) -> int:
@@ -112,7 +126,7 @@ def _first_change(pair: Pair) -> int:
 
 def _restore(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "site layer"]:
     inputs = clean.record(["input"])
-    positions = torch.arange(_first_change(pair), len(pair.clean))
+    positions = torch.arange(len(clean.tokens)) + _first_change(pair)
     needle = torch.isin(positions, torch.tensor(pair.prompt.needle))
     at_needle = corrupted.effects([[Edit(site, x, positions=needle)] for site, x in inputs.items()])
     skip = pair.steps[0] - _first_change(pair)

@@ -11,16 +11,18 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.errors import InputError, checked_seed, one_of
-from locos_tl.io.display import Shown, Summary, with_interval
+from locos_tl.io.display import Shown, Summary, with_interval, with_origin
 from locos_tl.maths.statistics import count_groups, interval, resampled_means, unseen_share
 from locos_tl.model.check import connect
 from locos_tl.model.decode import ReplyEnd
 from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.ablation_curve import ablation_curve
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate
-from locos_tl.retrieval.causal.curve import AblationCurve, ablation_label, groups_of, rows_of
+from locos_tl.retrieval.causal.curve import Curve, rows_of
+from locos_tl.retrieval.causal.estimates import groups_of
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, named, rank_heads
 from locos_tl.retrieval.data import side_tasks
 from locos_tl.retrieval.data.prompts import tokenise
@@ -46,11 +48,12 @@ class Specificity(Shown):
     """Accuracy on several tasks under the same ablations.
 
     Attributes:
-        curves: Each task's `AblationCurve`, "retrieval" first.
+        curves: Each task's `Curve`, "retrieval" first.
     """
 
-    def __init__(self, curves: Mapping[str, AblationCurve]) -> None:
+    def __init__(self, curves: Mapping[str, Curve]) -> None:
         self.curves = dict(curves)
+        self.meta = self.curves[RETRIEVAL].meta
 
     def _loss(self, task: str, method: str, k: int) -> _Loss:
         curve = self.curves[task]
@@ -89,7 +92,7 @@ class Specificity(Shown):
         return pd.DataFrame(table, columns=_COLUMNS.split())
 
     def test(self, a: str, b: str, *, metric: str = "accuracy") -> pd.DataFrame:
-        """`task`, and each task's `AblationCurve.test`."""
+        """`task`, and each task's `Curve.test`."""
         tests = {task: curve.test(a, b, metric=metric) for task, curve in self.curves.items()}
         return pd.concat(tests, names=["task"]).reset_index("task").reset_index(drop=True)
 
@@ -101,6 +104,7 @@ class Specificity(Shown):
                 sentences += [f"On {task}: {sentence}" for sentence in curve.reading()[:1]]
         return sentences
 
+    @with_origin
     def plot(self, method: str | None = None) -> Figure:
         """Every task's accuracy under one ranking's ablation: by default LOCOS, or the first."""
         frame = self.to_frame()
@@ -133,9 +137,12 @@ class Specificity(Shown):
             "accuracy to lose."
         ]
         notes += dict.fromkeys(n for curve in self.curves.values() for n in curve.meta["notes"])
-        return Summary(f"Accuracy under {ablation_label(meta)} [95% interval]", table, notes)
+        return Summary(
+            f"{self.curves[RETRIEVAL].design.title}: accuracy [95% interval]", table, notes
+        )
 
 
+@borrows_model
 def specificity(
     model: Model,
     trials: Iterable[Trial],

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import cast
 
 from locos_tl.errors import InputError, checked_seed, one_of, whole_number
 from locos_tl.heads import Head
@@ -11,30 +10,20 @@ from locos_tl.model.decode import Limits
 from locos_tl.model.identity import describe
 from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
+from locos_tl.retrieval.causal.ablation_curve import ablation_design
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate, check_options
 from locos_tl.retrieval.causal.controls import control_heads
-from locos_tl.retrieval.causal.curve import AblationCurve, CurveMeta, ablation_label, own_metric
-from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, named, rank_heads
+from locos_tl.retrieval.causal.curve import Axis, Curve, own_metric
+from locos_tl.retrieval.causal.rankings import Rankings, counts_for, held_out, named, rank_heads
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
 from locos_tl.retrieval.data.trial import Trial, own_seed
-from locos_tl.retrieval.data.trials import some_trials
+from locos_tl.retrieval.data.trials import data_name, some_trials
 from locos_tl.runs.runner import Runner
 
 
-class SufficiencyCurve(AblationCurve):
-    """An `AblationCurve` whose axis is `keep`: how many heads are spared."""
-
-    axis = "keep"
-    _fate = "kept"
-
-    @property
-    def _label(self) -> str:
-        where = "the answer" if self.meta["positions"] == "answer" else "every position"
-        scope = f" from layer {self.meta['from_layer']} on" if self.meta["from_layer"] else ""
-        return f"{ablation_label(self.meta)} of the other heads{scope}, at {where}"
-
-
+@borrows_model
 def sufficiency_curve(
     model: Model,
     trials: Iterable[Trial],
@@ -52,7 +41,7 @@ def sufficiency_curve(
     batch_size: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
-) -> SufficiencyCurve:
+) -> Curve:
     """Keep each ranking's top heads, or as many random ones, and ablate the rest.
 
     A model cannot read at all without its early heads, so the ablation has a scope.
@@ -98,12 +87,13 @@ def sufficiency_curve(
         conditions["random", count] = [all_but(heads) for heads in drawn]
 
     calibrated = calibrate(net, site, mode, calibrate_on, runner)
-    notes += leak_note(trials, rankings.values(), calibrated.prompts)
+    is_held_out = held_out(trials, rankings.values(), calibrated.prompts)
     sweep = Sweep(codec, limits, calibrated.replacement, runner, at_answer=positions == "answer")
-    table, lost = as_table(trials, [sweep.run("sufficiency", prompts, conditions)])
+    table, lost = as_table(trials, [sweep.run("sufficiency", prompts, conditions)], is_held_out)
     meta = {
         **describe(net),
         **asdict(limits),
+        "data": data_name(trials),
         "k": counts,
         "site": site,
         "mode": mode,
@@ -115,4 +105,8 @@ def sufficiency_curve(
         "notes": notes + lost + forcing_note(prompts),
         "metric": own_metric(trials),
     }
-    return SufficiencyCurve(table.rename(columns={"k": "keep"}), cast(CurveMeta, meta))
+    where = "the answer" if positions == "answer" else "every position"
+    layers = f" from layer {from_layer} on" if from_layer else ""
+    title = f"{mode.capitalize()} ablation of the {site} of the other heads{layers}, at {where}"
+    design = ablation_design(title, Axis("keep", "heads kept (keep)"))
+    return Curve(table.rename(columns={"k": "keep"}), meta, design)

@@ -13,13 +13,14 @@ import pandas as pd
 import torch
 
 from locos_tl.heads import Head
+from locos_tl.io.files import digest
 from locos_tl.model.decode import Limits, Reply, advance
 from locos_tl.model.intervene import HeadSet, Intervention
 from locos_tl.model.prefill import prefill
 from locos_tl.model.stream import Batching, Stream
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.groups import group_names
-from locos_tl.retrieval.data.prompts import Prompt
+from locos_tl.retrieval.data.prompts import TrialPrompt
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.runs.runner import Cell, Done, Runner
 
@@ -31,7 +32,7 @@ _STRAGGLERS = 4  # once only one row in so many is unfinished, they wait for the
 
 
 class Swept(NamedTuple):
-    prompts: Sequence[Prompt]
+    prompts: Sequence[TrialPrompt]
     conditions: Conditions
     done: Done
 
@@ -43,7 +44,7 @@ class _Row:
     index: int
     edits: _Edits
     cells: list[Cell]
-    prompt: Prompt
+    prompt: TrialPrompt
     reply: Reply
     stream: Stream | None = None
     logprob: float = 0.0
@@ -61,7 +62,7 @@ class Sweep:
     runner: Runner
     at_answer: bool = False  # edit only from the prompt's last token on
 
-    def run(self, name: str, prompts: Sequence[Prompt], conditions: Conditions) -> Swept:
+    def run(self, name: str, prompts: Sequence[TrialPrompt], conditions: Conditions) -> Swept:
         heads = {f"{method}/{k}": chosen for (method, k), chosen in conditions.items()}
 
         def answer(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
@@ -76,7 +77,13 @@ class Sweep:
             for finished in self._decoded(read(list(rows.values()), batching), batching):
                 yield {cell: _result(row) for row in finished for cell in row.cells}
 
-        done = self.runner.map_cells(name, self.codec.net, prompts, list(heads), answer)
+        def inputs(cell: Cell) -> list[Any]:
+            edits = self._by_layer(heads[cell[1]][cell[0]])
+            return [self.limits, self.intervention, self.at_answer, edits]
+
+        done = self.runner.map_cells(
+            name, self.codec.net, prompts, list(heads), answer, inputs=inputs
+        )
         return Swept(prompts, conditions, done)
 
     def _by_layer(self, heads: HeadSet) -> _Edits:
@@ -188,6 +195,8 @@ class Sweep:
     def _force(self, rows: list[_Row]) -> None:
         """A forced pass gives the answer's log-probability, and the start of the greedy reply."""
         fed = [[row.prompt.tokens[-1], *row.prompt.forced] for row in rows]
+        if self.codec.net.reads_whole:  # where a look past the answer is a pass that may be in vain
+            fed = [tokens[:-1] for tokens in fed]
         width = max(map(len, fed))
         batch = Stream.stack([_stream(row) for row in rows], room=width)
         for row in rows:
@@ -232,7 +241,9 @@ def _result(row: _Row) -> dict[str, Any]:
     }
 
 
-def as_table(trials: Sequence[Trial], parts: Sequence[Swept]) -> tuple[pd.DataFrame, list[str]]:
+def as_table(
+    trials: Sequence[Trial], parts: Sequence[Swept], held_out: Sequence[bool]
+) -> tuple[pd.DataFrame, list[str]]:
     """A row for each method, k and trial, and notes. The parts ask the same trials.
 
     A trial that memory could not hold in one part leaves them all, to keep them paired.
@@ -240,7 +251,7 @@ def as_table(trials: Sequence[Trial], parts: Sequence[Swept]) -> tuple[pd.DataFr
     kept = kept_trials(parts)
     groups = group_names(trials)
     rows = []
-    for prompts, conditions, done in parts:
+    for part, (prompts, conditions, done) in enumerate(parts):
         for (method, k), heads in conditions.items():
             for index in kept:
                 result = done.results[index][f"{method}/{k}"]
@@ -250,6 +261,8 @@ def as_table(trials: Sequence[Trial], parts: Sequence[Swept]) -> tuple[pd.DataFr
                 row["heads"] = " ".join(str(Head(*head)) for head in heads[index])
                 row["verdict"] = result["verdict"]
                 row["group"] = groups[index]
+                row["held_out"] = held_out[index]
+                row["run"] = digest(repr([part, sorted(map(tuple, heads[index]))]))
                 rows.append(row)
     notes = list(dict.fromkeys(note for part in parts for note in part.done.notes))
     return pd.DataFrame(rows), notes

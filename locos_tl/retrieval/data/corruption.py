@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from os.path import commonprefix
+from typing import Any
 
 from locos_tl.errors import InputError, one_of
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data import filler
 from locos_tl.retrieval.data.facts import catalogue
 from locos_tl.retrieval.data.matching import find_answer
-from locos_tl.retrieval.data.prompts import Prompt, tokenise
+from locos_tl.retrieval.data.prompts import TrialPrompt, tokenise
 from locos_tl.retrieval.data.trial import Trial, meta_of, own_seed
 from locos_tl.retrieval.data.trials import require_needles, some_trials
 
@@ -26,12 +27,29 @@ class Pair:
     With a `rival`, there is one step: where the two answers part. Without, all of the answer's.
     """
 
-    prompt: Prompt
+    prompt: TrialPrompt
     clean: list[int]
     corrupted: list[int]
     steps: list[int]
     targets: list[int]
     rival: int | None
+    kind: str  # of corruption: "fact", "filler" or "given"
+
+    @property
+    def content(self) -> list[Any]:
+        return [self.corrupted, self.steps, self.rival]
+
+    def at_steps(self, steps: list[int]) -> "Pair":
+        """Measured at some of its steps, and ending with the last of those."""
+        end = steps[-1] + 1
+        targets = [self.targets[self.steps.index(step)] for step in steps]
+        return replace(
+            self,
+            clean=self.clean[:end],
+            corrupted=self.corrupted[:end],
+            steps=steps,
+            targets=targets,
+        )
 
     @property
     def changed(self) -> list[int]:
@@ -45,18 +63,21 @@ def pairs(codec: Codec, trials: Sequence[Trial], corruption: Corruption, seed: i
     require_needles(trials)
     prompts = tokenise(codec, trials)
     if not isinstance(corruption, str):
-        return _given(codec, prompts, tokenise(codec, some_trials(corruption, "corruption")))
+        return _given(prompts, tokenise(codec, some_trials(corruption, "corruption")))
     one_of("corruption", corruption, KINDS)
     result = []
     for trial, prompt in zip(trials, prompts, strict=True):
         rng = random.Random(own_seed(trial, seed))
         others = _other_facts(trial, rng) if corruption == "fact" else iter(())
         other = next((p for p in _tokenised(codec, others) if _aligned(prompt, p)), None)
-        result.append(_pair(codec, prompt, other or _filled(codec, prompt, rng)))
+        if other is None:
+            result.append(_pair(prompt, _filled(codec, prompt, rng), "filler"))
+        else:
+            result.append(_pair(prompt, other, "fact"))
     return result
 
 
-def _tokenised(codec: Codec, trials: Iterator[Trial]) -> Iterator[Prompt]:
+def _tokenised(codec: Codec, trials: Iterator[Trial]) -> Iterator[TrialPrompt]:
     for trial in trials:
         try:
             yield from tokenise(codec, [trial])
@@ -64,7 +85,7 @@ def _tokenised(codec: Codec, trials: Iterator[Trial]) -> Iterator[Prompt]:
             continue
 
 
-def _given(codec: Codec, prompts: list[Prompt], others: list[Prompt]) -> list[Pair]:
+def _given(prompts: list[TrialPrompt], others: list[TrialPrompt]) -> list[Pair]:
     if len(others) != len(prompts):
         raise InputError(
             f"Got {len(others)} corrupted trials for {len(prompts)}: give one for each."
@@ -76,23 +97,23 @@ def _given(codec: Codec, prompts: list[Prompt], others: list[Prompt]) -> list[Pa
                 f"{len(other.tokens)}: they must be as many, and differ in the needle and only "
                 "there."
             )
-    return [_pair(codec, *both) for both in zip(prompts, others, strict=True)]
+    return [_pair(*both, "given") for both in zip(prompts, others, strict=True)]
 
 
-def _aligned(prompt: Prompt, other: Prompt) -> bool:
+def _aligned(prompt: TrialPrompt, other: TrialPrompt) -> bool:
     if len(prompt.tokens) != len(other.tokens):
         return False
     changed = {i for i, token in enumerate(prompt.tokens) if token != other.tokens[i]}
     return bool(changed) and changed <= set(prompt.needle)
 
 
-def _pair(codec: Codec, prompt: Prompt, other: Prompt) -> Pair:
+def _pair(prompt: TrialPrompt, other: TrialPrompt, kind: str) -> Pair:
     shared = len(commonprefix([prompt.forced, other.forced]))
     if prompt.answer_start <= shared < min(len(prompt.forced), len(other.forced)):
         steps = [shared]
         rival = other.forced[shared]
     else:
-        steps = prompt.forced_steps(codec)
+        steps = prompt.forced_steps
         rival = None
     read = prompt.forced[: steps[-1]]
     return Pair(
@@ -102,6 +123,7 @@ def _pair(codec: Codec, prompt: Prompt, other: Prompt) -> Pair:
         steps=[len(prompt.tokens) - 1 + step for step in steps],
         targets=[prompt.forced[step] for step in steps],
         rival=rival,
+        kind=kind,
     )
 
 
@@ -138,7 +160,7 @@ def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
             yield Trial(prompt, (start, start + len(text)), answer, meta=trial.meta)
 
 
-def _filled(codec: Codec, prompt: Prompt, rng: random.Random) -> Prompt:
+def _filled(codec: Codec, prompt: TrialPrompt, rng: random.Random) -> TrialPrompt:
     """The needle's tokens overwritten with prose that does not hold the answer."""
     words: list[int] = []
     for sentence in islice(filler.sentences(None, rng.randrange(2**32)), 100 + len(prompt.needle)):

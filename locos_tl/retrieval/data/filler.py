@@ -4,10 +4,12 @@ import os
 import random
 import re
 from collections.abc import Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 
 from locos_tl.errors import InputError
 from locos_tl.io.files import PathLike, read_text
+from locos_tl.io.sentences import sentences_in
 
 _PARTS = {
     "someone": (
@@ -64,10 +66,6 @@ _SENTENCES = (
     "it was said that {place} had been {was} {when}.",
     "{someone} left a note about {topic} and {did}.",
 )
-_BOUNDARY = re.compile(
-    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\b[A-Z])[.!?][\"'”’)]*\s+(?![a-z])"
-    r"|[。！？][」』]*\s*|\n\s*\n\s*"
-)
 _PIECE = re.compile(r".{1,400}\Z|.{1,400}\s|.{400}", re.DOTALL)  # of a sentence with no end
 
 
@@ -85,26 +83,26 @@ class Filler:
             yield sentence
 
 
-def sentences(haystack: PathLike | None, seed: int) -> Iterator[str]:
+def sentences(haystack: PathLike | None, seed: int, encoding: str | None = None) -> Iterator[str]:
     """Sentences with their trailing space: of a text, a file, a folder, or our own prose."""
     if haystack is None:
         return _own_prose(seed)
     if not isinstance(haystack, (str, os.PathLike)):
         raise InputError(f"haystack must be text or a path, not {type(haystack).__name__}.")
     if not isinstance(haystack, str) or os.path.exists(haystack):  # noqa: PTH110 (takes any text)
-        haystack = read_haystack(haystack)
+        haystack = read_haystack(haystack, encoding)
     return split(haystack)
 
 
-def read_haystack(path: PathLike) -> str:
+def read_haystack(path: PathLike, encoding: str | None = None) -> str:
     """A text file; or all of a folder's, in the order of their names."""
     path = Path(path).expanduser()
     if not path.is_dir():
-        return read_text(path)
+        return read_text(path, encoding)
     texts = sorted(file for file in path.rglob("*") if file.suffix.lower() in (".txt", ".md"))
     if not texts:
         raise InputError(f"{path} holds no .txt or .md file to use as the haystack.")
-    return "\n\n".join(read_text(file).strip() for file in texts)
+    return "\n\n".join(read_text(file, encoding).strip() for file in texts)
 
 
 def _own_prose(seed: int) -> Iterator[str]:
@@ -123,7 +121,6 @@ def _own_prose(seed: int) -> Iterator[str]:
 def split(text: str) -> Iterator[str]:
     """A text as filler. It is read only as far as it is needed, and no piece is very long."""
     text = text.strip() + "\n\n"
-    start = 0
-    for boundary in _BOUNDARY.finditer(text):
-        yield from _PIECE.findall(text[start : boundary.end()])
-        start = boundary.end()
+    starts = chain((start for start, _ in sentences_in(text)), [len(text)])
+    for start, end in pairwise(starts):
+        yield from _PIECE.findall(text[start:end])

@@ -1,9 +1,9 @@
 """Which trials belong together: they stay on one side of a split, and are resampled as one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from itertools import pairwise
 
-from locos_tl.errors import InputError, counted, warn
+from locos_tl.errors import InputError, counted
 from locos_tl.io.files import digest
 from locos_tl.retrieval.data.trial import Trial, context_text, meta_of
 
@@ -45,6 +45,14 @@ def ties(trial: Trial) -> list[str]:
     if pool := meta_of(trial).get("pool"):
         labels.append(digest(f"pool {pool}"))
     return list(dict.fromkeys(labels))
+
+
+def is_among(trial: Trial, used: Set[str]) -> bool:
+    """Whether trials with those `ties` had its needle, its passage, its group or its fact."""
+    meta = meta_of(trial)
+    if "fact" in meta and "relation" in meta:  # a name in common does not make it the same trial
+        return digest(f"group {meta['relation']}: {meta['fact']}") in used
+    return not used.isdisjoint(_needle_and_groups(trial) + _passages(trial))
 
 
 def _dependence(trial: Trial) -> list[str]:
@@ -89,15 +97,9 @@ def halves(trials: Sequence[Trial]) -> tuple[list[int], list[int]]:
     """The indices of two sets of nearly equal size that have nothing in common."""
     sets = related(trials)
     if len(sets) < 2:
-        sets = _linked(trials, _needle_and_groups, by_prompt=False)
-        if len(sets) < 2:
-            raise InputError(
-                f"Cannot split {counted(len(trials), 'trial')} into two sets with no needle or "
-                "group in common: add trials with other needles."
-            )
-        warn(
-            "All of these trials share a passage or a kind of fact, so the two sets differ only "
-            "in their needles. Add other passages to hold one out."
+        raise InputError(
+            f"Cannot split {counted(len(trials), 'trial')} into two sets with no needle, passage "
+            "or group in common: add trials on other passages, so that some can be held out."
         )
     sides: tuple[list[int], list[int]] = ([], [])
     for indices in sorted(sets, key=lambda indices: (-len(indices), min(indices))):

@@ -10,9 +10,11 @@ from numbers import Real
 from typing import Any
 
 from locos_tl.errors import InputError, warn, whole_number
+from locos_tl.io.assembly import LEAD_IN
+from locos_tl.io.spans import Span, shifted
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.filler import Filler
-from locos_tl.retrieval.data.matching import Span, find_answer
+from locos_tl.retrieval.data.matching import find_answer
 from locos_tl.retrieval.data.trial import Trial, marked
 
 DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -89,6 +91,7 @@ class Haystack:
         finish: Callable[[Trial], Trial] = lambda trial: trial,
     ) -> Trial:
         """The trial with as many whole sentences as fit, once `finish` has been applied to it."""
+        needle = _with_a_lead_in(needle)
         shifts = [
             rng.randint(-_NEARBY, _NEARBY) + rng.uniform(-0.4, 0.4) for _ in needle.distractors
         ]
@@ -152,6 +155,13 @@ class Haystack:
         first = "".join(text for place, text in placed if place < at)
         last = "".join(text for place, text in placed if place >= at)
         return first, last.rstrip()
+
+
+def _with_a_lead_in(needle: Needle) -> Needle:
+    if needle.before.strip():
+        return needle
+    marks = needle.marks and tuple(shifted(mark, len(LEAD_IN)) for mark in needle.marks)
+    return replace(needle, before=LEAD_IN + needle.before, marks=marks)
 
 
 def _trial(needle: Needle, first: str, last: str) -> Trial:

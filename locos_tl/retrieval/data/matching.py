@@ -8,19 +8,36 @@ from typing import Any
 
 import regex
 
-Span = tuple[int, int]
+from locos_tl.io.spans import Span
+from locos_tl.model.spacing import UNSPACED
 
 _QUOTES = str.maketrans("‘’‚‛“”„‟", "''''\"\"\"\"")
 # In these scripts a word need not end at a space, so each character counts as one.
-_UNSPACED = "".join(
-    rf"\p{{scx={script}}}"
-    for script in ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar")
-)
+_UNSPACED = UNSPACED + r"\p{scx=Hangul}"
 _ALONE = rf"[[{_UNSPACED}]&&\p{{L}}]"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{_ALONE}]"
 _WORD = regex.compile(rf"{_ALONE}\p{{M}}*|{_LETTER}+", regex.V1)
-_INSIDE_WORD = regex.compile(rf"(?<={_LETTER}){_LETTER}|(?<=\d)[.,]\d|(?<=\d[.,])\d", regex.V1)
-_PUNCTUATION = regex.compile(r"\p{P}(?!\d)")  # but for a sign or a point in a number
+_HAN_DIGIT = "[〇零一二两兩三四五六七八九十百千万萬亿億]"
+_STARTS_A_NUMBER = r"(?<![\p{L}\p{N}.\-]|[)\]%])"
+# The places between two characters at which an answer can neither start nor end.
+_INSIDE_WORD = regex.compile(
+    rf"""
+      (?<={_LETTER}) {_LETTER}
+    | (?<=\d) [.,:/]\d  |  (?<=\d[.,:/]) \d                     # 3.5, 10:30, 3/4
+    | (?<={_STARTS_A_NUMBER}[-.]) \p{{Sc}}?\.?\d                # -5, .5
+    | (?<={_STARTS_A_NUMBER}-[\p{{Sc}}.]) \d                    # -$5
+    | (?<={_HAN_DIGIT}) {_HAN_DIGIT}
+    | (?<=\p{{L}}) (?:\+\+|\#(?!\w))                            # C++, C#
+    """,
+    regex.V1 | regex.VERBOSE,
+)
+_SIGNS = str.maketrans("‐‑‒–−⁄", "-----/")
+# What a lenient match passes over. A sign or a point in a number stays.
+_IGNORED = regex.compile(
+    r"(?<=\d),(?=\d{3}(?!\d))|\p{Sc}|(?![-.,:/]\p{Sc}?\.?\d|(?<=\p{L})\#)\p{P}", regex.V1
+)
+_CURRENCY = regex.compile(r"\p{Sc}")
+_ARTICLE_A = regex.compile(r"a\s+\p{L}|A\s+(?!(?:is|was|and|or|because)\b)\p{Ll}")
 _ARTICLES = ("a", "an", "the")
 
 Folded = tuple[str, list[Span]]  # a text evened out, and where each of its characters came from
@@ -34,7 +51,7 @@ def _fold(text: str, ignore_case: bool) -> Folded:
         if match[1]:
             piece = " "
         elif ignore_case:
-            piece = unicodedata.normalize("NFKC", match[0]).casefold()
+            piece = unicodedata.normalize("NFKC", match[0]).casefold().translate(_SIGNS)
         else:
             piece = unicodedata.normalize("NFC", match[0])
         pieces.append(piece)
@@ -43,15 +60,22 @@ def _fold(text: str, ignore_case: bool) -> Folded:
 
 
 def _normalise(text: str) -> Folded:
-    """As question-answering benchmarks compare text: no punctuation and no English articles."""
+    """As question-answering benchmarks compare text: no punctuation and no English articles.
+
+    The A of "vitamin A" is none: an article stands before a word, and is small inside a sentence.
+    """
     folded, sources = _fold(text, ignore_case=True)
-    punctuation = {match.start() for match in _PUNCTUATION.finditer(folded)}
+    ignored = {match.start() for match in _IGNORED.finditer(folded)}
+    matches = list(regex.finditer(r"\S+", folded))
     words = []
     kept_sources = []
-    for match in regex.finditer(r"\S+", folded):
-        kept = [i for i in range(*match.span()) if i not in punctuation]
+    for place, match in enumerate(matches):
+        kept = [i for i in range(*match.span()) if i not in ignored]
         word = "".join(folded[i] for i in kept)
-        if word and word not in _ARTICLES:
+        if not word:
+            continue
+        is_a_letter = place > 0 and word == "a" and text[sources[kept[0]][0]] == "A"
+        if word not in _ARTICLES or is_a_letter or place == len(matches) - 1:
             words.append(word)
             kept_sources += [sources[i] for i in [*kept, kept[-1]]]  # the last is for the space
     return " ".join(words), kept_sources
@@ -83,13 +107,27 @@ def find_answers(answers: Sequence[str], text: str, *, lenient: bool = False) ->
         return _normalise(text) if lenient else _fold(text, ignore_case=True)
 
     haystack, sources = evened(text)
-    found = [
-        (sources[start][0], sources[end - 1][1])
-        for answer in answers
-        for start, end in _occurrences(evened(answer)[0].strip(), haystack)
-        if not _INSIDE_WORD.match(haystack, start) and not _INSIDE_WORD.match(haystack, end)
-    ]
+    found = []
+    for answer in answers:
+        for start, end in _occurrences(evened(answer)[0].strip(), haystack):
+            if _INSIDE_WORD.match(haystack, start) or _INSIDE_WORD.match(haystack, end):
+                continue
+            span = (sources[start][0], sources[end - 1][1])
+            if not _is_another_thing(answer, text, span):
+                found.append(span)
     return sorted(found, key=lambda span: (span[0], -span[1]))
+
+
+def _is_another_thing(answer: str, text: str, span: Span) -> bool:
+    """ "A cat" does not give the answer A, and £40 is not $40."""
+    start, end = span
+    if answer.strip() == "A":
+        starts_a_sentence = text[:start].rstrip()[-1:] in ".!?"
+        may_be_an_article = starts_a_sentence or text[start] == "a"
+        return may_be_an_article and bool(_ARTICLE_A.match(text, start))
+    asked = set(_CURRENCY.findall(answer))
+    given = set(_CURRENCY.findall(text[max(0, start - 1) : end + 1]))
+    return bool(asked and given and asked.isdisjoint(given))
 
 
 def find_answer(answers: Sequence[str], reply: str) -> Span | None:
@@ -104,7 +142,8 @@ def is_settled(answers: Sequence[str], reply: str) -> bool:
         return False
     found = reply[span[0] : span[1]]
     rest = reply[span[1] :]
-    may_grow = not rest.strip("\ufffd") or (found[-1].isdigit() and rest in (".", ","))
+    may_grow = not rest.strip("\ufffd") or (found[-1].isdigit() and rest in (".", ",", ":", "/"))
+    may_grow |= rest == "+" or (found in "Aa" and len(rest.split()) < 2 and rest[:1].isspace())
     inside_alias = any(len(a) > len(found) and find_answer([found], a) for a in answers)
     return not may_grow and not inside_alias
 

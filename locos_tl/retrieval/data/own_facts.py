@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from locos_tl.errors import InputError, counted, excerpt, warn
+from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.containers import SUFFIXES
 from locos_tl.io.fields import Fields, as_list, as_texts, required, structured, text_of
-from locos_tl.io.grounded import asked
 from locos_tl.io.rows import Expected, Row
 from locos_tl.io.sources import ReadOptions, open_rows
-from locos_tl.model.decode import Limits, Reply, finish
+from locos_tl.model.decode import Limits, Reply, advance
 from locos_tl.model.prefill import prefill
-from locos_tl.model.stream import Batching, Stream
+from locos_tl.model.prompt import encode_prompt
+from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.facts import Fact, Task, two_pools
 from locos_tl.retrieval.data.haystack import gives_away
@@ -135,7 +136,8 @@ def _is_literal(fact: OwnFact) -> bool:
 def _with_its_needle_alone(fact: OwnFact) -> str:
     """A small model can know a fact, and still fail to apply it to a person's favourite thing."""
     question, answer_start = _ask(fact, _SOMEONE, random.Random())
-    return f"{asked(_state(fact, _SOMEONE, random.Random()), question)} {answer_start}"
+    prompt = assemble(_state(fact, _SOMEONE, random.Random()), asking(question))
+    return f"{prompt.text} {answer_start}"
 
 
 def _completed(
@@ -148,17 +150,11 @@ def _completed(
         prompts = []
         replies = []
         for fact in batch:
-            text = text_for(fact)
-            tokens = codec.encode(text).tokens
-            length = len(codec.continuation(text, " " + fact.answers[0])) + _SLACK
-            codec.require_fit(f"The fact about {excerpt(fact.cue)}", len(tokens), length)
-            prompts.append(tokens)
-            replies.append(Reply(codec, Limits(length), text, len(tokens)))
-        stream = Stream.stack(prefill(codec.net, Batching(), [tokens[:-1] for tokens in prompts]))
-        logits = stream.feed([tokens[-1:] for tokens in prompts], [0])
-        for reply, token in zip(replies, logits[:, 0].argmax(-1).tolist(), strict=True):
-            reply.add(token)
-        finish(stream, replies)
+            label = f"The fact about {excerpt(fact.cue)}"
+            prompt = encode_prompt(codec, label, text_for(fact), fact.answers[0])
+            prompts.append(prompt.tokens[:-1])
+            replies.append(Reply(codec, Limits(len(prompt.forced) + _SLACK), prompt))
+        advance(prefill(codec.net, Batching(), prompts), replies, 0)
         for fact, reply in zip(batch, replies, strict=True):
             if gives_away(reply.text, fact.answers):
                 known.append(fact)

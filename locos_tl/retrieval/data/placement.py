@@ -80,7 +80,7 @@ def trials_from(source: Source, model: Model | None, placement: Placement) -> Tr
         raise InputError("Lengths count a model's tokens: give model= too.")
     codec = None if model is None else Codec(Network(model))
     lengths, depths = check_grid(placement.lengths, placement.depths, _LENGTHS)
-    needles = source.needles or [_as_needle(trial) for trial in source.whole]
+    needles = source.needles or [as_needle(trial) for trial in source.whole]
     if placement.haystack == RELATED:
         needles = _in_two_pools(needles, source.whole)
     filler_for = _fillers(source, needles, placement)
@@ -124,7 +124,7 @@ def _stratified(n_needles: int, n_lengths: int, n_depths: int, seed: int) -> lis
     return list(chain.from_iterable(zip(*strata, strict=True)))
 
 
-def _as_needle(trial: Trial) -> Needle:
+def as_needle(trial: Trial) -> Needle:
     """A trial's whole context takes the needle's place in the haystack."""
     assert trial.context_span is not None
     start, end = trial.context_span

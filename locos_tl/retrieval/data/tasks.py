@@ -12,6 +12,7 @@ from locos_tl.model.check import connect
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.retrieval.data import filler, own_facts
 from locos_tl.retrieval.data.chat import in_chat
 from locos_tl.retrieval.data.facts import MAX_DISTRACTORS, TASKS, Question, built_in, questions
@@ -24,6 +25,7 @@ N = 100
 LENGTHS = (96, 160)
 
 
+@borrows_model
 def make_trials(
     model: Model,
     task: str = "inference",

@@ -7,7 +7,8 @@ from typing import Any, cast
 
 from locos_tl.errors import InputError, excerpt
 from locos_tl.io.files import digest
-from locos_tl.retrieval.data.matching import Span, find_needle
+from locos_tl.io.spans import Span
+from locos_tl.retrieval.data.matching import find_needle
 from locos_tl.retrieval.data.meta import TrialMeta
 
 
@@ -23,6 +24,7 @@ class Trial:
             instructions: a substring or a span. Trials with the same context are never split.
         id: Names the trial in results and errors; by default its position does.
         meta: Any JSON values. Trials whose `meta["groups"]` share a label are never split.
+        source: The name of the file that it was read from, for captions.
         spans: Where the needles are in the prompt, and `context_span` where the context is.
     """
 
@@ -33,6 +35,7 @@ class Trial:
     id: str | None = None
     meta: Mapping[str, Any] = field(default_factory=dict, compare=False)
     context: str | Span | None = field(default=None, compare=False)
+    source: str | None = field(default=None, compare=False)
     spans: tuple[Span, ...] = field(init=False, compare=False)
     context_span: Span | None = field(init=False, compare=False)
 

@@ -1,5 +1,6 @@
 """`read_trials`: from a file, a table or a data set, in whichever format, to trials."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from locos_tl.retrieval.data.formats.reader import Reading
 from locos_tl.retrieval.data.haystack import Needle
 from locos_tl.retrieval.data.placement import Placement, Source, trials_from
 from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import Trials
+from locos_tl.retrieval.data.trials import Trials, from_source
 
 
 def read_trials(
@@ -51,7 +52,8 @@ def read_trials(
     """
     reading = Reading(checked_seed(seed))
     source = read_source(path, format, ReadOptions(encoding, subset, split), reading)
-    return trials_from(source, model, Placement(haystack, lengths, depths, n, seed))
+    trials = trials_from(source, model, Placement(haystack, lengths, depths, n, seed))
+    return from_source(trials, path if isinstance(path, (str, os.PathLike)) else None)
 
 
 def read_source(path: Any, format: str | None, options: ReadOptions, reading: Reading) -> Source:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
+from copy import copy
+from pathlib import Path
 from typing import Any, overload
 
 import pandas as pd
 
-from locos_tl.errors import InputError, counted, excerpt
+from locos_tl.errors import InputError, counted, excerpt, first_few
 from locos_tl.io.display import Shown, Summary
-from locos_tl.io.files import PathLike, write_text
+from locos_tl.io.files import PathLike, require_suffix, write_text
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.chat import in_chat
 from locos_tl.retrieval.data.groups import halves
-from locos_tl.retrieval.data.trial import Trial, context_text, needle_text
+from locos_tl.retrieval.data.trial import Trial, context_text, meta_of, needle_text
 
 FORMAT_VERSION = 1
 MAX_TRIALS = 1_000_000  # that we make or place in one call
@@ -77,6 +79,7 @@ class Trials(Shown, Sequence[Trial]):
 
     def save(self, path: PathLike) -> None:
         """Write JSONL that `read_trials` reads back."""
+        require_suffix(path, "JSON lines", (".jsonl", ".json"), "to_frame() gives a table")
         write_text(path, as_jsonl(self))
 
     def to_frame(self) -> pd.DataFrame:
@@ -140,3 +143,23 @@ def some_trials(trials: Iterable[Trial], name: str = "trials") -> Trials:
     if not result:
         raise InputError(f"{name} is empty: give at least one Trial.")
     return result
+
+
+def from_source(trials: Iterable[Trial], path: PathLike | None) -> Trials:
+    """Copies that know their file. `replace` would look for every needle again."""
+    named = Trials(map(copy, trials))
+    for trial in named:
+        object.__setattr__(trial, "source", Path(path).name if path else None)
+    return named
+
+
+def data_name(trials: Sequence[Trial]) -> str:
+    """What a caption calls them."""
+    tasks = [meta_of(trial).get("task") for trial in trials]
+    names = [
+        trial.source or (task and f"the {task} task")
+        for trial, task in zip(trials, tasks, strict=True)
+    ]
+    known = first_few([str(name) for name in dict.fromkeys(names) if name])
+    count = counted(len(trials), "trial")
+    return f"{count} of {known}" if known else count

@@ -2,32 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from typing import NamedTuple
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from locos_tl.errors import InputError, counted
-from locos_tl.io.fields import Fields, as_text, is_blank, structured, text_of
+from locos_tl.io.assembly import BRIEF_LEAD_IN, asking, assemble
+from locos_tl.io.fields import Fields, as_text, is_blank, require_in_prompt, structured, text_of
 from locos_tl.io.files import PathLike, digest, write_text
-from locos_tl.io.grounded import asked as with_question
 from locos_tl.io.rows import Expected
 from locos_tl.io.sources import ReadOptions, open_rows
+from locos_tl.io.spans import Span
 from locos_tl.model.check import connect
 from locos_tl.model.identity import describe
 from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec, Span
-from locos_tl.plots import citation_view
-from locos_tl.retrieval.data.formats.passages import LEAD_IN
-from locos_tl.retrieval.uses.asking import Context, asked, checked_text
+from locos_tl.model.text import Codec
+from locos_tl.plots.tokens import page
+from locos_tl.retrieval.uses.asking import Context, checked_text
 from locos_tl.retrieval.uses.citations import Citations, Cited
 from locos_tl.retrieval.uses.citing import CiteOptions, Citer, chosen_heads, source_spans
-from locos_tl.runs.folder import RunFolder
+from locos_tl.runs.folder import RunFolder, saved_run
+from locos_tl.runs.ledger import resumable
+from locos_tl.runs.migrations import cites_the_same, inheritance
 from locos_tl.runs.model_choice import ModelChoice
 from locos_tl.runs.output import Output
-from locos_tl.runs.runner import Runner, Text, resumable
+from locos_tl.runs.runner import Runner
 
-_REPLY_FIELDS = ("reply", "response")
+_REPLY_FIELDS = ("reply", "response", "answer")
 _EXPECTED = Expected(
     lambda names: "prompt" in names or {"context", "question"} <= names,
     "prompt, or context and question; and optionally reply",
@@ -50,28 +52,25 @@ def _at(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
-def item(where: str, prompt: str, reply: str | None, context: Context | None, chat: bool) -> Item:
-    """A reply that is typed, or kept in a cell, has lost the space before it."""
+def item(where: str, prompt: str, reply: str | None, context: Context | None) -> Item:
     checked_text("prompt", prompt)
     if reply is not None:
         checked_text("reply", reply)
-        if not (chat or prompt[-1].isspace() or reply[0].isspace()):
-            reply = f" {reply}"
     return Item(where, prompt, reply, source_spans(prompt, context))
 
 
-def read_items(path: str, options: ReadOptions, chat: bool) -> list[Item]:
+def read_items(path: str, options: ReadOptions) -> list[Item]:
     name, rows, _ = open_rows(path, _EXPECTED, options)
     items = []
     for where, fields in rows:
         with _at(where):
-            items.append(_row_item(where, fields, chat))
+            items.append(_row_item(where, fields))
     if not items:
         raise InputError(f"{name} holds no prompts: each row needs {_EXPECTED.fields}.")
     return items
 
 
-def _row_item(where: str, fields: Fields, chat: bool) -> Item:
+def _row_item(where: str, fields: Fields) -> Item:
     replies = [fields[name] for name in _REPLY_FIELDS if not is_blank(fields.get(name))]
     reply = as_text(replies[0], "reply") if replies else None
     context = None if is_blank(fields.get("context")) else structured(fields["context"])
@@ -79,24 +78,28 @@ def _row_item(where: str, fields: Fields, chat: bool) -> Item:
         context = as_text(fields["context"], "context")
     if "prompt" in fields or "question" not in fields:
         text_of(fields, "prompt")  # refuses an empty one; a prompt is used with its white space
-        return item(where, as_text(fields["prompt"], "prompt"), reply, context, chat)
+        prompt = as_text(fields["prompt"], "prompt")
+        require_in_prompt(fields, "question", prompt)
+        return item(where, prompt, reply, context)
     if not context:
         raise InputError(f"No context: each row needs {_EXPECTED.fields}.")
-    passages = context if isinstance(context, list) else [context]
-    prompt = LEAD_IN
+    passages = [
+        as_text(x, "context") for x in (context if isinstance(context, list) else [context])
+    ]
+    question = asking(text_of(fields, "question"))
+    prompt, (start, _) = assemble("\n\n".join(passages), question, BRIEF_LEAD_IN)
     spans = []
-    for passage in (as_text(passage, "context") for passage in passages):
-        spans.append((len(prompt), len(prompt) + len(passage)))
-        prompt += f"{passage}\n\n"
-    prompt += with_question("", text_of(fields, "question"))
-    return item(where, prompt, reply, spans if isinstance(context, list) else spans[0], chat)
+    for passage in passages:
+        spans.append((start, start + len(passage)))
+        start += len(passage) + len("\n\n")
+    return item(where, prompt, reply, spans if isinstance(context, list) else spans[0])
 
 
 class _Page(NamedTuple):
     views: list[str]
 
     def save(self, path: PathLike) -> None:
-        write_text(path, citation_view.page(self.views))
+        write_text(path, page("Citations", self.views))
 
 
 def run_job(
@@ -109,26 +112,33 @@ def run_job(
 ) -> None:
     content = digest(repr([one[1:] for one in items]))  # but for where each row is
     settings = {"command": "cite", **choice.recorded(), "prompts": content, "heads": heads}
-    folder = RunFolder(
-        output.folder, settings | asdict(options), ["citations.csv", "citations.html"]
-    )
+    saved = saved_run(output.folder)
+    if saved and cites_the_same(output.folder, saved, [one.prompt for one in items]):
+        settings["prompts"] = saved.settings.get("prompts")
+    files = ["citations.csv", "citations.html"]
+    folder = RunFolder(output.folder, settings | asdict(options), files, asdict(CiteOptions()))
     net = connect(choice.load())
     codec = Codec(net)
     citer = Citer(codec, chosen_heads(net, heads), options)
 
-    texts = []
-    for one in items:  # no prompt should wait for its turn to be refused
-        with _at(one.where):
-            texts.append(Text(one.where, asked(codec, one.prompt, options.chat).encoded.tokens))
+    requests = []
+    for where, prompt, reply, sources in items:  # none should wait for its turn to be refused
+        with _at(where):  # a reply that is typed, or kept in a cell, has lost the space before it
+            requests.append(citer.request("The prompt", prompt, reply, sources, as_written=False))
+    prompts = [replace(x.prompt, label=one.where) for x, one in zip(requests, items, strict=True)]
 
     def cite(index: int, batching: Batching) -> Cited:
-        where, prompt, reply, sources = items[index]
-        with _at(where):
-            return citer.cite(prompt, reply, sources, batching)
+        with _at(items[index].where):
+            return citer.cite(requests[index], batching)
 
-    with folder.claimed(describe(net)) as journal, resumable(journal):
-        results, _ = Runner(None, None, progress).map("citing", net, texts, cite)
-        found = {index + 1: Citations(cited) for index, cited in results.items()}
+    def inputs(index: int) -> list[Any]:
+        return [items[index].prompt, items[index].sources, options]
+
+    about = describe(net)
+    inherit = inheritance(output.folder, saved, "cite")
+    with folder.claimed(about) as journal, resumable(journal, inherit):
+        results, _ = Runner(None, None, progress).map("citing", net, prompts, cite, inputs=inputs)
+        found = {index + 1: Citations(cited, about) for index, cited in results.items()}
         table = pd.concat({row: x.to_frame() for row, x in found.items()}, names=["prompt"])
         output.keep("citations.csv", table.reset_index("prompt"))
         output.keep("citations.html", _Page([x.to_html() for x in found.values()]))

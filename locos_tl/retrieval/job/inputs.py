@@ -1,6 +1,6 @@
 """A command's trials. All that can be checked is, before a model is loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,13 +14,14 @@ from locos_tl.model.text import Codec
 from locos_tl.retrieval.data import tasks
 from locos_tl.retrieval.data.filler import read_haystack
 from locos_tl.retrieval.data.formats.reader import Reading
+from locos_tl.retrieval.data.groups import is_among
 from locos_tl.retrieval.data.haystack import check_grid
 from locos_tl.retrieval.data.own_facts import OwnFact, read_facts
 from locos_tl.retrieval.data.placement import RELATED, Placement, Source, needs_placing, trials_from
 from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.step_by_step import step_by_step
 from locos_tl.retrieval.data.trial_files import read_source, read_trials
-from locos_tl.retrieval.data.trials import Trials, as_jsonl, require_needles
+from locos_tl.retrieval.data.trials import Trials, as_jsonl, from_source, require_needles
 from locos_tl.retrieval.job.configs import (
     Asking,
     MadeTrials,
@@ -42,7 +43,12 @@ _OF_FILES = ("format", "subset", "split", "question_type", "answer_prefix", "cal
 class TrialInputs:
     """`recorded` stands for the trials in the run's settings, and `sets` makes them."""
 
-    def __init__(self, options: Mapping[str, Any], preset: Preset, use: Use) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], preset: Preset, use: Use, scored: Set[str]
+    ) -> None:
+        """`scored` are the ties of the trials behind any score files."""
+        self._scored = scored
+        self._left_out = 0
         self.own = from_options(OwnTrials, options)
         self.made = from_options(MadeTrials, options)
         self.spread = from_options(Spread, options)
@@ -68,7 +74,7 @@ class TrialInputs:
         spread = self.spread
         haystack = spread.haystack
         if haystack and (haystack != RELATED or Path(haystack).is_file()):
-            haystack = read_haystack(haystack)
+            haystack = read_haystack(haystack, self.own.encoding)
             self.recorded["haystack"] = digest(haystack)
         return Placement(haystack, spread.lengths, spread.depths, spread.n, self.asking.seed)
 
@@ -79,8 +85,10 @@ class TrialInputs:
         if self.made.facts:
             self._facts = read_facts(self.made.facts, self.own.encoding)
             self.recorded["facts"] = digest(repr(self._facts))
-        else:
-            refuse_any(self.own, ("encoding",), "goes with --trials or --facts: drop it.")
+        elif not self.spread.haystack:
+            refuse_any(
+                self.own, ("encoding",), "goes with --trials, --facts or --haystack: drop it."
+            )
         for name, default in _MADE_DEFAULTS.items():
             if self.recorded[name] is None:
                 self.recorded[name] = default
@@ -137,10 +145,32 @@ class TrialInputs:
 
     def _divide(self, trials: Trials) -> dict[str, Trials]:
         """The user's trials are split only where one half has to be held out from the other."""
+        scored = Trials(trial for trial in trials if is_among(trial, self._scored))
         if self._use != "both":
-            return {self._use: trials}
-        fit, held_out = trials.split()
-        return {"fit": fit, "held_out": held_out}
+            return self.without_the_scored({self._use: trials})
+        fit, held_out = (scored, trials) if scored else trials.split()
+        return self.without_the_scored({"fit": fit, "held_out": held_out})
+
+    def without_the_scored(self, sets: dict[str, Trials]) -> dict[str, Trials]:
+        """Heads are not tested on the trials that chose them."""
+        trials = sets.get("held_out", ())
+        unseen = Trials(trial for trial in trials if not is_among(trial, self._scored))
+        if len(unseen) == len(trials):
+            return sets
+        if not unseen:
+            raise InputError(
+                f"All {counted(len(trials), 'trial')} were used for these scores, so none is held "
+                "out to test them on. Give other trials; or score a sample (score --n), and the "
+                "rest are held out; or use `locos-tl run`, which splits them."
+            )
+        self._left_out = len(trials) - len(unseen)
+        return sets | {"held_out": unseen}
+
+    def named(self, sets: Mapping[str, Trials]) -> dict[str, Trials]:
+        """With the names of their files, which a folder's stored trials do not have."""
+        names = dict.fromkeys(sets, self.own.trials or self.made.facts)
+        names |= {f"{TRANSFER}{index}": x for index, x in enumerate(self.own.transfer or ())}
+        return {key: from_source(trials, names[key]) for key, trials in sets.items()}
 
     def sets(self, model: Model) -> dict[str, Trials]:
         asking = self.asking
@@ -150,6 +180,7 @@ class TrialInputs:
         sets: dict[str, Trials] = {}
         if self.source is None:
             sets["fit"], sets["held_out"] = self._make(model).split()
+            sets = self.without_the_scored(sets)
             plain = {}
         elif grids:
             plain = sets_on_grids(self.source, model, self.placement, grids, asking)
@@ -187,11 +218,18 @@ class TrialInputs:
             stems.append(f"{Path(name).stem} {part}".strip())
         return stems if len({*stems, "retrieval"}) > len(stems) else paths
 
+    def held_out_note(self) -> list[str]:
+        if not self._left_out:
+            return []
+        return [
+            f"Left out of the test: {counted(self._left_out, 'trial')} that the scores rest on."
+        ]
+
     def described(self, sets: Mapping[str, Trials]) -> list[str]:
         """Sentences for the report, on where the trials came from."""
         given = self.own.trials or self.made.facts
         origin = Path(given).name if given else f"the built-in {self.recorded['task']} task"
         sizes = {"fit": "to score or calibrate on", "held_out": "to test on"}
         parts = [f"{counted(len(sets[x]), 'trial')} {use}" for x, use in sizes.items() if x in sets]
-        remarks = self.source.remarks if self.source else []
+        remarks = [*(self.source.remarks if self.source else []), *self.held_out_note()]
         return [f"From {origin}: {' and '.join(parts)}.", *remarks]

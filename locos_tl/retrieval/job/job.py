@@ -1,15 +1,12 @@
 """A command, from its options to a folder of results."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from locos_tl.io.files import digest
 from locos_tl.model.check import connect
 from locos_tl.model.identity import describe
-from locos_tl.model.text import Codec
-from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.trial_files import read_trials
 from locos_tl.retrieval.data.trials import Trials, as_jsonl
 from locos_tl.retrieval.job import upgrade
@@ -19,10 +16,12 @@ from locos_tl.retrieval.job.request import Request
 from locos_tl.retrieval.job.stage import Materials, Stage
 from locos_tl.retrieval.job.stages.score import describe_scores
 from locos_tl.retrieval.score.scores import Scores
-from locos_tl.runs.folder import RunFolder, SavedRun, saved_run
+from locos_tl.runs.folder import VERSION, RunFolder, SavedRun, saved_run
+from locos_tl.runs.ledger import resumable
+from locos_tl.runs.migrations import inheritance
 from locos_tl.runs.output import Output
 from locos_tl.runs.report import Report
-from locos_tl.runs.runner import Pace, resumable
+from locos_tl.runs.runner import Pace
 
 _LEAD = (
     "Which attention heads carry an answer out of the prompt? The needle is the part of a prompt "
@@ -39,7 +38,8 @@ def run_job(command: str, options: Mapping[str, Any], output: Output, pace: Pace
     request = Request(command, options, preset_for(command, saved.version if saved else None))
     stored = _stored_sets(output.folder, saved)
     settings = request.recorded()
-    if saved and saved.version == 1 and upgrade.has_the_same_trials(stored, request.inputs):
+    is_earlier = saved is not None and saved.version < VERSION
+    if saved and is_earlier and upgrade.has_the_same_trials(stored, request.inputs):
         settings |= {name: saved.settings.get(name) for name in ("trials", "others")}
     outputs = ["trials", *(f"{method}.json" for method in request.methods)]
     outputs += [name for stage in request.stages for name in stage.files]
@@ -50,6 +50,10 @@ def run_job(command: str, options: Mapping[str, Any], output: Output, pace: Pace
     net = connect(model)
     request.check_against(net)
     sets = stored or request.inputs.sets(model)
+    to_keep = sets
+    if is_earlier:
+        sets = request.inputs.without_the_scored(upgrade.with_todays_needles(sets, request.inputs))
+    sets = request.inputs.named(sets)
     transfer_names = enumerate(request.inputs.transfer_names())
     materials = Materials(
         model=model,
@@ -61,20 +65,21 @@ def run_job(command: str, options: Mapping[str, Any], output: Output, pace: Pace
         preset=request.preset,
         pace=pace,
     )
-    digests = {name: digest(as_jsonl(trials)) for name, trials in sets.items()}
-    thinks = any(tokenise(Codec(net), trials[:1])[0].answer_start for trials in sets.values())
-    upgraded = partial(upgrade.upgraded_result, forced_into_thinking=thinks)
+    digests = {name: digest(as_jsonl(trials)) for name, trials in to_keep.items()}
 
     title = f"Retrieval heads of {request.model.name}"
     lead = " ".join([_LEAD, *request.inputs.described(sets)])
     shown = _shown_settings(settings, options) | {"stages": [stage.name for stage in stages]}
-    with folder.claimed(describe(net), digests, upgraded) as journal:
-        for name, trials in sets.items():
+    with folder.claimed(describe(net), digests) as journal:
+        for name, trials in to_keep.items():
             output.keep(f"trials/{name}.jsonl", trials)
+        for note in request.inputs.held_out_note():
+            output.show(note)
         sections = describe_scores(materials) if request.given else []
         sentences: list[str] = []
         for place, stage in enumerate(stages):
-            with resumable(journal, stage.file_for):
+            inherit = inheritance(output.folder, saved, stage.name, upgrade.places_in(stored))
+            with resumable(journal, inherit):
                 findings = stage.findings(materials, request.configs[stage.name])
             for name, result in findings.files.items():
                 output.keep(name, result)

@@ -8,7 +8,7 @@ from typing import Any
 from locos_tl.errors import InputError, one_of
 from locos_tl.io.files import digest
 from locos_tl.model.network import Network
-from locos_tl.retrieval.causal.rankings import named
+from locos_tl.retrieval.causal.rankings import named, ties_behind
 from locos_tl.retrieval.job import stages
 from locos_tl.retrieval.job.configs import defaults_of, from_options
 from locos_tl.retrieval.job.inputs import TrialInputs, Use
@@ -41,7 +41,9 @@ class Request:
         if self.model.model is None:
             theirs = (scores.meta.get("model") for scores in self.given.values())
             self.model = replace(self.model, model=next(filter(None, theirs), None))
-        self.inputs = TrialInputs(options, preset, self._use(options))
+        self.inputs = TrialInputs(
+            options, preset, self._use(options), ties_behind(self.given.values())
+        )
 
     @property
     def extras(self) -> list[Stage]:

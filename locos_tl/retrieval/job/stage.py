@@ -88,8 +88,6 @@ class Stage:
             `__post_init__`; have `check_against(net)`; and have `recorded()`, to say how its
             fields stand in `run.json`.
         outputs: The files that it writes, if not `<name>.csv`. The last shows that it has run.
-        journal_file: From a computation's name, and how often the stage has used that name
-            before, to the file that keeps its progress.
     """
 
     name: str
@@ -97,16 +95,10 @@ class Stage:
     run: Callable[[Materials, Any], Any]
     config: type = NoConfig
     outputs: tuple[str, ...] = ()
-    journal_file: Callable[[str, int], str] | None = None
 
     @property
     def files(self) -> tuple[str, ...]:
         return self.outputs or (f"{self.name}.csv",)
-
-    def file_for(self, computation: str, use: int) -> str:
-        if self.journal_file:
-            return self.journal_file(computation, use)
-        return f"{self.name}-{computation}-{use}"
 
     def findings(self, materials: Materials, config: Any) -> Findings:
         result = self.run(materials, config)
@@ -114,8 +106,3 @@ class Stage:
             return result
         section = Section(self.title, [result, result.plot()])
         return Findings({self.files[0]: result.to_frame()}, [result], [section])
-
-
-def own_name(computation: str, use: int) -> str:
-    """As `journal_file`, for a stage whose computations have names that no other stage uses."""
-    return computation

@@ -1,54 +1,71 @@
-"""Resuming a folder of format version 1, which the first release wrote."""
+"""The trials of a folder of format version 1 or 2, which today's readers would not make alike."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
-from locos_tl.retrieval.data.placement import needs_placing, trials_from
+from locos_tl.io.assembly import BRIEF_LEAD_IN, LEAD_IN
+from locos_tl.io.spans import shifted
+from locos_tl.retrieval.data.placement import as_needle, needs_placing, trials_from
+from locos_tl.retrieval.data.prompts import TrialPrompt
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import Trials
 from locos_tl.retrieval.job.inputs import TrialInputs
+from locos_tl.runs.migrations import Place
 
 _Description = tuple[Sequence[str], Sequence[str]]  # a trial's answers, and parts of its prompt
 
 
-def upgraded_result(name: str, result: Any, forced_into_thinking: bool) -> Any:
-    """A result as we would save it today, or None where that release could get it wrong.
+def with_todays_needles(stored: Mapping[str, Trials], inputs: TrialInputs) -> dict[str, Trials]:
+    """Where a needle is the answer's sentence, those versions could cut it in the wrong place."""
+    by_answers = defaultdict(list)
+    for trial in inputs.source.whole if inputs.source else ():
+        by_answers[trial.answers].append(trial)
 
-    It ended a reply at a newline before any text, and it forced answers inside a thinking block.
-    It did not record whether a limit had cut a reply off.
-    """
-    judged = isinstance(result, dict) and "generation" in result
-    verdict = result.get("verdict") if judged else None
-    if forced_into_thinking and (name != "scoring" or verdict == "forced"):
-        return None
-    if not judged:
-        return result
-    if verdict == "forced":
-        return {**result, "generation": ""}
-    if not result["generation"] and verdict != "still thinking":
-        return None
-    if "accuracy" in result:
-        return {**result, "verdict": "correct" if result["accuracy"] else "wrong"}
-    return {"scores": {}, **result}
+    def marked_again(trial: Trial) -> Trial:
+        choices = []
+        for today in by_answers[trial.answers]:
+            start, end = today.context_span or (0, 0)
+            found = trial.prompt.find(today.prompt[start:end])
+            if end and found >= 0 and today.prompt[end:] in trial.prompt:
+                choices.append(tuple(shifted(span, found - start) for span in today.spans))
+        if len(choices) != 1 or choices[0] == trial.spans:
+            return trial
+        return replace(trial, needle=choices[0])
+
+    return {name: Trials(map(marked_again, trials)) for name, trials in stored.items()}
+
+
+def places_in(stored: Mapping[str, Trials]) -> Place:
+    """Scored trials are now left out of the held-out ones, and some needles are marked anew."""
+    known = {trial for trials in stored.values() for trial in trials}
+    held_out = {trial: index for index, trial in enumerate(stored.get("held_out", ()))}
+
+    def place(file: str, prompt: TrialPrompt, index: int) -> int | None:
+        if file in ("ablation", "ablation_no_needle", "cache", "steering"):
+            return held_out.get(prompt.trial)
+        is_side_task = file.startswith(("recall_", "arithmetic"))
+        return index if is_side_task or prompt.trial in known else None
+
+    return place
 
 
 def has_the_same_trials(stored: Mapping[str, Trials], inputs: TrialInputs) -> bool:
     """Whether the stored trials are those of the files that are given now.
 
-    Digests cannot tell, as the readers now mark contexts and groups, and part lists that the first
-    release glued together. So texts are compared, without white space or bars.
+    Digests cannot tell, as the readers now mark contexts and groups, part lists that were glued
+    together, and add lead-ins. So texts are compared, without lead-ins, white space or bars.
     """
     for name, trials in inputs.others.items():
         if name not in stored or not _are_among(stored[name], trials):
             return False
     if inputs.source is None:
         return set(stored) == {"fit", "held_out", *inputs.others}
-    if not set(stored) <= {"fit", "held_out", *inputs.others}:
+    if not set(stored) <= {"fit", "held_out", "calibration", *inputs.others}:
         return False
     own = [trial for name in stored if name not in inputs.others for trial in stored[name]]
     if needs_placing(inputs.source, inputs.placement):
-        needles = inputs.source.needles
+        needles = inputs.source.needles or map(as_needle, inputs.source.whole)
         return _all_described(own, [(x.answers, [x.before, x.text, x.after]) for x in needles])
     trials = trials_from(inputs.source, None, inputs.placement)
     if "fit" in inputs.others:  # then one half of the file may not have been stored
@@ -77,4 +94,5 @@ def _all_described(stored: Sequence[Trial], descriptions: Sequence[_Description]
 
 
 def _squeezed(text: str) -> str:
+    text = text.replace(BRIEF_LEAD_IN, "").replace(LEAD_IN, "")
     return "".join(text.replace("|", "").split())

@@ -4,9 +4,9 @@ One forced pass over the expected answer both records its rows and shows whether
 would have written it. Only where it would not is the reply decoded, and its steps recorded anew.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from os.path import commonprefix
 from typing import NamedTuple
@@ -17,15 +17,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from locos_tl.errors import InputError
-from locos_tl.model.capture import Recording
 from locos_tl.model.decode import Limits, Reply, finish
 from locos_tl.model.prefill import prefill, shared_length, sharing_order
+from locos_tl.model.recording import Recording, recording_of
 from locos_tl.model.replay import Replay
 from locos_tl.model.stream import Batching, Stream, Tokens
 from locos_tl.model.text import Codec
+from locos_tl.model.whole import by_pass
 from locos_tl.retrieval.data.judge import Verdict
-from locos_tl.retrieval.data.prompts import Prompt, question_span
-from locos_tl.retrieval.score.capture import PROMPT_ROWS, Capture
+from locos_tl.retrieval.data.prompts import TrialPrompt, question_span
+from locos_tl.retrieval.score.capture import PROMPT_ROWS, Capture, Pass, PerKey, joined_rows
 
 _NO_TOKEN = -1  # as the target of the step that stops a reply
 
@@ -57,11 +58,15 @@ class _Row(NamedTuple):
     number: int
 
 
+_RowAt = Callable[[int], _Row]  # from a step to the recording that has it
+_Recorder = Callable[[list[int], list[int], list[int]], _RowAt]  # of a reply, its steps and others
+
+
 class Answerer:
     """Answers batches of prompts."""
 
     def __init__(
-        self, codec: Codec, limits: Limits, prompts: Sequence[Prompt], wanted: Wanted
+        self, codec: Codec, limits: Limits, prompts: Sequence[TrialPrompt], wanted: Wanted
     ) -> None:
         self.codec = codec
         self.limits = limits
@@ -72,9 +77,12 @@ class Answerer:
         self._carried_pin = 1
 
     def answer(self, indices: Sequence[int], batching: Batching) -> Iterator[tuple[int, Outcome]]:
+        net = self.codec.net
+        if net.reads_whole:
+            yield from ((index, self._alone(self.prompts[index], batching)) for index in indices)
+            return
         prompts = [self.prompts[i] for i in indices]
         bodies = [prompt.tokens[:-PROMPT_ROWS] for prompt in prompts]
-        net = self.codec.net
         fed = [[*prompt.tokens[-PROMPT_ROWS:], *prompt.forced] for prompt in prompts]
         room = max(map(len, fed))
         read = prefill(net, batching, bodies, after=self._take_carried(batching), room=room)
@@ -88,12 +96,11 @@ class Answerer:
         if not self.wanted.teacher_force:
             for prompt, reply, row in zip(prompts, replies, forced.logits.argmax(-1), strict=True):
                 predicted = row[_tail(prompt) - 1 - first :][: len(prompt.forced) + 1]
-                reply.verify(prompt.forced, predicted.tolist())
-                if not self.wanted.whole_reply and prompt.judge.is_settled(reply.text):
-                    reply.done = True
+                self._begin(prompt, reply, predicted.tolist())
             finish(batch, replies)
         for row, index in enumerate(indices):
-            yield index, self._outcome(prompts[row], replies[row], _Row(forced, row))
+            recorder = partial(_in_one_pass, prompts[row], _Row(forced, row))
+            yield index, self._outcome(prompts[row], replies[row], recorder)
 
         if indices[-1] in self._successor:
             following = self.prompts[self._successor[indices[-1]]].tokens[:-PROMPT_ROWS]
@@ -101,13 +108,29 @@ class Answerer:
                 self._carried = bodies[-1][:length], batch.row(len(indices) - 1, length)
                 self._carried_pin = net.pin
 
+    def _alone(self, prompt: TrialPrompt, batching: Batching) -> Outcome:
+        """Under a hook of the user's, where no pass can serve two steps."""
+        reply = prompt.reply(self.codec, self.limits)
+        [stream] = prefill(self.codec.net, batching, [prompt.tokens[:-1]])
+        if not self.wanted.teacher_force:
+            fed = [prompt.tokens[-1], *prompt.forced]
+            self._begin(prompt, reply, (int(stream.feed([[x]], [0]).argmax()) for x in fed))
+            finish(stream, [reply])
+        return self._outcome(prompt, reply, partial(_in_a_pass_a_step, prompt, stream))
+
+    def _begin(self, prompt: TrialPrompt, reply: Reply, predicted: Iterable[int]) -> None:
+        """The reply as far as it is the expected one, which may be enough for its verdict."""
+        reply.verify(prompt.forced, predicted)
+        if not self.wanted.whole_reply and prompt.judge.is_settled(reply.text):
+            reply.done = True
+
     def _take_carried(self, batching: Batching) -> tuple[Tokens, Stream] | None:
         """The prefix that the last batch has in common with the next is all that outlives it."""
         carried = self._carried
         self._carried = None
         return carried if batching.share and self._carried_pin == self.codec.net.pin else None
 
-    def _outcome(self, prompt: Prompt, reply: Reply, forced: _Row) -> Outcome:
+    def _outcome(self, prompt: TrialPrompt, reply: Reply, recorder: _Recorder) -> Outcome:
         verdict: Verdict = "forced" if self.wanted.teacher_force else prompt.judge.verdict(reply)
         generation = reply.text.strip()
         if verdict == "correct":
@@ -117,11 +140,11 @@ class Answerer:
             others = self._other_steps(reply, steps)
         elif verdict == "forced" or self.wanted.every_trial:
             tokens = prompt.forced
-            steps = prompt.forced_steps(self.codec)
+            steps = prompt.forced_steps
             others = []
         else:
             return Outcome(generation, verdict, None, reply.tokens, [])
-        capture = self._capture(prompt, tokens, steps, others, forced)
+        capture = self._capture(prompt, tokens, steps, others, recorder(tokens, steps, others))
         return Outcome(generation, verdict, capture, tokens, steps)
 
     def _other_steps(self, reply: Reply, steps: list[int]) -> list[int]:
@@ -134,50 +157,56 @@ class Answerer:
         return others
 
     def _capture(
-        self, prompt: Prompt, reply: list[int], steps: list[int], others: list[int], forced: _Row
+        self, prompt: TrialPrompt, reply: list[int], steps: list[int], others: list[int], at: _RowAt
     ) -> Capture:
         net = self.codec.net
-        tail = _tail(prompt)
-        read = reply[: max(steps + others)]
-
-        def columns(steps: list[int]) -> list[int]:
-            return [tail - 1 + step for step in steps]
+        tokens = torch.tensor([*prompt.tokens, *reply[: max(steps + others)]], device=net.device)
+        keys = torch.arange(len(tokens), device=net.device)
+        needle = torch.isin(keys, keys.new_tensor(prompt.needle))
 
         def targets(steps: list[int]) -> torch.Tensor:
-            tokens = [[*reply, _NO_TOKEN][step] for step in steps]
-            return torch.tensor(tokens, dtype=torch.long, device=net.device)
+            return tokens.new_tensor([[*reply, _NO_TOKEN][step] for step in steps])
 
-        recording, row = forced
-        if read != prompt.forced[: len(read)]:
-            stream = recording.stream.row(row, len(prompt.tokens) - tail)
-            kept = sorted({*range(tail), *columns(steps + others)})
-            recording = Recording(stream, [[*prompt.tokens[-tail:], *read]], kept)
-            row = 0
-        tokens = torch.tensor([*prompt.tokens, *read], device=net.device)
-        keys = torch.arange(len(tokens), device=net.device)
+        def keys_at(step: int) -> int:
+            return len(prompt.tokens) + step if net.reads_whole else len(tokens)
 
-        def replay() -> Replay:
-            first = len(prompt.tokens) - 1 + steps[0]
-            fed = tokens[first : len(prompt.tokens) + steps[-1]].tolist()
-            directions = net.unembedding(targets(steps)) - net.mean_unembedding
-            at = [step - steps[0] for step in steps]
-            return Replay(recording.stream.row(row, first), fed, at, directions)
+        def pattern(step: int, columns: Sequence[int]) -> PerKey:
+            recording, row = at(step)
+            return recording.pattern(row, columns, keys_at(step))
 
+        def one_pass(own: list[int]) -> Pass:
+            so_far = [step for step in steps if step <= own[-1]]
+            recording, row = at(own[-1])
+            rows = recording.rows(row, _columns(prompt, so_far), keys_at(own[-1]))
+            measured = slice(len(so_far) - len(own), None)
+
+            def replay() -> Replay:
+                first = rows.positions[0]
+                fed = tokens[first : rows.positions[-1] + 1].tolist()
+                directions = net.unembedding(targets(so_far)) - net.mean_unembedding
+                directions[: measured.start] = 0
+                columns = [position - first for position in rows.positions]
+                return Replay(recording.stream.row(row, first), fed, columns, directions)
+
+            return Pass(rows, measured, needle[: keys_at(own[-1])], targets(so_far), replay)
+
+        other_rows = [
+            pattern(own[-1], _columns(prompt, own)) for own in by_pass(net, others) if own
+        ]
         return Capture(
             tokens=tokens,
             targets=targets(steps),
-            needle=torch.isin(keys, keys.new_tensor(prompt.needle)),
+            needle=needle,
             visible=keys < len(prompt.tokens) + keys.new_tensor(steps)[:, None],
-            prompt_pattern=recording.pattern(row, range(tail), len(tokens)),
-            other_pattern=recording.pattern(row, columns(others), len(tokens)),
+            prompt_pattern=joined_rows([pattern(0, range(_tail(prompt)))], len(tokens)),
+            other_pattern=joined_rows(other_rows or [pattern(0, [])], len(tokens)),
             other_targets=targets(others),
-            rows=recording.rows(row, columns(steps), len(tokens)),
-            _make_replay=replay,
-            _ask=partial(self._question_pattern, prompt, _Row(recording, row), len(tokens)),
+            passes=[one_pass(own) for own in by_pass(net, steps)],
+            _ask=partial(self._question_pattern, prompt, at(0), len(tokens)),
         )
 
     def _question_pattern(
-        self, prompt: Prompt, read: _Row, n_keys: int, instead: str | None
+        self, prompt: TrialPrompt, read: _Row, n_keys: int, instead: str | None
     ) -> Float[Tensor, "layer head key"]:
         span = question_span(prompt.trial)
         if span is None:
@@ -187,15 +216,50 @@ class Answerer:
             )
         start, end = span
         question = instead or prompt.text[start:end]
-        encoded = self.codec.encode(prompt.text[:start] + question)
-        first = encoded.overlapping((start, start + len(question)))[0]
-        shared = len(commonprefix([encoded.tokens[:first], list(prompt.tokens)]))
+        rest = prompt.text[end:] if self.codec.net.reads_whole else ""
+        encoded = self.codec.encode(prompt.text[:start] + question + rest)
+        asked = encoded.tokens_in((start, start + len(question)))
+        shared = len(commonprefix([encoded.tokens[: asked.start], prompt.tokens]))
         fed = encoded.tokens[shared:]
-        columns = range(first - shared, len(fed))
-        recording = Recording(read.recording.stream.row(read.number, shared), [fed], columns)
+        columns = range(asked.start - shared, asked.stop - shared)
+        recording = recording_of(read.recording.stream.row(read.number, shared), [fed], columns)
         return pad(recording.pattern(0, columns, shared).mean(2), (0, n_keys - shared))
 
 
-def _tail(prompt: Prompt) -> int:
+def _tail(prompt: TrialPrompt) -> int:
     """How many of the prompt's last tokens are read in the recorded pass."""
     return min(PROMPT_ROWS, len(prompt.tokens))
+
+
+def _columns(prompt: TrialPrompt, steps: Sequence[int]) -> list[int]:
+    return [_tail(prompt) - 1 + step for step in steps]
+
+
+def _recorded(prompt: TrialPrompt, stream: Stream, read: list[int], steps: list[int]) -> _Row:
+    """The prompt's last tokens and then `read`, from a stream that has the prompt."""
+    tail = _tail(prompt)
+    kept = sorted({*range(tail), *_columns(prompt, steps)})
+    before = stream.row(0, len(prompt.tokens) - tail)
+    return _Row(recording_of(before, [[*prompt.tokens[-tail:], *read]], kept), 0)
+
+
+def _in_one_pass(
+    prompt: TrialPrompt, forced: _Row, reply: list[int], steps: list[int], others: list[int]
+) -> _RowAt:
+    """The forced pass serves, unless the model's reply departed from it."""
+    read = reply[: max(steps + others)]
+    row = forced
+    if read != prompt.forced[: len(read)]:
+        row = _recorded(prompt, forced.recording.stream.row(forced.number), read, steps + others)
+    return lambda step: row
+
+
+def _in_a_pass_a_step(
+    prompt: TrialPrompt, stream: Stream, reply: list[int], steps: list[int], others: list[int]
+) -> _RowAt:
+    @cache
+    def at(step: int) -> _Row:
+        so_far = [earlier for earlier in steps if earlier < step]
+        return _recorded(prompt, stream, reply[:step], [*so_far, step])
+
+    return at

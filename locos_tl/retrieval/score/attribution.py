@@ -10,17 +10,19 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, counted, excerpt, whole_number
 from locos_tl.heads import Head, HeadLike, as_heads, head_mask
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.files import PathLike, require_suffix, write_text
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits
-from locos_tl.model.edits import warn_if_processed
+from locos_tl.model.identity import describe_briefly, warn_if_processed
 from locos_tl.model.protocol import Model
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
 from locos_tl.model.token_texts import token_texts
+from locos_tl.model.undo import borrows_model
 from locos_tl.plots import figures
-from locos_tl.plots.tokens import Menus, explorer
-from locos_tl.retrieval.data.prompts import Prompt, tokenise
+from locos_tl.plots.tokens import Menus, explorer, page
+from locos_tl.retrieval.data.prompts import TrialPrompt, tokenise
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import Trials, require_needles
 from locos_tl.retrieval.score.answering import Answerer, Outcome, Wanted
@@ -29,6 +31,7 @@ from locos_tl.retrieval.score.detectors import locos
 Heads = HeadLike | Iterable[HeadLike] | None
 _VIEW_VALUES = 600_000  # of each measure in one view
 _OPENING_HEADS = 10
+_LONGEST_LABEL = 40  # characters, in a menu
 
 
 class Attribution(Shown):
@@ -46,16 +49,17 @@ class Attribution(Shown):
         forced: Whether the answer was teacher-forced: on request, or as that reply lacked it.
     """
 
-    def __init__(self, codec: Codec, prompt: Prompt, shown: Outcome, generation: str) -> None:
+    def __init__(self, codec: Codec, prompt: TrialPrompt, shown: Outcome, generation: str) -> None:
         capture = shown.capture
         assert capture is not None
         self.phi: Float[Tensor, "layer head step key"] = capture.phi.cpu()
         self.phi_logit: Float[Tensor, "layer head step key"] = capture.phi_logit.cpu()
         self.pattern: Float[Tensor, "layer head step key"] = capture.pattern.cpu()
         self.needle: Bool[Tensor, " key"] = capture.needle.cpu()
+        self.meta = describe_briefly(codec.net)
         self.generation = generation
         self.forced = shown.verdict != "correct"
-        texts = token_texts(codec, prompt.text, shown.reply)
+        texts = token_texts(codec, prompt, shown.reply)
         keys = texts[: len(capture.tokens)]
         targets = [texts[len(prompt.tokens) + step] for step in shown.steps]
         self.tokens = [token.text for token in keys]
@@ -114,6 +118,7 @@ class Attribution(Shown):
             }
         )
 
+    @with_origin
     def plot(self, *, heads: Heads = None, step: int | None = None) -> Figure:
         """φ along the prompt."""
         heads = self._checked(heads, step)
@@ -134,6 +139,10 @@ class Attribution(Shown):
             opening = f"sum of this trial's top {len(asked)}"
         else:
             opening = "sum of " + " + ".join(map(str, asked))
+        note = f"{self._origin()}{self._forcing}."
+        if len(opening) > _LONGEST_LABEL:
+            note += f" The chosen heads are {', '.join(map(str, asked))}."
+            opening = f"sum of {len(asked)} chosen heads"
         room = max(len(asked), _VIEW_VALUES // self.phi[0, 0].numel())
         offered = list(dict.fromkeys([*asked, *ranked]))[:room]
 
@@ -143,15 +152,25 @@ class Attribution(Shown):
 
         menus = Menus(
             measures={"φ": choices(self.phi).numpy(), "attention": choices(self.pattern).numpy()},
-            heads=[opening, *(f"{h} (LOCOS {self._scores[h]:.3g})" for h in offered), "sum of all"],
+            heads=[
+                opening,
+                *(f"{h} (LOCOS on this prompt: {self._scores[h]:.3g})" for h in offered),
+                "sum of all",
+            ],
             steps=[f"{index}: {label}" for index, label in enumerate(self._step_labels)],
+            answer=self._toward(None),
             step=step,
         )
-        caption = f"What heads write toward {self._toward(None)} from each token{self._forcing}."
         if len(offered) < len(ranked):
-            caption += f" {len(offered)} of {len(ranked)} heads are listed; to_html(heads=…) adds"
-            caption += " others."
-        return explorer(self.tokens, self.needle.tolist(), menus, caption)
+            note += (
+                f" {len(offered)} of {len(ranked)} heads are listed; to_html(heads=…) adds others."
+            )
+        return explorer(self.tokens, self.needle.tolist(), menus, note)
+
+    def save(self, path: PathLike, *, heads: Heads = None, step: int | None = None) -> None:
+        """Write that view as a page of its own."""
+        require_suffix(path, "a web page", (".html", ".htm"), "to_frame() gives a table")
+        write_text(path, page("What heads write", [self.to_html(heads=heads, step=step)]))
 
     def _repr_html_(self) -> str:
         return self.to_html()
@@ -161,6 +180,7 @@ class Attribution(Shown):
         return Summary(self._caption(None, None), table.nlargest(8, "phi"))
 
 
+@borrows_model
 def attribute(
     model: Model,
     trial: Trial,

@@ -6,13 +6,14 @@ from dataclasses import replace
 from locos_tl.errors import InputError, ModelError
 from locos_tl.heads import head_mask
 from locos_tl.io.sentences import sentence_spans
+from locos_tl.io.spans import Span
 from locos_tl.model.prefill import prefill
 from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec, Span
+from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.trial import Trial, marked
 from locos_tl.retrieval.data.trials import Trials
-from locos_tl.retrieval.score.sources import Tracer, membership
+from locos_tl.retrieval.score.sources import Tracer, sum_by_span
 from locos_tl.runs.runner import Runner
 
 NEEDLES = ("marked", "cited")
@@ -30,13 +31,12 @@ def with_cited_needles(codec: Codec, trials: Trials, runner: Runner) -> tuple[Tr
 
     def best_sentence(index: int, batching: Batching) -> int:
         prompt = prompts[index]
-        tracer = Tracer(list(prompt.tokens), prompt.forced, head_mask(net.heads, net.shape))
+        tracer = Tracer(prompt.tokens, prompt.forced, head_mask(net.heads, net.shape))
         [stream] = prefill(net, batching, [prompt.tokens[:-1]], room=len(prompt.forced))
-        written = tracer.direct(stream, range(len(prompt.forced)))[prompt.forced_steps(codec)]
-        inside = membership(codec.encode(prompt.text), sentences[index])
-        return int((inside.float() @ written.sum(0)).argmax())
+        written = tracer.direct(stream, range(len(prompt.forced)))[prompt.forced_steps]
+        return int(sum_by_span(written.sum(0), prompt, sentences[index]).argmax())
 
-    chosen, lost = runner.map("citing", net, prompts, best_sentence)
+    chosen, lost = runner.map("citing", net, prompts, best_sentence, inputs=sentences.__getitem__)
     if lost:
         raise ModelError(lost[0].removesuffix(" They are left out."))
     found = list(trials)

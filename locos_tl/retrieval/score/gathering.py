@@ -1,6 +1,6 @@
 """From each trial's result to each method's `HeadScores`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -11,8 +11,9 @@ from locos_tl.model.identity import describe
 from locos_tl.model.network import Network
 from locos_tl.retrieval.data.groups import group_names, ties
 from locos_tl.retrieval.data.judge import unanswered
-from locos_tl.retrieval.data.prompts import Prompt
+from locos_tl.retrieval.data.prompts import TrialPrompt
 from locos_tl.retrieval.data.trial import Trial, meta_of
+from locos_tl.retrieval.data.trials import data_name
 from locos_tl.retrieval.score.scores import Scores
 from locos_tl.scores.head_scores import from_sample
 from locos_tl.scores.sample import Sample, TrialRecord
@@ -34,12 +35,13 @@ _LOST = TrialResult(generation="", verdict="out of memory", steps=0, scores={})
 
 
 def provenance(
-    net: Network, trials: Iterable[Trial], seed: int, notes: list[str]
+    net: Network, trials: Sequence[Trial], seed: int, notes: list[str]
 ) -> dict[str, Any]:
     """The part of a `ScoresMeta` that every experiment on trials has."""
     templates = {str(meta_of(trial).get("template", "plain")) for trial in trials}
     return {
         **describe(net),
+        "data": data_name(trials),
         "template": ", ".join(sorted(templates)),
         "seed": seed,
         "versions": library_versions(),
@@ -47,7 +49,7 @@ def provenance(
     }
 
 
-def unscored_records(trials: Sequence[Trial], prompts: Sequence[Prompt]) -> list[TrialRecord]:
+def unscored_records(trials: Sequence[Trial], prompts: Sequence[TrialPrompt]) -> list[TrialRecord]:
     """A record of each trial as it would be if memory had not held it."""
     return [
         TrialRecord(
@@ -67,7 +69,7 @@ def unscored_records(trials: Sequence[Trial], prompts: Sequence[Prompt]) -> list
 def gather(
     methods: Sequence[str],
     trials: Sequence[Trial],
-    prompts: Sequence[Prompt],
+    prompts: Sequence[TrialPrompt],
     results: Mapping[int, TrialResult],
     meta: dict[str, Any],
 ) -> Scores:

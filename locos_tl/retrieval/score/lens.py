@@ -17,6 +17,7 @@ from locos_tl.model.check import connect
 from locos_tl.model.identity import ModelInfo, describe, is_related
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
+from locos_tl.model.undo import borrows_model
 from locos_tl.retrieval.score import lens_files, lens_fitting
 from locos_tl.retrieval.score.capture import Capture
 from locos_tl.retrieval.score.detectors import PerStep
@@ -56,7 +57,7 @@ class TunedLens:
         return "TunedLens({} layers, d_model {})".format(*self.biases.shape)
 
     def __call__(self, c: Capture) -> PerStep:
-        require_lens_fit(c.rows.net, self)
+        require_lens_fit(c.net, self)
         u = c.unembedding.cpu()
         phi = c.phi_toward([*(u + u @ self.weights[1:]), u])
         return spatial_contrast(phi, c.needle, c.visible)
@@ -90,12 +91,19 @@ class TunedLens:
         """
         steps = whole_number("steps", steps, 1, _MAX_STEPS)
         max_tokens = whole_number("max_tokens", max_tokens, lens_fitting.BATCH)
-        net = connect(model)
-        with torch.inference_mode(False):  # the user may have turned it on
-            residuals = lens_fitting.residuals(net, text, max_tokens)
-            fitted = lens_fitting.fit(net, residuals, steps, checked_seed(seed), progress)
-        meta = {**describe(net), "kl_before": fitted.kl_before, "kl_after": fitted.kl_after}
-        return cls(fitted.weights, fitted.biases, meta)
+        return cls(*_fitted(model, text, steps, max_tokens, checked_seed(seed), progress))
+
+
+@borrows_model
+def _fitted(
+    model: Model, text: Any, steps: int, max_tokens: int, seed: int, progress: bool
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    net = connect(model)
+    with torch.inference_mode(False):  # the user may have turned it on
+        residuals = lens_fitting.residuals(net, text, max_tokens)
+        fitted = lens_fitting.fit(net, residuals, steps, seed, progress)
+    meta = {**describe(net), "kl_before": fitted.kl_before, "kl_after": fitted.kl_after}
+    return fitted.weights, fitted.biases, meta
 
 
 def require_lens_fit(net: Network, lens: TunedLens) -> None:
@@ -113,7 +121,7 @@ def require_lens_fit(net: Network, lens: TunedLens) -> None:
 
 def as_the_authors_read_it(lens: TunedLens, c: Capture) -> PerStep:
     """The LOCOS authors' code takes translator l for layer l, and adds its bias at every key."""
-    require_lens_fit(c.rows.net, lens)
+    require_lens_fit(c.net, lens)
     u = c.unembedding.cpu()
     phi = c.phi_toward(list(u + u @ lens.weights))
     bias = (lens.biases @ u.T).to(phi)  # layer × step

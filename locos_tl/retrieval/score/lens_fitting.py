@@ -85,7 +85,7 @@ def fit(net: Network, residuals: Residuals, steps: int, seed: int, progress: boo
             yield kl_div(predict(h + h @ A.T + b), target, reduction="batchmean", log_target=True)
 
     options = {} if progress else {"disable": True}
-    with net.hooks.set_aside(), net.inference(gradients=True):
+    with net.hooks_set_aside(), net.inference(gradients=True):
         before = [loss.item() for loss in losses(slice(-held_out, None))]
         for batch in tqdm(batches, "lens", leave=False, **options):
             for loss, A, b in zip(losses(batch), weights, biases, strict=True):

@@ -45,10 +45,10 @@ def checked_scores(
     """What a detector returns, as one trial's scores and their weighting: "steps" or "trials"."""
     result = detector(capture)
     shape = capture.pattern.shape
-    headless = capture.rows.net.headless_layers
+    headless = capture.net.headless_layers
     if getattr(detector, "deltanet", False):
         shape = capture.phi_deltanet().shape
-        headless = capture.rows.net.attention_layers
+        headless = capture.net.attention_layers
     if not isinstance(result, Tensor) or result.shape not in (shape[:2], shape[:3]):
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise InputError(

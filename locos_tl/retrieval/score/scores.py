@@ -7,9 +7,9 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from locos_tl.errors import InputError, one_of
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.plots import figures
-from locos_tl.scores.head_scores import HeadScores
+from locos_tl.scores.head_scores import HeadScores, origins_of
 from locos_tl.scores.ranking import all_tied, blanked, ranked_values, ranking_of, tie_notes, unit_of
 
 _HEADS_SHOWN = 6
@@ -32,6 +32,9 @@ class Scores(Shown, Mapping[str, HeadScores]):
     def __len__(self) -> int:
         return len(self._by_method)
 
+    def _origin(self) -> str:
+        return origins_of(self.values())
+
     @property
     def trials(self) -> pd.DataFrame:
         """Every trial's generation and verdict, scored or not."""
@@ -42,6 +45,7 @@ class Scores(Shown, Mapping[str, HeadScores]):
         frames = {method: scores.to_frame() for method, scores in self.items()}
         return pd.concat(frames, names=["method"]).reset_index("method").reset_index(drop=True)
 
+    @with_origin
     def plot(self, x: str | None = None, y: str | None = None) -> Figure:
         """One method against another, a dot a head: by default LOCOS against attention."""
         names = sorted(self, key=lambda name: (name != "locos", name != "attention"))
@@ -64,7 +68,7 @@ class Scores(Shown, Mapping[str, HeadScores]):
             top = " ".join(map(str, ranking_of(scores)[:_HEADS_SHOWN]))
             rows.append((name, "(all tied)" if all_tied(scores) else top, scores.stability(k)))
             notes += tie_notes(scores, [min(k, _HEADS_SHOWN)])
-        title = f"Head scores of {first.meta.get('model', 'an unnamed model')}"
+        title = "Head scores"
         if verdicts := Counter(first.trials["verdict"]):
             title += "; trials: " + ", ".join(f"{n} {verdict}" for verdict, n in verdicts.items())
         table = pd.DataFrame(rows, columns=["method", "top heads", "stability"])

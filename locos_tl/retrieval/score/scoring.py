@@ -8,15 +8,15 @@ from locos_tl.errors import checked_seed, counted, one_of, warn
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, ReplyEnd
 from locos_tl.model.deltanet import delta_layers
-from locos_tl.model.edits import warn_if_processed
+from locos_tl.model.identity import warn_if_processed
 from locos_tl.model.memory import out_of_memory
 from locos_tl.model.protocol import Model
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.data.prompts import Prompt, forcing_note, tokenise
+from locos_tl.model.undo import borrows_model
+from locos_tl.retrieval.data.prompts import TrialPrompt, forcing_note, tokenise
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import require_needles, some_trials
-from locos_tl.retrieval.score import detectors
 from locos_tl.retrieval.score.answering import Answerer, Wanted
 from locos_tl.retrieval.score.cited_needles import NEEDLES, with_cited_needles
 from locos_tl.retrieval.score.gathering import TrialResult, gather, provenance
@@ -26,6 +26,7 @@ from locos_tl.runs.runner import Runner
 from locos_tl.scores.sample import DELTANET_HEAD
 
 
+@borrows_model
 def score_heads(
     model: Model,
     trials: Iterable[Trial],
@@ -71,8 +72,7 @@ def score_heads(
         trials, notes = with_cited_needles(codec, trials, runner)
     require_needles(trials)
     prompts = tokenise(codec, trials)
-    if detectors.locos in chosen.values():
-        warn_if_processed(net)
+    warn_if_processed(net)
     if any(getattr(detector, "deltanet", False) for detector in chosen.values()):
         delta_layers(net)  # refuses a model with none
     notes += _sink_note(prompts)
@@ -104,7 +104,13 @@ def score_heads(
             )
             yield index, result
 
-    done = runner.map_batches("scoring", net, prompts, score_batch)
+    def is_whole(result: TrialResult) -> bool:
+        """Whether no method ran out of memory."""
+        due = chosen if result["verdict"] in ("correct", "forced") else on_every_trial
+        return set(due) <= set(result["scores"])
+
+    inputs = [limits, wanted, sorted(chosen)]
+    done = runner.map_batches("scoring", net, prompts, score_batch, inputs=inputs, save=is_whole)
     settings = asdict(limits) | {"teacher_force": bool(teacher_force)}
     meta = provenance(net, trials, seed, notes + done.notes) | settings
     scores = gather(list(chosen), trials, prompts, done.results, meta)
@@ -116,7 +122,7 @@ def score_heads(
     return scores
 
 
-def _sink_note(prompts: list[Prompt]) -> list[str]:
+def _sink_note(prompts: list[TrialPrompt]) -> list[str]:
     count = sum(0 in prompt.needle for prompt in prompts)
     if not count:
         return []

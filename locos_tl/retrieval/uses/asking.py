@@ -1,11 +1,11 @@
 """A user's prompt and its context, as the model is to read them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from locos_tl.errors import InputError
-from locos_tl.model.text import Codec, Encoded, Span
+from locos_tl.io.spans import Span
+from locos_tl.model.text import Codec
 from locos_tl.retrieval.data.trial import is_span, is_text, locate
 
 Context = str | Span | Sequence[str | Span]
@@ -31,38 +31,11 @@ def context_spans(prompt: str, context: Context, what: str = "context") -> list[
     return [locate(prompt, part, what) for part in parts]
 
 
-@dataclass(frozen=True)
-class Asked:
-    """`encoded` may have a chat template around the prompt, whose characters move by `shift`."""
-
-    encoded: Encoded
-    shift: int
-
-    def moved(self, spans: Sequence[Span]) -> list[Span]:
-        return [(start + self.shift, end + self.shift) for start, end in spans]
-
-
-def asked(codec: Codec, prompt: str, chat: bool) -> Asked:
-    text = prompt
-    shift = 0
-    if chat:
-        text = codec.chat(prompt, thinking=False)
-        body = prompt.strip()  # templates may trim it
-        if body not in text:
-            raise InputError(
-                "The chat template rewrites this prompt: apply it yourself, and drop chat."
-            )
-        shift = text.rindex(body) - prompt.index(body)
-    encoded = codec.encode(text)
-    codec.require_fit("The prompt", len(encoded.tokens), 1)
-    return Asked(encoded, shift)
-
-
-def without(text: str, spans: Sequence[Span]) -> str:
-    """The text with those spans cut out. They may overlap."""
-    kept = ""
-    at = 0
-    for start, end in sorted(spans):
-        kept += text[at:start]
-        at = max(at, end)
-    return kept + text[at:]
+def as_asked(
+    codec: Codec, prompt: str, spans: Sequence[Span], chat: bool
+) -> tuple[str, list[Span]]:
+    """The text that the model reads, and where those parts of the prompt are in it."""
+    if not chat:
+        return prompt, list(spans)
+    in_template = codec.template.chat(prompt)
+    return in_template.text, [in_template.moved(span) for span in spans]

@@ -9,10 +9,12 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.errors import excerpt
-from locos_tl.io.display import Shown, Summary
-from locos_tl.io.files import PathLike, write_text
-from locos_tl.model.text import Span
+from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.files import PathLike, require_suffix, write_text
+from locos_tl.io.spans import Span
+from locos_tl.model.identity import ModelInfo
 from locos_tl.plots import citation_view, figures
+from locos_tl.plots.tokens import page
 
 _MOST_CITED = 3
 _LEAST_SHARE = 1 / 3  # of the best source's score, that another needs to be cited beside it
@@ -62,7 +64,8 @@ class Citations(Shown):
             that are cited for it.
     """
 
-    def __init__(self, cited: Cited) -> None:
+    def __init__(self, cited: Cited, meta: ModelInfo) -> None:
+        self.meta = meta
         self.prompt = cited["prompt"]
         self.reply = cited["reply"]
         self.statements = [_excerpt(self.reply, span) for span in cited["statements"]]
@@ -91,6 +94,7 @@ class Citations(Shown):
         frame = pd.DataFrame(rows, columns=_COLUMNS.split() + (["drop"] if self.drops else []))
         return frame.astype(dict.fromkeys(["rank", "source_start", "source_end"], "Int64"))
 
+    @with_origin
     def plot(self) -> Figure:
         """Every statement against the sources: the strongest 30, in the prompt's order."""
         strongest = self.scores.amax(0).argsort(descending=True)[:_SOURCES_PLOTTED]
@@ -118,11 +122,14 @@ class Citations(Shown):
                 )
             )
         sources = [(source.start, source.end) for source in self.sources]
-        return citation_view.view(self.prompt, sources, self.reply, statements, self._unit)
+        return citation_view.view(
+            self.prompt, sources, self.reply, statements, self._unit, self._origin()
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the view as a page of its own."""
-        write_text(path, citation_view.page([self.to_html()]))
+        require_suffix(path, "a web page", (".html", ".htm"), "to_frame() gives a table")
+        write_text(path, page("Citations", [self.to_html()]))
 
     def _repr_html_(self) -> str:
         return self.to_html()

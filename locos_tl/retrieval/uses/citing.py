@@ -2,34 +2,38 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from locos_tl.errors import InputError, whole_number
+from locos_tl.errors import InputError
 from locos_tl.heads import HeadLike, head_mask
 from locos_tl.io.sentences import sentence_spans
+from locos_tl.io.spans import Span, without
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, Reply, finish
+from locos_tl.model.identity import describe_briefly
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import prefill
+from locos_tl.model.prompt import Prompt, encode_prompt
 from locos_tl.model.protocol import Model
 from locos_tl.model.stream import Batching, Stream
-from locos_tl.model.text import Codec, Encoded, Span
-from locos_tl.retrieval.score.sources import Tracer, membership
+from locos_tl.model.text import Codec, Encoded
+from locos_tl.model.undo import borrows_model
+from locos_tl.retrieval.score.sources import Tracer, sum_by_span
 from locos_tl.retrieval.uses.asking import (
-    Asked,
     Context,
-    asked,
+    as_asked,
     checked_text,
     context_spans,
     is_one_part,
-    without,
 )
 from locos_tl.retrieval.uses.citations import Citations, Cited, cited_sources
 
 Heads = HeadLike | Iterable[HeadLike] | None
+_USUAL_REPLY = 256  # tokens that get room in the cache before the reply is known
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,16 @@ class CiteOptions:
     gradient: bool = False
     verify: bool = False
     max_new_tokens: int = 200
+    thinking_budget: int = Limits.thinking_budget
 
     def __post_init__(self) -> None:
-        whole_number("max_new_tokens", self.max_new_tokens, 1)
+        self.limits()
+
+    def limits(self) -> Limits:
+        return Limits(self.max_new_tokens, self.thinking_budget, "stop token")
 
 
+@borrows_model
 def cite(
     model: Model,
     prompt: str,
@@ -54,6 +63,7 @@ def cite(
     gradient: bool = False,
     verify: bool = False,
     max_new_tokens: int = 200,
+    thinking_budget: int = Limits.thinking_budget,
     chunk_size: int | None = None,
 ) -> Citations:
     """Score each source for each sentence of the reply, by what heads write from it, in logits.
@@ -70,13 +80,14 @@ def cite(
         verify: Remove each statement's cited sources, and report by how much its log-probability
             drops. It costs a pass for each statement.
     """
-    options = CiteOptions(chat, gradient, verify, max_new_tokens)
+    options = CiteOptions(chat, gradient, verify, max_new_tokens, thinking_budget)
     sources = source_spans(checked_text("prompt", prompt), context)
     if reply is not None:
         checked_text("reply", reply)
     net = connect(model)
     citer = Citer(Codec(net), chosen_heads(net, heads), options)
-    return Citations(citer.cite(prompt, reply, sources, Batching(chunk_size=chunk_size)))
+    request = citer.request("The prompt", prompt, reply, sources, as_written=not chat)
+    return Citations(citer.cite(request, Batching(chunk_size=chunk_size)), describe_briefly(net))
 
 
 def source_spans(prompt: str, context: Context | None) -> list[Span]:
@@ -94,95 +105,105 @@ def chosen_heads(net: Network, heads: Heads) -> Bool[Tensor, "layer head"]:
     return head_mask(listed, net.shape)
 
 
+class Request(NamedTuple):
+    """A prompt with its sources: as the user gave them, and as the model reads them."""
+
+    text: str
+    sources: list[Span]
+    prompt: Prompt  # with the reply as its answer, if one was given
+    sources_in_prompt: list[Span]
+
+
 @dataclass(frozen=True)
 class Citer:
     codec: Codec
     heads: Bool[Tensor, "layer head"]
     options: CiteOptions
 
-    def cite(
-        self, prompt: str, reply: str | None, sources: list[Span], batching: Batching
-    ) -> Cited:
-        codec = self.codec
-        question = asked(codec, prompt, self.options.chat)
-        tokens = question.encoded.tokens
-        given = None if reply is None else codec.encode_reply(question.encoded.text, reply)
-        room = self.options.max_new_tokens if given is None else len(given.tokens)
-        if given is not None:
-            codec.require_fit("The prompt", len(tokens), room)
-        with codec.net.pinned(len(tokens) + (0 if given is None else room)):
-            [stream] = prefill(codec.net, batching, [tokens[:-1]], room=room)
-            answer = given or self._generated(question, stream)
-            statements = sentence_spans(answer.text)
-            in_statement = membership(answer, statements)
-            tracer = Tracer(tokens, answer.tokens, self.heads)
-            written = self._written(tracer, stream, in_statement)
-            scores = written @ membership(question.encoded, question.moved(sources)).float().T
+    def request(
+        self, label: str, text: str, reply: str | None, sources: list[Span], *, as_written: bool
+    ) -> Request:
+        """A reply that is not `as_written` gets the space, or the template's lead, before it."""
+        asked, moved = as_asked(self.codec, text, sources, self.options.chat)
+        if reply and self.options.chat:
+            self.codec.template.require_plain_text(reply)
+        prompt = encode_prompt(self.codec, label, asked, reply or "", as_written=as_written)
+        self.codec.require_fit(label, len(prompt.tokens), 1)
+        return Request(text, sources, prompt, moved)
+
+    def cite(self, request: Request, batching: Batching) -> Cited:
+        prompt = request.prompt
+        net = self.codec.net
+        room = len(prompt.forced) or min(self.options.max_new_tokens, _USUAL_REPLY)
+        with net.pinned(prompt.length):
+            [stream] = prefill(net, batching, [prompt.tokens[:-1]], room=room)
+            if prompt.forced:
+                reply = prompt.answer.after(prompt.lead.tokens)
+            else:
+                reply = self._generated(prompt, stream)
+            statements = sentence_spans(reply.text)
+            written = self._written(prompt, reply, statements, stream)
+            scores = sum_by_span(written, prompt, request.sources_in_prompt)
             drops = None
             if self.options.verify:
-                removed = [question.moved([sources[i] for i in cited_sources(x)]) for x in scores]
-                drops = self._drops(question, answer, in_statement, removed, stream)
+                removed = [[request.sources_in_prompt[i] for i in cited_sources(x)] for x in scores]
+                drops = self._drops(prompt, reply, statements, removed, stream)
         return Cited(
-            prompt=prompt,
-            reply=answer.text,
+            prompt=request.text,
+            reply=reply.text,
             statements=statements,
-            sources=sources,
+            sources=request.sources,
             scores=scores.tolist(),
             drops=drops,
             gradient=self.options.gradient,
         )
 
-    def _generated(self, question: Asked, stream: Stream) -> Encoded:
+    def _generated(self, prompt: Prompt, stream: Stream) -> Encoded:
         """The stream is left as it was."""
-        tokens = question.encoded.tokens
-        limits = Limits(self.options.max_new_tokens, end_at="stop token")
-        reply = Reply(self.codec, limits, question.encoded.text, len(tokens))
-        ahead = stream.repeat(1)
-        reply.add(int(ahead.feed([tokens[-1:]], [0]).argmax()))
-        finish(ahead, [reply])
+        reply = Reply(self.codec, self.options.limits(), prompt)
+        finish(stream, [reply])
+        reply.require_answer()
         if not reply.text.strip():
+            way_out = "" if self.options.chat else "use the chat template (chat=True, --chat), or "
             raise InputError(
-                "The model's reply is empty, so there is nothing to cite: use the chat template "
-                "(chat=True, --chat), or give a reply."
+                f"The model's reply is empty, so there is nothing to cite: {way_out}give a reply."
             )
-        located = self.codec.locate(reply.tokens[reply.start :])
-        thinking = [(0, 0)] * reply.start  # its tokens are read, and are in no statement
-        return Encoded(located.text, reply.tokens, thinking + located.offsets)
+        thinking = reply.tokens[: reply.start]  # which is read, and is in no statement
+        return self.codec.locate(reply.tokens[reply.start :]).after(thinking)
 
     def _written(
-        self, tracer: Tracer, stream: Stream, in_statement: Bool[Tensor, "statement step"]
+        self, prompt: Prompt, reply: Encoded, statements: list[Span], stream: Stream
     ) -> Float[Tensor, "statement key"]:
+        tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
         if not self.options.gradient:
-            return in_statement.float() @ tracer.direct(stream, range(len(tracer.reply)))
+            by_step = tracer.direct(stream, range(len(reply.tokens)))
+            return sum_by_span(by_step.T, reply, statements).T
         start = stream.width
-        stream.feed([[tracer.prompt[-1], *tracer.reply[:-1]]])
+        stream.feed([[prompt.tokens[-1], *reply.tokens[:-1]]])
         rows = []
-        for members in in_statement:
-            steps = members.nonzero().flatten().tolist()
-            own = range(steps[0], steps[-1] + 1)
-            rows.append(tracer.along_the_gradient(stream.row(0, start + own.start), own).sum(0))
+        for statement in statements:
+            steps = reply.tokens_in(statement)
+            rows.append(tracer.along_the_gradient(stream.row(0, start + steps.start), steps))
         return torch.stack(rows)
 
     def _drops(
         self,
-        question: Asked,
-        answer: Encoded,
-        in_statement: Bool[Tensor, "statement step"],
+        prompt: Prompt,
+        reply: Encoded,
+        statements: list[Span],
         removed: Sequence[list[Span]],
         stream: Stream,
     ) -> list[float]:
-        whole = question.encoded
-
         def log_probabilities(text: str) -> Float[Tensor, " statement"]:
             tokens = self.codec.encode(text).tokens
             if not tokens:
                 raise InputError("Without its cited sources the prompt is empty: give a context.")
-            read = (whole.tokens[:-1], stream)
+            read = (prompt.tokens[:-1], stream)
             [before] = prefill(self.codec.net, stream.batching, [tokens[:-1]], after=read)
-            steps = range(len(answer.tokens))
-            logits = before.feed([[tokens[-1], *answer.tokens[:-1]]], steps, last=True)[0]
-            return in_statement.float() @ logits.log_softmax(-1)[steps, answer.tokens].cpu()
+            steps = range(len(reply.tokens))
+            logits = before.feed([[tokens[-1], *reply.tokens[:-1]]], steps, last=True)[0]
+            return sum_by_span(logits.log_softmax(-1)[steps, reply.tokens], reply, statements)
 
-        texts = [without(whole.text, spans) for spans in removed]
-        found = {text: log_probabilities(text) for text in dict.fromkeys([whole.text, *texts])}
-        return [float(found[whole.text][i] - found[text][i]) for i, text in enumerate(texts)]
+        texts = [without(prompt.text, spans) for spans in removed]
+        found = {text: log_probabilities(text) for text in dict.fromkeys([prompt.text, *texts])}
+        return [float(found[prompt.text][i] - found[text][i]) for i, text in enumerate(texts)]

@@ -1,6 +1,5 @@
 """`compress`: a KV cache that is really smaller."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import pandas as pd
@@ -8,9 +7,10 @@ from plotly.graph_objects import Figure
 
 from locos_tl.errors import InputError, finite_number
 from locos_tl.heads import Head
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Shown, Summary, with_origin
 from locos_tl.model.small_cache.cache import SmallCache
 from locos_tl.model.small_cache.hosts import Host, host_of
+from locos_tl.model.undo import UserBlock, borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.cache_budget import RECENT, SINK, check_options
 from locos_tl.scores.fit import require_fit_to
@@ -27,17 +27,18 @@ class Compression(Shown):
 
     def __init__(self, host: Host, cache: SmallCache, groups: list[Head], notes: list[str]) -> None:
         self.groups = groups
+        self.meta = host.describe()
         self._host = host
         self._cache = cache
         self._notes = notes
-        self._block = ExitStack()
+        self._entered: list[UserBlock] = []
 
     def __enter__(self) -> "Compression":
-        self._block.enter_context(self._host.using(self._cache))
+        self._entered.append(UserBlock(self._host.model, self._host.using(self._cache)))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._block.close()
+        self._entered.pop().close()
 
     @property
     def nbytes(self) -> int:
@@ -53,6 +54,7 @@ class Compression(Shown):
         ]
         return pd.DataFrame(rows, columns=["layer", "kv_head", "whole"])
 
+    @with_origin
     def plot(self) -> Figure:
         """Where the whole groups are."""
         table = self.to_frame().pivot(index="kv_head", columns="layer", values="whole")
@@ -69,6 +71,7 @@ class Compression(Shown):
         return Summary("A compressed KV cache", pd.DataFrame([row]), self._notes)
 
 
+@borrows_model
 def compress(
     model: Any, scores: HeadScores, *, keep: float, sink: int = SINK, recent: int = RECENT
 ) -> Compression:

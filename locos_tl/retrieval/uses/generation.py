@@ -6,15 +6,18 @@ from locos_tl.errors import InputError, finite_number, one_of
 from locos_tl.heads import HeadLike
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, Reply, ReplyEnd
+from locos_tl.model.prompt import encode_prompt
 from locos_tl.model.protocol import Model
 from locos_tl.model.stream import Batching
 from locos_tl.model.text import Codec
-from locos_tl.retrieval.uses.asking import Context, asked, checked_text, context_spans
+from locos_tl.model.undo import borrows_model
+from locos_tl.retrieval.uses.asking import Context, as_asked, checked_text, context_spans
 from locos_tl.retrieval.uses.steering import METHODS, Decoder, Steering
 
 DEFAULT_STRENGTH = {"boost": 2.0, "cad": 0.5, "decore": 0.5}
 
 
+@borrows_model
 def generate(
     model: Model,
     prompt: str,
@@ -56,12 +59,13 @@ def generate(
     _require_its_inputs(steering, has_context=bool(spans))
 
     codec = Codec(net)
-    question = asked(codec, prompt, chat)
-    encoded = question.encoded
-    reply = Reply(codec, limits, encoded.text, len(encoded.tokens))
-    decoder = Decoder(codec, encoded, question.moved(spans), [steering], [reply])
+    text, spans = as_asked(codec, prompt, spans, chat)
+    encoded = encode_prompt(codec, "The prompt", text)
+    codec.require_fit("The prompt", len(encoded.tokens), 1)
+    reply = Reply(codec, limits, encoded)
     with net.pinned(len(encoded.tokens)):
-        decoder.run(Batching(chunk_size=chunk_size))
+        Decoder(codec, encoded, spans, [steering], [reply]).run(Batching(chunk_size=chunk_size))
+    reply.require_answer()
     return reply.text
 
 

@@ -9,10 +9,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.heads import Head
-from locos_tl.model.capture import Recording
 from locos_tl.model.intervene import Replacement
 from locos_tl.model.network import Network
 from locos_tl.model.prefill import prefill
+from locos_tl.model.recording import Recording, recording_of
 from locos_tl.model.stream import Batching, Stream, Tokens
 
 _ROOM = 256  # tokens that are decoded before the cache is copied to a larger one
@@ -48,6 +48,10 @@ def open_lanes(
 
 def _silencing(net: Network) -> Replacement:
     return Replacement("query", torch.zeros(*net.shape, net.d_head))
+
+
+def _in_logits(net: Network, write: Float[Tensor, " d_model"]) -> Float[Tensor, " d_vocab"]:
+    return net.times_W_U(write) * net.wiring.logit_scale
 
 
 def _unembedded(
@@ -87,6 +91,8 @@ class _Batched:
         if not masks:
             return self.batch.feed(fed, [0])[:, 0], {}
         layers = torch.stack(list(masks.values())).any(0).any(-1).nonzero().flatten().tolist()
+        if self.net.reads_whole:
+            return self._step_by_lane(fed, masks, keys, layers)
         recording = Recording(self.batch, fed, [0], [0], layers=layers, unembed=False)
         writes = {}
         for lane, mask in masks.items():
@@ -94,6 +100,19 @@ class _Batched:
             in_context = torch.isin(torch.arange(n_keys), keys)
             writes[lane] = recording.rows(lane, [0], n_keys).write_from(in_context, mask)[0]
         return _unembedded(self.net, recording.logits[:, 0], writes)
+
+    def _step_by_lane(
+        self, fed: list[list[int]], masks: Masks, keys: Int[Tensor, " position"], layers: list[int]
+    ) -> Step:
+        """Under a hook of the user's."""
+        boosts = {}
+        for lane, mask in masks.items():
+            stream = self.batch.row(lane)
+            recording = recording_of(stream, [fed[lane]], [0], layers=layers)
+            in_context = torch.isin(torch.arange(stream.width), keys)
+            write = recording.rows(0, [0], stream.width).write_from(in_context, mask)[0]
+            boosts[lane] = _in_logits(self.net, write)
+        return self.batch.feed(fed, [0])[:, 0], boosts
 
     def drop(self, finished: Collection[int]) -> list[int]:
         return self.batch.drop_rows(finished)
@@ -120,18 +139,19 @@ class _Compressed:
 
     def step(self, tokens: Sequence[int], masks: Masks, keys: Int[Tensor, " position"]) -> Step:
         small = self.net.small_cache
-        normed = []
-        writes = {}
+        logits = []
+        boosts = {}
         held: Counter[int] = Counter()
         for lane, (reader, token) in enumerate(zip(self.readers, tokens, strict=True)):
             if lane in masks:
-                output, writes[lane] = reader.step_with_write(token, keys, masks[lane])
+                output, write = reader.step_with_write(token, keys, masks[lane])
+                boosts[lane] = _in_logits(self.net, write)
             else:
                 output = reader.step(token)
-            normed.append(output)
+            logits.append(output)
             held.update(small.held)
         small.held = dict(held)
-        return _unembedded(self.net, torch.stack(normed), writes)
+        return torch.stack(logits), boosts
 
     def drop(self, finished: Collection[int]) -> list[int]:
         left = [lane for lane in range(len(self.readers)) if lane not in finished]

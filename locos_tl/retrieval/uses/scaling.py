@@ -10,8 +10,9 @@ from torch import Tensor
 from locos_tl.errors import finite_number
 from locos_tl.heads import Head, HeadLike, head_mask
 from locos_tl.model.check import connect
-from locos_tl.model.hooks import HookSet, attention_hook
+from locos_tl.model.hooks import EvenHook, HookSet, attention_hook
 from locos_tl.model.protocol import Hook, Model
+from locos_tl.model.undo import borrows_model
 
 
 class Scaling(HookSet):
@@ -26,6 +27,7 @@ class Scaling(HookSet):
         return f"Scaling({self.factor:g} × the output of {self.heads})"
 
 
+@borrows_model
 def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> Scaling:
     """Multiply heads' output at every position, inside a `with` block or through `.fwd_hooks`."""
     factor = finite_number("factor", factor)
@@ -37,7 +39,7 @@ def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> 
         def scale_heads(z: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
             return z * factors[layer, :, None].to(z)
 
-        return attention_hook(layer, "z"), scale_heads
+        return attention_hook(layer, "z"), EvenHook(scale_heads, layer, factors[layer])
 
     layers = sorted({head.layer for head in chosen})
     return Scaling(model, [scaler(layer) for layer in layers], chosen, factor)

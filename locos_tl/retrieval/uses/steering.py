@@ -15,10 +15,10 @@ from torch import Tensor
 
 from locos_tl.errors import InputError
 from locos_tl.heads import Head, head_mask
+from locos_tl.io.spans import Span, without
 from locos_tl.model.decode import Reply
 from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec, Encoded, Span
-from locos_tl.retrieval.uses.asking import without
+from locos_tl.model.text import Codec, Encoded
 from locos_tl.retrieval.uses.lanes import Lanes, Start, open_lanes
 
 METHODS = ("boost", "cad", "decore")

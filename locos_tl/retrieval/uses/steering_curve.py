@@ -6,30 +6,43 @@ from typing import Any
 import pandas as pd
 
 from locos_tl.errors import InputError, checked_seed, finite_number, one_of
+from locos_tl.io.files import digest
+from locos_tl.io.spans import Span
 from locos_tl.model.check import connect
 from locos_tl.model.decode import Limits, Reply, ReplyEnd
 from locos_tl.model.identity import describe
 from locos_tl.model.network import Network
 from locos_tl.model.protocol import Model
 from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec, Encoded
+from locos_tl.model.text import Codec
+from locos_tl.model.undo import borrows_model
 from locos_tl.retrieval.causal.controls import control_heads
-from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leak_note, named, rank_heads
+from locos_tl.retrieval.causal.curve import Axis, Curve, Design
+from locos_tl.retrieval.causal.rankings import Rankings, counts_for, held_out, named, rank_heads
 from locos_tl.retrieval.data import matching
 from locos_tl.retrieval.data.groups import group_names
-from locos_tl.retrieval.data.prompts import Prompt, tokenise
+from locos_tl.retrieval.data.prompts import TrialPrompt, tokenise
 from locos_tl.retrieval.data.trial import Trial, meta_of, own_seed
-from locos_tl.retrieval.data.trials import some_trials
-from locos_tl.retrieval.uses.steered import SteeringCurve
+from locos_tl.retrieval.data.trials import data_name, some_trials
 from locos_tl.retrieval.uses.steering import Decoder, Steering, pasted_share, repeated_share
 from locos_tl.runs.runner import Cell, Runner
 
 STRENGTHS = (0.0, 0.5, 1.0, 2.0)
 CONTROLS = ("random", "all", "cad", "decore")
 
+_DESIGN = Design(
+    "Steering toward the context",
+    Axis("strength", "strength", untouched=0),
+    metrics=("accuracy", "memory", "score", "repeated", "pasted"),
+    printed=("accuracy", "memory"),
+    rival="none",
+    means=("tokens",),
+)
+
 Line = tuple[str, int]  # a method's name, and its number of heads
 
 
+@borrows_model
 def steering_curve(
     model: Model,
     trials: Iterable[Trial],
@@ -45,7 +58,7 @@ def steering_curve(
     batch_size: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
-) -> SteeringCurve:
+) -> Curve:
     """Boost each ranking's top k heads at each strength, and judge the greedy replies.
 
     Args:
@@ -56,6 +69,10 @@ def steering_curve(
         batch_size: Conditions of one trial at a time.
 
     The other options are those of `generate` and `ablation_curve`.
+
+    `accuracy` is the share of replies that give the context's answer, and `memory` of those that
+    give the remembered one instead. `repeated` is the share of a reply's runs of four tokens that
+    it has said before, and `pasted` of its tokens in runs of more than eight from the context.
     """
     runner = Runner(batch_size, chunk_size, progress)
     limits = Limits(max_new_tokens, thinking_budget, end_at)
@@ -82,17 +99,31 @@ def steering_curve(
             results = _answers(codec, trials[index], prompts[index], distinct, limits, batching)
             yield {cell: results[steering] for cell, steering in wanted.items()}
 
-    results, lost = runner.map_cells("steering", net, prompts, list(points), answer)
+    def inputs(cell: Cell) -> list[Any]:
+        trial = trials[cell[0]]
+        steering = methods.steering(*points[cell[1]], trial)
+        return [limits, steering, _context_of(trial), meta_of(trial).get("memory")]
+
+    results, lost = runner.map_cells("steering", net, prompts, list(points), answer, inputs=inputs)
     groups = group_names(trials)
+    is_held_out = held_out(trials, rankings.values())
     rows = []
     for key, (name, count, x) in points.items():
         for index, result in results.items():
             row = {"method": name, "k": count, "strength": x, "id": prompts[index].label}
             row["answer"] = prompts[index].answers[0]
-            rows.append(row | result[key] | {"group": groups[index]})
-    notes = methods.notes + lost + leak_note(trials, rankings.values())
-    meta = {**describe(net), "seed": seed, "reference": methods.reference, "notes": notes}
-    return SteeringCurve(pd.DataFrame(rows).astype({"memory": float}), meta)
+            row |= result[key] | {"group": groups[index], "held_out": is_held_out[index]}
+            rows.append(row | {"run": digest(repr(inputs((index, key))))})
+    meta = {
+        **describe(net),
+        "data": data_name(trials),
+        "seed": seed,
+        "reference": methods.reference,
+        "controls": [name for name, _ in methods.lines if name not in rankings],
+        "metric": "accuracy",
+        "notes": methods.notes + lost,
+    }
+    return Curve(pd.DataFrame(rows).astype({"memory": float}), meta, _DESIGN)
 
 
 def checked_strengths(strength: float | Sequence[float]) -> list[float]:
@@ -151,30 +182,29 @@ class _Methods:
 def _answers(
     codec: Codec,
     trial: Trial,
-    prompt: Prompt,
+    prompt: TrialPrompt,
     conditions: list[Steering],
     limits: Limits,
     batching: Batching,
 ) -> dict[Steering, dict[str, Any]]:
-    encoded = codec.encode(trial.prompt)
-    context = [trial.context_span] if trial.context_span else list(trial.spans)
-    context_tokens = _tokens_in(encoded, context)
+    context = _context_of(trial)
+    context_tokens = [prompt.tokens[position] for position in prompt.overlapping(*context)]
     size = batching.batch_size or max(1, codec.net.cache_tokens // (2 * prompt.length))
     results = {}
     for first in range(0, len(conditions), size):
         some = conditions[first : first + size]
         replies = [prompt.reply(codec, limits) for _ in some]
-        Decoder(codec, encoded, context, some, replies).run(batching)
+        Decoder(codec, prompt, context, some, replies).run(batching)
         for steering, reply in zip(some, replies, strict=True):
             results[steering] = _judged(trial, prompt, reply, context_tokens)
     return results
 
 
-def _tokens_in(encoded: Encoded, spans: list[tuple[int, int]]) -> list[int]:
-    return [encoded.tokens[position] for position in encoded.overlapping(*spans)]
+def _context_of(trial: Trial) -> list[Span]:
+    return [trial.context_span] if trial.context_span else list(trial.spans)
 
 
-def _judged(trial: Trial, prompt: Prompt, reply: Reply, context: list[int]) -> dict[str, Any]:
+def _judged(trial: Trial, prompt: TrialPrompt, reply: Reply, context: list[int]) -> dict[str, Any]:
     verdict = prompt.judge.verdict(reply)
     memory = None
     if remembered := meta_of(trial).get("memory"):

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from locos_tl.errors import InputError
+from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.fields import Fields, as_text, as_texts, required, structured, text_of
-from locos_tl.io.grounded import asked
 from locos_tl.retrieval.data.formats.reader import Reading, id_of
 from locos_tl.retrieval.data.haystack import Needle
 from locos_tl.retrieval.data.meta import TrialMeta
@@ -18,7 +18,7 @@ def read_wu(fields: Fields, reading: Reading) -> Iterator[Needle]:
     yield Needle(
         text_of(fields, "needle"),
         (text_of(fields, "real_needle"),),
-        after="\n\n" + asked("", text_of(fields, "question")),
+        after="\n\n" + asking(text_of(fields, "question")),
         id=id_of(fields),
         meta={"metric": "ROUGE-1 recall"},
     )
@@ -27,7 +27,7 @@ def read_wu(fields: Fields, reading: Reading) -> Iterator[Needle]:
 def read_nolima(fields: Fields, reading: Reading) -> Iterator[Needle]:
     entry = text_of(fields, "id")
     needle = text_of(fields, "needle")
-    template = fields.get("task_template") or asked("{haystack}", "{question}")
+    template = fields.get("task_template") or assemble("{haystack}", asking("{question}")).text
     if template.count("{haystack}") != 1 or "{question}" not in template:
         raise InputError("The task_template must hold {haystack} once, and {question}.")
     before, after = template.split("{haystack}")

@@ -1,9 +1,11 @@
 """Our own layout: a prompt, or a context and a question; a needle; an answer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from locos_tl.errors import InputError, excerpt
+from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.fields import (
     Fields,
     Remarks,
@@ -11,16 +13,17 @@ from locos_tl.io.fields import (
     as_text,
     as_texts,
     is_blank,
+    require_in_prompt,
     required,
     structured,
     text_of,
 )
 from locos_tl.io.files import with_newlines
-from locos_tl.io.grounded import asked
 from locos_tl.io.json_text import Written
+from locos_tl.io.spans import Span, shifted
 from locos_tl.io.tables import WindowsText
 from locos_tl.retrieval.data.formats.reader import Reading, id_of, one_or_several
-from locos_tl.retrieval.data.matching import Span, find_needle
+from locos_tl.retrieval.data.matching import find_needle
 from locos_tl.retrieval.data.trial import Trial, is_span, locate, marked
 from locos_tl.retrieval.data.trials import FORMAT_VERSION
 
@@ -37,15 +40,19 @@ def read(fields: Fields, reading: Reading) -> Iterator[Trial]:
     if fields.get("prompt") or "context" not in fields:
         body = required(fields, "prompt")
         prompt = str(body) if isinstance(body, str) else body
-        context = _context_in(str(prompt), fields, reading.remarks)
+        context = _context_in(str(prompt), fields)
+        shift = 0
     else:
         body = required(fields, "context")
         passage = as_text(body, "context")
-        prompt = asked(passage, text_of(fields, "question"))
-        context = marked(prompt, (0, len(passage))) if passage.strip() else None
+        prompt, span = assemble(passage, asking(text_of(fields, "question")))
+        context = marked(prompt, span) if passage.strip() else None
+        shift = span[0]
     needle = _needle(fields, str(prompt))
     if isinstance(body, WindowsText):
-        needle = _with_spans_recounted(needle, body)
+        needle = _with_spans(needle, partial(_recounted, text=body))
+    if shift:
+        needle = _after_the_lead_in(needle, prompt, shift)
     if saved and isinstance(fields.get("answer"), (str, list)):
         answer = fields["answer"]
     else:
@@ -54,10 +61,8 @@ def read(fields: Fields, reading: Reading) -> Iterator[Trial]:
     yield Trial(prompt, needle, answer, id=id_of(fields), meta=meta, context=context)
 
 
-def _context_in(prompt: str, fields: Fields, remarks: Remarks) -> str | Span | None:
-    """A whole prompt is used as it is, so its question and its context should be inside it."""
-    way_out = "To have the prompt put together, give the fields context and question alone."
-    remarks.note_unused(fields, "question", prompt, way_out)
+def _context_in(prompt: str, fields: Fields) -> str | Span | None:
+    require_in_prompt(fields, "question", prompt)
     context = fields.get("context")
     if is_blank(context):
         return None
@@ -65,7 +70,7 @@ def _context_in(prompt: str, fields: Fields, remarks: Remarks) -> str | Span | N
         return marked(prompt, locate(prompt, tuple(structured(context)), "context"))
     if found := find_needle(str(context), prompt):
         return marked(prompt, found[0])
-    remarks.note_unused(fields, "context", prompt, way_out)
+    require_in_prompt(fields, "context", prompt)
     return None
 
 
@@ -82,12 +87,23 @@ def _needle(fields: Fields, prompt: str) -> Any:
     return needle
 
 
-def _with_spans_recounted(needle: Any, text: WindowsText) -> Any:
+def _with_spans(needle: Any, change: Callable[[Span], Span]) -> Any:
     if is_span(needle):
-        return _recounted(needle, text)
-    if isinstance(needle, list):
-        return [_recounted(part, text) if is_span(part) else part for part in needle]
+        return change(needle)
+    if isinstance(needle, (list, tuple)):
+        return [change(part) if is_span(part) else part for part in needle]
     return needle
+
+
+def _after_the_lead_in(needle: Any, prompt: str, shift: int) -> Any:
+    """A row's spans count from the start of its context, and its texts are not in our words."""
+
+    def moved(part: Any) -> str | Span:
+        return marked(prompt, shifted(locate(prompt[shift:], part, "needle"), shift))
+
+    if isinstance(needle, (list, tuple)) and needle and not is_span(needle):
+        return [moved(part) for part in needle]
+    return None if needle is None else moved(needle)
 
 
 def _recounted(span: Span, text: WindowsText) -> Span:

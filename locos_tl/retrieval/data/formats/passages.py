@@ -5,18 +5,16 @@ import string
 from collections.abc import Iterator, Mapping, Sequence
 
 from locos_tl.errors import InputError
+from locos_tl.io.assembly import BRIEF_LEAD_IN, INSTRUCTION_LEAD_IN, asking, assemble
 from locos_tl.io.fields import Fields, as_list, as_text, is_true, required, structured, text_of
-from locos_tl.io.grounded import asked
 from locos_tl.io.sentences import sentence_spans
+from locos_tl.io.spans import Span, shifted
 from locos_tl.retrieval.data.formats.reader import Reading, id_of, one_or_several
 from locos_tl.retrieval.data.groups import text_label
-from locos_tl.retrieval.data.matching import Span, find_answers, find_needle
+from locos_tl.retrieval.data.matching import find_answers, find_needle
 from locos_tl.retrieval.data.meta import TrialMeta
 from locos_tl.retrieval.data.trial import Trial, marked
 
-# Most heads rest their attention on a prompt's first token, so that token must not be the needle's.
-LEAD_IN = "Read the text, then answer the question in a few words.\n\n"
-_MEMOTRAP_LEAD_IN = "Follow the instruction.\n\n"
 UNANSWERABLE = "with no answerable question"
 NO_ANSWER = "whose passage does not hold the answer"
 
@@ -30,14 +28,13 @@ def question_trial(
     meta: TrialMeta | None = None,
 ) -> Trial:
     """A question after a lead-in and a context. `needles` are spans of the context."""
-    prompt = LEAD_IN + asked(context, question)
-    shift = len(LEAD_IN)
-    marks = [marked(prompt, (start + shift, end + shift)) for start, end in needles]
+    prompt, span = assemble(context, asking(question), BRIEF_LEAD_IN)
+    marks = [marked(prompt, shifted(needle, span[0])) for needle in needles]
     return Trial(
         prompt,
         marks[0] if len(marks) == 1 else marks or None,
         one_or_several(aliases),
-        context=marked(prompt, (shift, shift + len(context))),
+        context=marked(prompt, span),
         id=id_of(fields),
         meta={"metric": "normalised match", **(meta or {})},
     )
@@ -139,8 +136,8 @@ def read_memotrap(fields: Fields, reading: Reading) -> Iterator[Trial]:
     if not colon:
         reading.remarks.leave_out("with no instruction before a colon")
         return
-    prompt = _MEMOTRAP_LEAD_IN + text
-    evidence = marked(prompt, (len(_MEMOTRAP_LEAD_IN), len(_MEMOTRAP_LEAD_IN + instruction)))
+    prompt = INSTRUCTION_LEAD_IN + text
+    evidence = marked(prompt, shifted((0, len(instruction)), len(INSTRUCTION_LEAD_IN)))
     answer = endings.pop(int(index))
     meta: TrialMeta = {
         "metric": "sole label",

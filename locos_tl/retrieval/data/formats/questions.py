@@ -5,6 +5,7 @@ from itertools import permutations
 from typing import Any, NamedTuple
 
 from locos_tl.errors import InputError
+from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.fields import (
     Fields,
     as_list,
@@ -16,7 +17,8 @@ from locos_tl.io.fields import (
     structured,
     text_of,
 )
-from locos_tl.io.grounded import HALUEVAL_QA, Grounded, asked
+from locos_tl.io.grounded import HALUEVAL_QA, Grounded
+from locos_tl.io.spans import Span
 from locos_tl.retrieval.data.formats.passages import (
     NO_ANSWER,
     UNANSWERABLE,
@@ -24,7 +26,7 @@ from locos_tl.retrieval.data.formats.passages import (
     question_trial,
 )
 from locos_tl.retrieval.data.formats.reader import Reading, id_of, one_or_several
-from locos_tl.retrieval.data.matching import Span, find_answer
+from locos_tl.retrieval.data.matching import find_answer
 from locos_tl.retrieval.data.meta import TrialMeta
 from locos_tl.retrieval.data.trial import Trial, marked
 
@@ -71,17 +73,9 @@ def read_musique(fields: Fields, reading: Reading) -> Iterator[Trial]:
         for p in structured(required(fields, "paragraphs"))
     ]
     context, needles = _joined(passages)
-    prompt = asked(context, text_of(fields, "question"))
     aliases = as_texts(required(fields, "answer"), "answer")
     aliases += as_list(fields.get("answer_aliases"), "answer_aliases")
-    yield Trial(
-        prompt,
-        needles or None,
-        one_or_several(aliases),
-        context=marked(prompt, (0, len(context))),
-        id=id_of(fields),
-        meta={"metric": "normalised match"},
-    )
+    yield question_trial(fields, context, text_of(fields, "question"), needles, aliases)
 
 
 def read_nq_open(fields: Fields, reading: Reading) -> Iterator[Trial]:
@@ -156,12 +150,12 @@ def read_babilong(fields: Fields, reading: Reading) -> Iterator[Trial]:
             aliases += [joint.join(order) for joint in (",", ", ", " and ")]
     labels = next((group.split() for group in _LABELS if things[0] in group.split()), [])
     others = [x for x in labels if x not in things and not find_answer([x], question)]
-    prompt = asked(story, question)
+    prompt, span = assemble(story, asking(question))
     yield Trial(
         prompt,
         None,
         one_or_several(aliases),
-        context=marked(prompt, (0, len(story))),
+        context=marked(prompt, span),
         id=id_of(fields),
         meta={"metric": "sole label", "other_labels": others},
     )
@@ -170,7 +164,7 @@ def read_babilong(fields: Fields, reading: Reading) -> Iterator[Trial]:
 def read_popqa(fields: Fields, reading: Reading) -> Iterator[Trial]:
     aliases = as_list(required(fields, "possible_answers"), "possible_answers")
     yield Trial(
-        asked("", text_of(fields, "question")),
+        asking(text_of(fields, "question")),
         None,
         one_or_several(aliases),
         id=id_of(fields),
@@ -180,13 +174,13 @@ def read_popqa(fields: Fields, reading: Reading) -> Iterator[Trial]:
 
 def read_grounded(layout: Grounded, fields: Fields, reading: Reading) -> Iterator[Trial]:
     """The evidence is the needle, and the right response the answer."""
-    prompt, passage = layout.prompt(fields)
+    prompt, span = assemble(*layout.parts(fields))
     meta: TrialMeta = {} if layout is HALUEVAL_QA else {"metric": "ROUGE-1 recall"}
     yield Trial(
         prompt,
-        (0, len(passage)),
+        span,
         text_of(fields, layout.right),
-        context=marked(prompt, (0, len(passage))),
+        context=marked(prompt, span),
         id=id_of(fields),
         meta=meta,
     )

@@ -6,9 +6,9 @@ from typing import Any
 from locos_tl.model.network import Network
 from locos_tl.retrieval.causal.ablation_curve import ablation_curve
 from locos_tl.retrieval.causal.calibration import check_options
-from locos_tl.retrieval.causal.curve import METRICS, rows_of
+from locos_tl.retrieval.causal.curve import rows_of
 from locos_tl.retrieval.causal.rankings import checked_counts, counts_for
-from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage
 from locos_tl.runs.report import Section
 from locos_tl.scores.ranking import ranking_of
 
@@ -66,19 +66,17 @@ def _ablate(materials: Materials, config: AblationConfig) -> Findings:
         materials.rankings(),
         **sweep_options(materials, config),
     )
-    other_metrics = [curve.plot(metric) for metric in METRICS if metric != curve.meta["metric"]]
+    other_metrics = [curve.plot(metric) for metric in curve.design.metrics if metric != "accuracy"]
     unablated = rows_of(curve.trials, "none")[["id", "answer", "generation", "verdict", "score"]]
     items = [
         _METHOD,
         curve,
-        curve.plot(),
+        curve.plot("accuracy"),  # of which the findings speak
         Section("Other metrics", other_metrics),
         Section("The test trials, with no ablation", [unablated]),
     ]
     files = {"ablation.csv": curve.to_frame(), "generations.csv": curve.trials}
-    return Findings(files, [curve], [Section(_TITLE, items)], curve.reading())
+    return Findings(files, [curve], [Section(_TITLE, items)], curve.levels() + curve.reading())
 
 
-STAGE = Stage(
-    "ablate", _TITLE, _ablate, AblationConfig, ("ablation.csv", "generations.csv"), own_name
-)
+STAGE = Stage("ablate", _TITLE, _ablate, AblationConfig, ("ablation.csv", "generations.csv"))

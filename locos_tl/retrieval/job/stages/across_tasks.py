@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from locos_tl.retrieval.causal.specificity import BUILT_IN_TASKS, Specificity, specificity
+from locos_tl.retrieval.causal.specificity import Specificity, specificity
 from locos_tl.retrieval.data.trials import Trials
 from locos_tl.retrieval.job.stage import Findings, Materials, Stage
 from locos_tl.retrieval.job.stages.ablate import AblationConfig, sweep_options
@@ -44,22 +44,10 @@ def _transfer(materials: Materials, config: AblationConfig) -> Findings:
     method = "The same heads are ablated on other data sets, each judged by its own metric."
     items = [method, result, result.plot()]
     for name in materials.transfer:
-        items.append(Section(name, [result.curves[name], result.curves[name].plot()]))
+        items.append(Section(name, [result.curves[name], result.curves[name].plot("accuracy")]))
     return Findings(
         _files("transfer", result), [result], [Section(TRANSFER.title, items)], result.reading()
     )
-
-
-# Each task is one ablation sweep. The first, retrieval itself, is that of the ablation stage, and
-# shares its file.
-
-
-def _specificity_file(computation: str, use: int) -> str:
-    return BUILT_IN_TASKS[use - 1] if use else computation
-
-
-def _transfer_file(computation: str, use: int) -> str:
-    return f"task_{use}" if use else computation
 
 
 SPECIFICITY = Stage(
@@ -68,7 +56,6 @@ SPECIFICITY = Stage(
     _specificity,
     AblationConfig,
     ("specificity_generations.csv", "specificity.csv"),
-    _specificity_file,
 )
 TRANSFER = Stage(
     "transfer",
@@ -76,5 +63,4 @@ TRANSFER = Stage(
     _transfer,
     AblationConfig,
     ("transfer_generations.csv", "transfer.csv"),
-    _transfer_file,
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from locos_tl.retrieval.causal import cache_budget
 from locos_tl.retrieval.causal.cache_budget import cache_curve
-from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage
 from locos_tl.runs.report import Section
 
 _TITLE = "KV-cache budget"
@@ -44,4 +44,4 @@ def _cache(materials: Materials, config: CacheConfig) -> Findings:
     return Findings({"cache.csv": curve.to_frame()}, [curve], [section], curve.reading())
 
 
-STAGE = Stage("cache", _TITLE, _cache, CacheConfig, journal_file=own_name)
+STAGE = Stage("cache", _TITLE, _cache, CacheConfig)

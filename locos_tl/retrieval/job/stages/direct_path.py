@@ -51,9 +51,5 @@ def _direct_path(materials: Materials, config: DirectPathConfig) -> Findings:
     return Findings(files | tables, [check, paths], [Section(_TITLE, items)], [check.reading()])
 
 
-def _journal_file(computation: str, use: int) -> str:
-    return "direct_path" if computation == "scoring" else computation
-
-
 _OUTPUTS = (*(f"{effect}.json" for effect in _EFFECTS), "direct_path.csv", "paths.csv")
-STAGE = Stage("direct-path", _TITLE, _direct_path, DirectPathConfig, _OUTPUTS, _journal_file)
+STAGE = Stage("direct-path", _TITLE, _direct_path, DirectPathConfig, _OUTPUTS)

@@ -6,7 +6,7 @@ from locos_tl.errors import counted, one_of, whole_number
 from locos_tl.retrieval.causal.head_patching import POSITIONS, patch_heads
 from locos_tl.retrieval.causal.residual_patching import patch_residual
 from locos_tl.retrieval.data.corruption import KINDS
-from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage
 from locos_tl.runs.report import Section
 from locos_tl.scores.ranking import ranking_of
 
@@ -47,7 +47,7 @@ def _patch(materials: Materials, config: PatchConfig) -> Findings:
         f"measured on a sample of {counted(len(trials), 'scoring trial')}, each with its expected "
         "answer teacher-forced, whether or not the model would give it."
     )
-    corruptions = heads.trials[["id", "answer", "corrupted", "against", "gap"]]
+    corruptions = heads.trials[["id", "answer", "corruption", "corrupted", "against", "gap"]]
     items = [
         method,
         heads,
@@ -59,9 +59,9 @@ def _patch(materials: Materials, config: PatchConfig) -> Findings:
     files = {"patching.json": heads, "residual_patching.csv": layers.to_frame()}
     best = ", ".join(map(str, ranking_of(heads)[:3]))
     answer = f"In patching, the heads that restore the most are {best}. {layers.reading()}"
+    if heads.trials["gap"].mean() <= 0:
+        answer = layers.reading()
     return Findings(files, [heads, layers], [Section(_TITLE, items)], [answer])
 
 
-STAGE = Stage(
-    "patch", _TITLE, _patch, PatchConfig, ("patching.json", "residual_patching.csv"), own_name
-)
+STAGE = Stage("patch", _TITLE, _patch, PatchConfig, ("patching.json", "residual_patching.csv"))

@@ -16,7 +16,7 @@ from locos_tl.model.memory import out_of_memory
 from locos_tl.model.network import Network
 from locos_tl.model.text import Codec
 from locos_tl.retrieval.job.presets import Preset
-from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage
 from locos_tl.retrieval.score.attribution import attribute
 from locos_tl.retrieval.score.cited_needles import NEEDLES, with_cited_needles
 from locos_tl.retrieval.score.detectors import MEANINGS, Detector
@@ -32,6 +32,11 @@ from locos_tl.scores.ranking import all_tied, ranking_of, unit_of
 from locos_tl.scores.sample import DELTANET_HEAD
 
 _HEADS_IN_THE_EXAMPLE = 10
+_ONE_PROMPT = (
+    "The shortest prompt that was scored. The menu gives each head's score on this prompt alone. "
+    "The tables above give its mean over all trials, which can be far from that, and even have the "
+    "other sign: many heads serve one kind of fact, and do nothing for another."
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def _score(materials: Materials, config: ScoreConfig) -> Findings:
     for scores in materials.scores.values():
         scores.meta["notes"] = notes + scores.meta["notes"]
     files = {f"{name}.json": scores for name, scores in materials.scores.items()}
-    example = Section("One prompt", [_example(materials, config)], appendix=True)
+    example = Section("One prompt", [_ONE_PROMPT, _example(materials, config)], appendix=True)
     return Findings(
         files, [materials.lead], [example, *describe_scores(materials)], [_answer(materials.lead)]
     )
@@ -167,4 +172,4 @@ def _other_methods(materials: Materials, scores: dict[str, HeadScores]) -> Secti
     return Section("Other methods", items, appendix=True)
 
 
-STAGE = Stage("score", "Which heads", _score, ScoreConfig, ("trials",), own_name)
+STAGE = Stage("score", "Which heads", _score, ScoreConfig, ("trials",))

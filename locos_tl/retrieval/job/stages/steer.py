@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from locos_tl.errors import whole_number
-from locos_tl.retrieval.job.stage import Findings, Materials, Stage, own_name
+from locos_tl.retrieval.job.stage import Findings, Materials, Stage
 from locos_tl.retrieval.uses.steering_curve import STRENGTHS, checked_strengths, steering_curve
 from locos_tl.runs.report import Section
 
@@ -50,4 +50,4 @@ def _steer(materials: Materials, config: SteerConfig) -> Findings:
 
 
 _OUTPUTS = ("steering_generations.csv", "steering.csv")
-STAGE = Stage("steer", _TITLE, _steer, SteerConfig, _OUTPUTS, own_name)
+STAGE = Stage("steer", _TITLE, _steer, SteerConfig, _OUTPUTS)
