@@ -18,7 +18,7 @@ from common import MODEL
 import locos_tl as lt
 from locos_tl.maths.statistics import seeded
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal.cache_budget import CacheCurve
+from locos_tl.retrieval.causal.curve import Axis, Curve, Design
 from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.judge import Judge
 
@@ -57,13 +57,17 @@ class Examiner:
 
 
 def _show(table: pd.DataFrame, figure: Path) -> None:
-    meta = {"seed": 0, "kv_groups": table["groups"].max(), "notes": [], **LIMITS}
-    curve = CacheCurve(table, meta)
+    total = table["groups"].max()
+    shared = table["groups"].isin([0, total])  # there every ranking is the same run
+    runs = table["method"].mask(shared, "") + table["groups"].astype(str)
+    table = table.assign(run=runs, verdict="", held_out=True)
+    meta = {"seed": 0, "metric": "accuracy", "reference": "locos", "controls": ["random"]}
+    axis = Axis("groups", "cache kept", untouched=total, drawn_as="kept")
+    design = Design("Accuracy", axis, ("accuracy",), ("accuracy",), "random", ("kept", "nbytes"))
+    curve = Curve(table, meta | {"notes": []}, design)
     print(curve)
-    whole = table.query("method == 'random' and kept == 1").assign(method="none")
-    beside_the_whole = CacheCurve(pd.concat([table, whole]), meta)
     for pair in (("locos", "none"), ("attention", "none"), ("locos", "attention")):
-        print(" - ".join(pair), beside_the_whole.test(*pair).round(2), sep="\n")
+        print(" - ".join(pair), curve.test(*pair).round(2), sep="\n")
     frame = curve.to_frame()
     frame["MB"] = frame["nbytes"] / 1e6
     figures.curves(

@@ -22,13 +22,13 @@ from sklearn.preprocessing import StandardScaler
 
 import locos_tl as lt
 from locos_tl.io.sources import ReadOptions
-from locos_tl.model.check import connect
-from locos_tl.model.prefill import prefill
-from locos_tl.model.protocol import Model
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
-from locos_tl.retrieval.score.sources import membership
-from locos_tl.retrieval.uses.asking import without
+from locos_tl.io.spans import without
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.prefill import prefill
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.protocol import Model
+from locos_tl.retrieval.scoring.tracing import sum_by_span
 from locos_tl.retrieval.uses.citing import source_spans
 from locos_tl.transport.examples import read_examples
 
@@ -40,7 +40,7 @@ class Question:
 
     def __init__(self, model: Model, trial: lt.Trial, by_paragraph: bool) -> None:
         self.model = model
-        self.codec = Codec(connect(model))
+        self.tokenizer = Tokenizer(checked_view(model))
         self.trial = trial
         self.reply = f" {trial.answers[0]}"
         self.sources = source_spans(trial.prompt, trial.context_span)
@@ -56,19 +56,19 @@ class Question:
 
     def log_probabilities(self, removals: list[Removed]) -> np.ndarray:
         """Of the reply. Each prompt is read once, and after the one that is most like it."""
-        answer = self.codec.continuation(self.trial.prompt, self.reply)
+        answer = self.tokenizer.encode_reply(self.trial.prompt, self.reply).tokens
         prompts = {}
         for removed in set(removals) - set(self.known):
             text = without(self.trial.prompt, [self.sources[index] for index in removed])
-            prompts[removed] = self.codec.encode(text).tokens
+            prompts[removed] = self.tokenizer.encode(text).tokens
         last = None
         for removed, tokens in sorted(prompts.items(), key=lambda item: item[1]):
-            [stream] = prefill(
-                self.codec.net, Batching(), [tokens[:-1]], after=last, room=len(answer)
+            [cached] = prefill(
+                self.tokenizer.view, Batching(), [tokens[:-1]], after=last, room=len(answer)
             )
-            logits = stream.feed([[tokens[-1], *answer[:-1]]], range(len(answer)))[0]
+            logits = cached.feed([[tokens[-1], *answer[:-1]]], range(len(answer)))[0]
             self.known[removed] = float(logits.log_softmax(-1)[range(len(answer)), answer].sum())
-            last = (tokens[:-1], stream)
+            last = (tokens[:-1], cached)
         return np.array([self.known[removed] for removed in removals])
 
     def cite(self, **options: object) -> np.ndarray:
@@ -84,8 +84,8 @@ class Question:
         lt.score_heads(
             self.model, [self.trial], methods=by_source, teacher_force=True, progress=False
         )
-        inside = membership(self.codec.encode(self.trial.prompt), self.sources).float()
-        return (inside[:, 1:] @ mass[0][1 : inside.shape[1]]).numpy()
+        mass[0][0] = 0  # the sink
+        return sum_by_span(mass[0], self.tokenizer.encode(self.trial.prompt), self.sources).numpy()
 
     def word_overlap(self) -> np.ndarray:
         words = set(re.findall(r"\w+", self.reply.casefold()))
@@ -99,7 +99,7 @@ class Question:
         """A Lasso from 64 random ablations to the logit of the reply's probability, per token."""
         kept = np.random.default_rng(0).random((64, len(self.sources))) < 0.5
         logs = self.log_probabilities([frozenset(np.flatnonzero(~row).tolist()) for row in kept])
-        n_tokens = len(self.codec.continuation(self.trial.prompt, self.reply))
+        n_tokens = len(self.tokenizer.encode_reply(self.trial.prompt, self.reply).tokens)
         logits = (logs - np.log(-np.expm1(logs.clip(max=-1e-9)))) / n_tokens
         scaler = StandardScaler().fit(kept)
         return Lasso(alpha=0.01).fit(scaler.transform(kept), logits).coef_ / scaler.scale_

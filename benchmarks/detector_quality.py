@@ -14,7 +14,7 @@ from citation_quality import musique_in_five_paragraphs
 from common import MODEL
 
 import locos_tl as lt
-from locos_tl.model.protocol import Model
+from locos_tl.model.view.protocol import Model
 
 _ALL = "locos locos_logit locos_total attention dla wu headkv headkv_r2 qrhead contrastive"
 

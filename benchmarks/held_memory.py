@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import locos_tl as lt
-from locos_tl.model import check
+from locos_tl.model.checking import self_check
 from locos_tl.retrieval.causal import effects
-from locos_tl.retrieval.score import detectors
+from locos_tl.retrieval.scoring import detectors
 
 _TOKENS = 4096
 
@@ -52,18 +52,20 @@ def _storages(values: Any) -> list[torch.UntypedStorage]:
 
 def _one_heads_total_effect(c: lt.Capture) -> torch.Tensor:
     """The direct path's passes, with the last of its 270 alone."""
-    z = effects.without_needle(c)
-    c.replay.effects([[effects.Edit(("z", 0), z[0], 0)]])
+    [one] = c.passes
+    z = effects.without_needle(one)
+    one.replay.effects([[effects.Edit(("z", 0), z[0], 0)]])
     return effects.direct(c) + effects.linearized(c)
 
 
 def report() -> None:
-    verified = check.verified_shortcuts
+    verified = self_check.verified_shortcuts
 
     def off_the_cpu(*arguments: Any) -> Any:
-        return replace(verified(*arguments), split_attention=False, onednn_products=False)
+        shortcuts, troubles = verified(*arguments)
+        return replace(shortcuts, split_attention=False, onednn_products=False), troubles
 
-    with patch.object(check, "verified_shortcuts", off_the_cpu):
+    with patch.object(self_check, "verified_shortcuts", off_the_cpu):
         model = lt.load(MODEL, device="cpu")
     cfg = model.cfg
     cache = 2 * cfg.n_layers * cfg.n_key_value_heads * cfg.d_head * 4 * _TOKENS

@@ -3,12 +3,13 @@
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import transformers
 from common import MODEL, Timed, floor, plain
 
 import locos_tl as lt
-from locos_tl.model.text import Encoded
+from locos_tl.model.text.tokenizer import Encoded
 
 HEADS_SAMPLED = 15  # `forward_per_head` does one head in so many
 
@@ -69,7 +70,7 @@ def authors(checkout: str) -> Timed:
         for trial in trials:
             encoded = tokenizer(trial.prompt, return_offsets_mapping=True)
             tokens = encoded["input_ids"]
-            needle = Encoded(trial.prompt, tokens, encoded["offset_mapping"]).overlapping(
+            needle = Encoded(trial.prompt, tokens, np.array(encoded["offset_mapping"])).overlapping(
                 *trial.spans
             )
             where = (torch.tensor([tokens]), needle[0], needle[-1] + 1)

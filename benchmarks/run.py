@@ -22,7 +22,7 @@ from common import MODEL
 from meters import ProductTimer, watching_memory
 
 import locos_tl as lt
-from locos_tl.model import internals
+from locos_tl.model.view import shortcuts
 
 _COLUMNS = ("case", "contender", "trials", "seconds", "ratio", "products alone", "peak MB")
 
@@ -37,7 +37,7 @@ def _measure(entry: Entry, warm_up: lt.Trials, trials: lt.Trials, repeats: int) 
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     if not entry.onednn:
-        patch.object(internals, "_onednn_is_faster", return_value=False).start()
+        patch.object(shortcuts, "onednn_is_faster", return_value=False).start()
     run = entry.contender()
     run(warm_up)
     times = []

@@ -12,7 +12,7 @@ from common import MODEL, plain
 from meters import watching_memory
 
 import locos_tl as lt
-from locos_tl.model.text import Codec
+from locos_tl.model.text.tokenizer import Tokenizer
 
 _TOKENS = 8000
 _NEW_TOKENS = 48
@@ -33,7 +33,7 @@ def _measure(own_generate: bool, scores: lt.HeadScores | None, prompt: str) -> l
         model = lt.load(MODEL, device="cpu")
         tokenizer = model.tokenizer
         embedding = model.embed
-        patch.object(Codec, "stop_tokens", frozenset()).start()
+        patch.object(Tokenizer, "stop_tokens", frozenset()).start()
 
         def run(text: str) -> None:
             lt.generate(model, text, max_new_tokens=_NEW_TOKENS)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pandas as pd
 from common import MODEL
-from locos_tl.retrieval.uses.steered import SteeringCurve
 
 import locos_tl as lt
-from locos_tl.model.protocol import Model
+from locos_tl.model.view.protocol import Model
+from locos_tl.retrieval.causal.curve import Curve
 from locos_tl.retrieval.data import side_tasks
 
 FILES = {
@@ -53,7 +53,7 @@ def report(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> 
             model, trials, scores, k=10, strength=0.5, controls=["cad", "decore"], **how
         )
         rivals = peers.trials.query("method != 'locos'").assign(strength=2.0)
-        curve = SteeringCurve(pd.concat([ours.trials, rivals]), ours.meta)
+        curve = Curve(pd.concat([ours.trials, rivals]), ours.meta, ours.design)
         print(
             f"{name}, {len(trials)} trials",
             curve.to_frame()[["method", "strength", "accuracy", "memory", "tokens"]].round(2),

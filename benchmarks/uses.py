@@ -6,7 +6,7 @@ import torch
 from common import MODEL, Timed, floor, plain
 
 import locos_tl as lt
-from locos_tl.model.text import Codec
+from locos_tl.model.text.tokenizer import Tokenizer
 
 _REPLY = " The gate was shut, and the road was quiet that morning too. It rained all day." * 10
 _NEW_TOKENS = 48
@@ -46,6 +46,6 @@ def plain_decoding() -> Timed:
 def generating(name: str) -> Timed:
     """No token stops the reply, so that all are equally long."""
     model = lt.load(MODEL, device="cpu")
-    patch.object(Codec, "stop_tokens", frozenset()).start()
+    patch.object(Tokenizer, "stop_tokens", frozenset()).start()
     options = {"max_new_tokens": _NEW_TOKENS, **STEERINGS[name]}
     return lambda trials: lt.generate(model, trials[0].prompt, context=trials[0].context, **options)

@@ -1,12 +1,15 @@
 """Trials and assertions that several test modules use."""
 
 import json
+from pathlib import Path
 
 import torch
 
 from locos_tl import Trial
-from locos_tl.model.internals import is_hooked
+from locos_tl.model.view.internals import is_hooked
 
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "tests" / "samples"
 MILL = "The mill stood by the river. "
 ROAD = "The road was quiet. "
 ROME = "Noor was born and raised in Rome."
@@ -79,3 +82,13 @@ def write_nolima(folder):
         (folder / name).parent.mkdir(parents=True)
         (folder / name).write_text(text)
     return folder
+
+
+def open_report(page, folder):
+    """Every figure must draw. Returns how many there are."""
+    page.goto(Path(folder, "report.html").absolute().as_uri())
+    for fold in page.locator("summary").all():
+        fold.click()
+    count = page.locator(".plotly-graph-div").count()
+    page.wait_for_function(f"document.querySelectorAll('.g-gtitle text.gtitle').length == {count}")
+    return count

@@ -108,7 +108,7 @@ class Plain:
 
     def forced(self, trial):
         """The answer's tokens, and those that are more than the space before it."""
-        space = "" if trial.prompt[-1].isspace() else " "
+        space = "" if trial.prompt[-1].isspace() or trial.prompt.endswith(('"', ">")) else " "
         reply = self.tokenizer.encode(space + trial.answers[0], add_special_tokens=False)
         return reply, [
             t for t, token in enumerate(reply) if t or self.tokenizer.decode(token) != " "

@@ -2,29 +2,38 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
-import pandas as pd
 import pytest
 import typer
-from cases import assert_close, ending, hooks_on
+from cases import ROOT, SAMPLES, assert_close, ending, hooks_on
+from oracle import Plain
 
 import locos_tl as lt
 from locos_tl.cli.main import app
-from locos_tl.retrieval.job import stages
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def examples(text):
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+TODAY = {page.name: examples(page.read_text(encoding="utf-8")) for page in PAGES}
+_, *_released = (SAMPLES / "release_2" / "examples.md").read_text(encoding="utf-8").split("\n## ")
+RELEASED = {part.partition("\n")[0]: examples(part) for part in _released}
+# Each page's code after the first example of method.md, which all pages start from.
+PROGRAMS = {
+    (manual["method.md"][0], *code): f"{name} {when}"
+    for when, manual in (("of 0.1.0", RELEASED), ("today", TODAY))
+    for name, code in manual.items()
+    if code
+}
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
-def test_examples_run(page, scripted, checkpoint, monkeypatch, tmp_path):
-    def trials(model, **_):  # ones that the scripted model can answer
+@pytest.mark.parametrize("program", PROGRAMS, ids=PROGRAMS.values())
+def test_examples_run(program, scripted, checkpoint, monkeypatch, tmp_path):
+    def trials(model, *_, **__):  # ones that the scripted model can answer
         made = [ending("A", needle=f"Fact number {i}?") for i in range(4)]
         return lt.Trials(replace(trial, context=trial.needle) for trial in made)
 
@@ -33,29 +42,19 @@ def test_examples_run(page, scripted, checkpoint, monkeypatch, tmp_path):
     monkeypatch.setattr(lt, "load", lambda name: load(name) if "t5" in name else scripted)
     monkeypatch.setattr(lt, "make_trials", trials, raising=False)
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
-    folder = repr(str(checkpoint("scripted")))
+    folder = checkpoint("scripted")
     names = {}
-    for code in [examples(ROOT / "docs" / "method.md")[0], *examples(page)]:
+    for code in program:
         tiny = code.replace("k=[0, 5, 10, 20]", "k=[0, 5]").replace("n=1000", "n=10")
-        exec(tiny.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', folder), names)
-    want = lt.score_heads(scripted, names["fit"])["locos"]
-    assert_close(names["scores"]["locos"].values, want.values)
+        exec(tiny.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(folder))), names)
+    assert_close(names["scores"]["locos"].values, Plain(folder).pooled(names["fit"])["locos"])
     assert hooks_on(scripted) == {}
 
 
-def test_the_experiment_of_the_architecture_page_needs_one_line_to_be_run(
-    command, scripted, monkeypatch
-):
-    [code] = examples(ROOT / "docs" / "architecture.md")
-    names = {"model": scripted, "held_out": [ending("A")]}
-    exec(code, names)
-    monkeypatch.setattr(stages, "STAGES", [*stages.STAGES, names["STAGE"]])
-    assert command("run --model model --trials trials.jsonl --k 1 --also sureness")[0] == 0
-    held_out = lt.read_trials("locos-results/trials/held_out.jsonl")
-    want = [float(scripted(x.prompt)[0, -1].detach().softmax(-1).max()) for x in held_out]
-    assert_close(pd.read_csv("locos-results/sureness.csv")["chance"].tolist(), want)
-    assert len(list(Path("locos-results/state/progress").glob("sureness*"))) == 1
-    assert "How sure is it" in Path("locos-results/report.html").read_text(encoding="utf-8")
+def test_the_manual_uses_public_names_only():
+    code = "\n".join(block for blocks in TODAY.values() for block in blocks)
+    assert re.findall(r"(?:from|import) locos_tl\.\S+", code) == []
+    assert set(re.findall(r"\blt\.(\w+)", code)) <= set(lt.__all__)
 
 
 def test_the_readmes_figures_are_those_of_the_pages():

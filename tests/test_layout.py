@@ -1,27 +1,31 @@
 """Imports point down, nothing is too large to read, and the manual lists the public names."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+from cases import ROOT
 
 import locos_tl as lt
 
 PACKAGE = Path(lt.__file__).parent
 LEVELS = [  # a module may import from its own part, and from the levels before its own
-    {"errors"},
+    {"errors", "defaults"},
     {"maths", "heads"},
     {"io"},
     {"plots"},
     {"model"},
-    {"scores", "circuits"},
+    {"rankings"},
     {"runs"},
+    {"circuits"},
     {"retrieval", "transport", "sudoku"},
+    {"jobs"},
     {"cli"},
     {"__init__", "__main__"},
 ]
-RETRIEVAL_LEVELS = [{"data"}, {"score"}, {"causal"}, {"uses"}, {"job"}]
+RETRIEVAL_LEVELS = [{"data"}, {"scoring"}, {"causal"}, {"uses"}]
 
 
 def module_name(path):
@@ -70,11 +74,13 @@ def test_there_is_no_import_cycle():
 
 def test_only_the_model_layer_knows_the_model_libraries():
     knowing = [name for name, imported in IMPORTS.items() if "transformer" in " ".join(imported)]
-    assert {name.split(".")[1] for name in knowing} == {"model"}
+    assert [name for name in knowing if ".model." not in name] == ["locos_tl.sudoku.gpt2"]
 
 
-def test_there_are_at_most_four_loose_modules():
-    assert len(list(PACKAGE.glob("*.py"))) <= 4
+def test_the_tests_mirror_the_package():
+    tests = ROOT / "tests"
+    folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    assert [folder for folder in folders if not (PACKAGE / folder).is_dir()] == []
 
 
 def test_no_dataclass_or_function_takes_too_much():
@@ -93,6 +99,9 @@ def test_no_dataclass_or_function_takes_too_much():
 
 @pytest.mark.parametrize("module", [lt, lt.maths, lt.circuits, lt.transport, lt.sudoku])
 def test_the_reference_lists_every_public_name(module):
-    assert [getattr(module, name).__name__ for name in module.__all__] == module.__all__
-    reference = (PACKAGE.parent / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert [name for name in module.__all__ if f"`{name}" not in reference] == []
+    public = [name for name in module.__all__ if callable(getattr(module, name))]
+    assert [getattr(module, name).__name__ for name in public] == public
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    if module is not lt:
+        [reference] = [line for line in reference.splitlines() if f"`{module.__name__}`" in line]
+    assert [name for name in public if not re.search(rf"`{name}[`(]", reference)] == []

@@ -1,13 +1,13 @@
 """Each notebook runs at reduced size, with its solutions in place of its exercises."""
 
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
+from cases import ROOT
 from nbclient import NotebookClient
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 

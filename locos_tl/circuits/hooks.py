@@ -1,6 +1,6 @@
 """Read activations, and hooks that edit them. The hooks go wherever `fwd_hooks` do."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from locos_tl.errors import InputError
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Hook, Model
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.view.hook_points import savers
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Hook, Model
+from locos_tl.model.view.undo import borrows_model
 
 
 @borrows_model
@@ -27,30 +28,27 @@ def record(
 
     Pad on the right. What is recorded is what `fwd_hooks` leave.
     """
-    net = Network(model)
+    view = ModelView(model)
     names = [names] if isinstance(names, str) else list(names)
-    if unknown := [x for x in (*names, *(name for name, _ in fwd_hooks)) if x not in net.hooks]:
+    if unknown := [x for x in (*names, *(name for name, _ in fwd_hooks)) if x not in view.hooks]:
         raise InputError(f"The model has no hook {unknown[0]!r}: see model.hook_dict.")
-    if tokens.ndim != 2 or not 0 < tokens.shape[1] <= net.n_ctx:
+    if tokens.ndim != 2 or not 0 < tokens.shape[1] <= view.n_ctx:
         raise InputError(
-            f"tokens must be batch × pos, with at most {net.n_ctx} positions, not "
+            f"tokens must be batch × pos, with at most {view.n_ctx} positions, not "
             f"{tuple(tokens.shape)}."
         )
-    if tokens.numel() and not (tokens.min() >= 0 and tokens.max() < net.d_vocab):
-        raise InputError(f"tokens must be ids below {net.d_vocab}, for which there are embeddings.")
-    seen: dict[str, Tensor] = {}
+    if tokens.numel() and not (tokens.min() >= 0 and tokens.max() < view.d_vocab):
+        raise InputError(
+            f"tokens must be ids below {view.d_vocab}, for which there are embeddings."
+        )
+    saved: dict[str, list[Tensor]] = {}
+    hooks = savers(names, saved, lambda x: x.to("cpu", torch.float32, copy=True))
 
-    def saver(name: str) -> Callable[..., None]:
-        return lambda x, hook: seen.update({name: x.to("cpu", torch.float32, copy=True)})
-
-    tokens = tokens.to(net.device)
-    with (
-        net.hooks.attached([*fwd_hooks, *((name, saver(name)) for name in names)]),
-        net.inference(),
-    ):
-        seen["logits"] = model(tokens, attention_mask=torch.ones_like(tokens)).float().cpu()
-    net.require_finite(seen["logits"], "logits")
-    return seen
+    tokens = tokens.to(view.device)
+    with view.hooks.attached([*fwd_hooks, *hooks]), view.inference():
+        logits = model(tokens, attention_mask=torch.ones_like(tokens)).float().cpu()
+    view.require_finite(logits, "logits")
+    return {name: passes[-1] for name, passes in saved.items()} | {"logits": logits}
 
 
 def patch_directions(

@@ -60,7 +60,7 @@ def output_to(folder: Path) -> "Output":
 def running(quiet: bool) -> Iterator[bool]:
     """Silences the libraries, turns an interrupt into one line, and gives whether to show bars."""
     try:
-        from locos_tl.model.loading import quieten
+        from locos_tl.model.loading.load import quieten
 
         progress = not quiet and sys.stderr.isatty()
         quieten(downloads=not progress)

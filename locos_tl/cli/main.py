@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(error, "format_message"):  # a usage error, from whichever click typer has
             say(f"Error: {error.format_message()} See --help.")
             return 2
-        from locos_tl.model.memory import out_of_memory
+        from locos_tl.model.view.memory import out_of_memory
 
         if not out_of_memory(error):
             raise

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from locos_tl.defaults import RECENT, SINK, THINKING_BUDGET
+
 
 def _in_panel(panel: str) -> Callable[..., Any]:
     def option(text: str, *flags: str, listing: type | None = None, **more: Any) -> Any:
@@ -116,7 +118,7 @@ def trials(
     max_new_tokens: Annotated[int | None, _model("The longest reply.", show_default="50")] = None,
     batch_size: Annotated[int | None, _running("Trials at a time.")] = None,
     chunk_size: Annotated[int | None, _running("Tokens at a time.")] = None,
-    thinking_budget: Annotated[int, _model("The longest thinking block.")] = 1024,
+    thinking_budget: Annotated[int, _model("The longest thinking block.")] = THINKING_BUDGET,
 ) -> None: ...
 
 
@@ -187,8 +189,8 @@ def cache(
             show_default="0,0.1,0.25,0.5,0.75,1",
         ),
     ] = None,
-    sink: Annotated[int, _cache("First tokens that the other groups see.")] = 4,
-    recent: Annotated[int, _cache("Last tokens that the other groups see.")] = 32,
+    sink: Annotated[int, _cache("First tokens that the other groups see.")] = SINK,
+    recent: Annotated[int, _cache("Last tokens that the other groups see.")] = RECENT,
 ) -> None: ...
 
 

@@ -16,14 +16,14 @@ _FILES = "Head files"
 
 def start_job(out: Path, command: str, **options: Any) -> None:
     with running(options["quiet"]) as progress:
-        from locos_tl.retrieval.job.job import run_job
-        from locos_tl.runs.runner import Pace, Runner
+        from locos_tl.jobs.retrieval.job import run_stages
+        from locos_tl.runs.runner import BatchOptions, Runner
 
-        pace = Pace(
+        batch_options = BatchOptions(
             batch_size=options["batch_size"], chunk_size=options["chunk_size"], progress=progress
         )
-        Runner(**pace)  # refuses bad sizes before a model is loaded
-        run_job(command, options, output_to(out), pace)
+        Runner(**batch_options)  # refuses bad sizes before a model is loaded
+        run_stages(command, options, output_to(out), batch_options)
 
 
 @command(*options.EVERYTHING, panel=_FIND)
@@ -111,8 +111,8 @@ def compare(
     k: Annotated[int | None, typer.Option(help="How many top heads.", show_default="20")] = None,
 ) -> None:
     """Print how far two or more rankings agree, in any of the formats."""
-    from locos_tl.scores import comparison
-    from locos_tl.scores.head_scores import load_several
+    from locos_tl.rankings import comparison
+    from locos_tl.rankings.head_scores import load_several
 
     show(comparison.compare(load_several(scores), k=k))
 
@@ -129,7 +129,7 @@ def export(
 ) -> None:
     """Write scores for another tool, and say what had to change."""
     from locos_tl.errors import InputError
-    from locos_tl.scores.head_scores import HeadScores
+    from locos_tl.rankings.head_scores import HeadScores
 
     if out.exists() and scores.exists() and out.samefile(scores):
         raise InputError(f"That would overwrite {scores}: choose another name for the export.")

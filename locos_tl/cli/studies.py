@@ -40,15 +40,15 @@ def transport(
     """Test whether attention's transport measures detect hallucinations, with length controlled."""
     with running(shared["quiet"]) as progress:
         from locos_tl.io.sources import ReadOptions
+        from locos_tl.jobs.configs import from_options
+        from locos_tl.jobs.transport import run_transport
         from locos_tl.runs.model_choice import ModelChoice
         from locos_tl.transport.examples import read_examples
-        from locos_tl.transport.job import run_job
 
-        reading = ReadOptions(shared["encoding"], shared["subset"], shared["split"])
+        reading = from_options(ReadOptions, shared)
         examples = read_examples(file, reading, n, checked_seed(seed))
-        names = ("model", "revision", "dtype", "device", "device_map")
-        choice = ModelChoice(**{name: shared[name] for name in names})
-        run_job(examples, choice, seed, output_to(out), progress)
+        choice = from_options(ModelChoice, shared)
+        run_transport(examples, choice, seed, output_to(out), progress)
 
 
 @sudoku.command()
@@ -115,6 +115,6 @@ def study(
 ) -> None:
     """Probe, patch and ablate a model, and write a report."""
     with running(quiet):
-        from locos_tl.sudoku.study import run_job
+        from locos_tl.jobs.sudoku import run_study
 
-        run_job(output_to(out), model, device=device, n=n, margin=margin, seed=seed)
+        run_study(output_to(out), model, device=device, n=n, margin=margin, seed=seed)

@@ -9,6 +9,7 @@ from locos_tl.cli import options
 from locos_tl.cli.common import command, output_to, running
 from locos_tl.cli.options import COMMON, Out, ScoreFiles
 from locos_tl.cli.retrieval import start_job
+from locos_tl.defaults import THINKING_BUDGET
 from locos_tl.errors import InputError
 
 _PANEL = "Use them"
@@ -30,7 +31,7 @@ def cite(
     gradient: Annotated[bool, Option("--gradient", help="Follow all later layers.")] = False,
     verify: Annotated[bool, Option("--verify", help="Remove the cited sources.")] = False,
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 200,
-    thinking_budget: Annotated[int, Option(help="The longest thinking block.")] = 1024,
+    thinking_budget: Annotated[int, Option(help="The longest thinking block.")] = THINKING_BUDGET,
     out: Out = Path("locos-citations"),
     **shared: Any,
 ) -> None:
@@ -41,20 +42,20 @@ def cite(
         raise InputError("--reply and --context go with --prompt: give the file such columns.")
     with running(shared["quiet"]) as progress:
         from locos_tl.io.sources import ReadOptions
-        from locos_tl.retrieval.job import cite_job
-        from locos_tl.retrieval.job.configs import from_options
+        from locos_tl.jobs import cite
+        from locos_tl.jobs.configs import from_options
         from locos_tl.retrieval.uses.citing import CiteOptions
         from locos_tl.runs.model_choice import ModelChoice
 
         how = CiteOptions(chat, gradient, verify, max_new_tokens, thinking_budget)
         if file is not None:
-            items = cite_job.read_items(file, from_options(ReadOptions, shared))
+            items = cite.read_items(file, from_options(ReadOptions, shared))
         else:
             sources = context[0] if context and len(context) == 1 else context or None
-            items = [cite_job.item("--prompt", prompt or "", reply, sources)]
+            items = [cite.item("--prompt", prompt or "", reply, sources)]
         listed = heads.split(",") if heads else None
         choice = from_options(ModelChoice, shared)
-        cite_job.run_job(items, listed, how, choice, output_to(out), progress)
+        cite.run_citing(items, listed, how, choice, output_to(out), progress)
 
 
 @command(*COMMON, options.steering, panel=_PANEL)

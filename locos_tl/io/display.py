@@ -1,6 +1,6 @@
 """How results show themselves in a terminal and in a notebook."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
 from html import escape
@@ -49,18 +49,13 @@ class Summary:
         )
 
     def latex(self) -> str:
-        numeric = [pd.api.types.is_numeric_dtype(kind) for kind in self.table.dtypes]
-        alignment = "".join("r" if is_number else "l" for is_number in numeric)
         caption = f"{self.title}. {self.origin}." if self.origin else self.title
-        lines = [r"\begin{table}", r"\centering", rf"\caption{{{_as_latex(caption)}}}"]
-        lines += [rf"\begin{{tabular}}{{{alignment or 'l'}}}", r"\toprule"]
-        lines += [_latex_row(self.table.columns), r"\midrule"]
-        lines += [_latex_row(row) for row in self.table.itertuples(index=False)]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-        return "\n".join(lines) + "\n"
+        style = self.table.reset_index(drop=True).style.hide()
+        style = style.format(_as_latex).format_index(_as_latex, axis=1)
+        return style.to_latex(hrules=True, position_float="centering", caption=_as_latex(caption))
 
 
-class Shown:
+class Result:
     """Gives a result both reprs from one `_summary`."""
 
     def _summary(self) -> Summary:
@@ -150,18 +145,12 @@ def with_interval(value: float, low: float, high: float) -> str:
     return f"{value:.2f} [{low:.2f}, {high:.2f}]"
 
 
-def _latex_row(cells: Iterable[Any]) -> str:
-    texts = []
-    for cell in cells:
-        if isinstance(cell, float):
-            cell = "" if pd.isna(cell) else _number(cell)
-        texts.append(_as_latex(str(cell)))
-    row = " & ".join(texts) + r" \\"
-    return "{}" + row if row.startswith(("[", "*")) else row  # or the line before would take it
-
-
-def _as_latex(text: str) -> str:
-    return " ".join(text.split()).translate(_LATEX)
+def _as_latex(cell: Any) -> str:
+    """pandas's own escaping leaves out <, > and |, and all Greek."""
+    if isinstance(cell, float):
+        cell = "" if pd.isna(cell) else _number(cell)
+    text = " ".join(str(cell).split()).translate(_LATEX)
+    return "{}" + text if text.startswith(("[", "*")) else text  # or the line before would take it
 
 
 def _number(value: float) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 from locos_tl.errors import InputError, first_line
 
-MAX_NESTING = 32
 _START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
 
 
@@ -27,7 +26,7 @@ def looks_like_json(text: str) -> bool:
 
 
 def parse_json(text: str, where: str, **options: Any) -> Any:
-    """JSON with no repeated key and no deep nesting. Errors start with `where`."""
+    """JSON with no repeated key. Errors start with `where`."""
 
     def with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
@@ -36,9 +35,8 @@ def parse_json(text: str, where: str, **options: Any) -> Any:
             raise InputError(f"{where}: the key {twice!r} is given twice. Keep one.")
         return result
 
-    too_deep = f"{where}: nested more than {MAX_NESTING} levels deep. Flatten it."
     try:
-        value = json.loads(text, object_pairs_hook=with_unique_keys, **options)
+        return json.loads(text, object_pairs_hook=with_unique_keys, **options)
     except json.JSONDecodeError as error:
         place = f"column {error.colno}"
         if "\n" in text.strip():
@@ -49,23 +47,7 @@ def parse_json(text: str, where: str, **options: Any) -> Any:
     except ValueError as error:  # an integer of thousands of digits
         raise InputError(f"{where}: {first_line(error)}") from None
     except RecursionError:
-        raise InputError(too_deep) from None
-    if _nests_too_deep(value):
-        raise InputError(too_deep)
-    return value
-
-
-def _nests_too_deep(value: Any) -> bool:
-    containers = [value] if isinstance(value, (dict, list)) else []
-    for _ in range(MAX_NESTING + 1):
-        inner = []
-        for container in containers:
-            items = container.values() if isinstance(container, dict) else container
-            inner += [item for item in items if isinstance(item, (dict, list))]
-        if not inner:
-            return False
-        containers = inner
-    return True
+        raise InputError(f"{where}: nested too deep to be read. Flatten it.") from None
 
 
 def require_version(data: Any, kind: str, newest: int, where: str) -> None:

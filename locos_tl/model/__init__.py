@@ -1,1 +1,1 @@
-"""The only code that knows TransformerLens versions and architectures."""
+"""The code that knows TransformerLens's versions and the architectures."""

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from locos_tl.errors import InputError
 from locos_tl.io.files import read_text, write_text
 from locos_tl.io.json_text import parse_json, require_version
-from locos_tl.model.identity import ModelInfo, changed_parts
+from locos_tl.model.view.identity import ModelInfo, changed_parts
 from locos_tl.runs.journal import Journal
 from locos_tl.runs.ranks import rank
 

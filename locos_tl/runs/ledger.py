@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from locos_tl.io.files import digest
-from locos_tl.model.network import Network
-from locos_tl.model.prompt import Prompt
+from locos_tl.model.text.prompt import Prompt
+from locos_tl.model.view.model_view import ModelView
 from locos_tl.runs import ranks
 from locos_tl.runs.journal import Journal
 
@@ -22,7 +22,7 @@ class Work(NamedTuple):
     """One computation: every prompt under every condition."""
 
     name: str
-    net: Network
+    view: ModelView
     prompts: Sequence[Prompt]
     conditions: Sequence[str]
     inputs: Callable[[Cell], Any]  # all but the prompt that a cell's result depends on

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
+from locos_tl import defaults
 from locos_tl.errors import InputError
-from locos_tl.model.loading import load
-from locos_tl.model.protocol import Model
+from locos_tl.model.loading.load import load
+from locos_tl.model.view.protocol import Model
 from locos_tl.runs.ranks import ranks
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class ModelChoice:
 
     @property
     def name(self) -> str:
-        return self.model or DEFAULT_MODEL
+        return self.model or defaults.MODEL
 
     def recorded(self) -> dict[str, str | None]:
         """Where the model runs changes no result, so a run may resume elsewhere."""

@@ -14,11 +14,11 @@ import torch
 from tqdm.auto import tqdm
 
 from locos_tl.errors import ModelError, first_few, warn
-from locos_tl.model.memory import out_of_memory
-from locos_tl.model.network import Network
-from locos_tl.model.prefill import sharing_order
-from locos_tl.model.prompt import Prompt
-from locos_tl.model.stream import Batching
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.prefill import sharing_order
+from locos_tl.model.text.prompt import Prompt
+from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view.model_view import ModelView
 from locos_tl.runs import ranks
 from locos_tl.runs.ledger import Cell, Ledger, Work
 
@@ -28,7 +28,7 @@ _MAX_BATCH = 64
 _RETRY_CHUNKS = (512, 32)
 
 
-class Pace(TypedDict):
+class BatchOptions(TypedDict):
     """The options that every experiment takes."""
 
     batch_size: int | None
@@ -51,7 +51,7 @@ class Runner:
     def map(
         self,
         name: str,
-        net: Network,
+        view: ModelView,
         prompts: Sequence[Prompt],
         compute: Callable[[int, Batching], Any],
         *,
@@ -65,14 +65,14 @@ class Runner:
 
         return _only_condition(
             self.map_cells(
-                name, net, prompts, [""], one_by_one, inputs=lambda cell: inputs(cell[0])
+                name, view, prompts, [""], one_by_one, inputs=lambda cell: inputs(cell[0])
             )
         )
 
     def map_batches(
         self,
         name: str,
-        net: Network,
+        view: ModelView,
         prompts: Sequence[Prompt],
         compute: Callable[[list[int], Batching], Iterator[tuple[int, Any]]],
         *,
@@ -87,14 +87,14 @@ class Runner:
 
         return _only_condition(
             self.map_cells(
-                name, net, prompts, [""], together, inputs=lambda cell: inputs, save=save
+                name, view, prompts, [""], together, inputs=lambda cell: inputs, save=save
             )
         )
 
     def map_cells(
         self,
         name: str,
-        net: Network,
+        view: ModelView,
         prompts: Sequence[Prompt],
         conditions: Sequence[str],
         compute: CellFunction,
@@ -113,11 +113,11 @@ class Runner:
         """
 
         def compute_now(cell: Cell) -> Any:
-            with net.pinned(prompts[cell[0]].length):
-                found = list(compute([cell], self.batching.suited_to(net)))
+            with view.pinned(prompts[cell[0]].length):
+                found = list(compute([cell], self.batching.suited_to(view)))
             return next(results[cell] for results in found if cell in results)
 
-        ledger = Ledger(Work(name, net, prompts, conditions, inputs, compute_now), save)
+        ledger = Ledger(Work(name, view, prompts, conditions, inputs, compute_now), save)
         order = sharing_order([prompt.tokens for prompt in prompts])
         todo = ledger.my_share([index for index in order if ledger.missing([index])])
         done = len(ledger.results)
@@ -129,8 +129,8 @@ class Runner:
             """False if memory ran out."""
             try:
                 cells = ledger.missing(indices)
-                with net.pinned(prompts[indices[0]].length):
-                    for results in compute(cells, batching.suited_to(net)) if cells else ():
+                with view.pinned(prompts[indices[0]].length):
+                    for results in compute(cells, batching.suited_to(view)) if cells else ():
                         ledger.add(results)
                         bar.update(len(results))
                 return True
@@ -142,7 +142,7 @@ class Runner:
             return False
 
         with tqdm(desc=name, total=total, initial=done, leave=False, **options) as bar:
-            for batch in self._batches(net, prompts, todo):
+            for batch in self._batches(view, prompts, todo):
                 if attempt(batch, self.batching):
                     continue
                 for index in batch:
@@ -161,15 +161,15 @@ class Runner:
             yield replace(self.batching, chunk_size=chunk_size, share=False, last_resort=last)
 
     def _batches(
-        self, net: Network, prompts: Sequence[Prompt], order: list[int]
+        self, view: ModelView, prompts: Sequence[Prompt], order: list[int]
     ) -> Iterator[list[int]]:
         """Runs of prompts of the batch size, or else as many as a KV cache budget holds."""
         batch: list[int] = []
         for index in order:
             longest = max(1, *(len(prompts[i].tokens) for i in [*batch, index]))
-            size = self.batching.suited_to(net).batch_size
-            size = size or min(_MAX_BATCH, net.cache_tokens // longest)
-            pins = {net.pin_for(prompts[i].length) for i in [*batch[:1], index]}
+            size = self.batching.suited_to(view).batch_size
+            size = size or min(_MAX_BATCH, view.cache_tokens // longest)
+            pins = {view.pin_for(prompts[i].length) for i in [*batch[:1], index]}
             if batch and (len(batch) >= size or len(pins) > 1):
                 yield batch
                 batch = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from locos_tl.model.protocol import Model
+from locos_tl.model.view.protocol import Model
 from locos_tl.sudoku.heads import HeadRoles, analyse_heads
 from locos_tl.sudoku.lens import Lens, logit_lens
 from locos_tl.sudoku.neurons import Neurons, find_neurons

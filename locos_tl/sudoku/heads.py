@@ -14,20 +14,20 @@ from torch.nn.functional import one_hot
 from locos_tl.circuits import ablate_neurons, record
 from locos_tl.errors import one_of
 from locos_tl.heads import Head
-from locos_tl.io.display import Shown, Summary
-from locos_tl.model.check import connect
-from locos_tl.model.hooks import attention_hook
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.undo import borrows_model
+from locos_tl.io.display import Result, Summary
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.view.hook_points import attention_hook
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots.boards import boards
-from locos_tl.scores.head_scores import HeadScores
+from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.sudoku.board import Board
 from locos_tl.sudoku.readout import FINAL_SCALE, placement_directions
 from locos_tl.sudoku.sample import Sample, sample
 
 
-class HeadRoles(Shown):
+class HeadRoles(Result):
     """Where each head looks, what it writes, and what goes wrong without it.
 
     Attributes:
@@ -85,17 +85,17 @@ class HeadRoles(Shown):
         )
 
 
-def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
+def _observe(view: ModelView, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
     """Over the positions at which a placement is due: attention by source token, the z that comes
     from each source token (in the final norm's units), and the mean z."""
     board = data.board
-    layers = range(net.n_layers)
+    layers = range(view.n_layers)
     names = [attention_hook(i, x) for i in layers for x in ("pattern", "v", "z")]
-    attention = torch.zeros(net.n_layers, net.n_heads, board.n_placements)
-    carried = torch.zeros(*attention.shape, net.d_head)
-    mean = torch.zeros(net.n_layers, net.n_heads, net.d_head)
+    attention = torch.zeros(view.n_layers, view.n_heads, board.n_placements)
+    carried = torch.zeros(*attention.shape, view.d_head)
+    mean = torch.zeros(view.n_layers, view.n_heads, view.d_head)
     for batch in data.batches():
-        seen = record(net.model, batch.traces, [*names, FINAL_SCALE])
+        seen = record(view.model, batch.traces, [*names, FINAL_SCALE])
         due = batch.solving.float()
         token = one_hot(batch.traces, board.d_vocab)[..., : board.n_placements].float()
         for i in layers:
@@ -104,7 +104,7 @@ def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
             z = seen[attention_hook(i, "z")]
             received = einsum(pattern, due, "b h q k, b q -> b k h")
             scaled = einsum(pattern, due / seen[FINAL_SCALE][..., 0], "b h q k, b q -> b k h")
-            values = scaled[..., None] * v.repeat_interleave(net.n_heads // v.shape[2], dim=2)
+            values = scaled[..., None] * v.repeat_interleave(view.n_heads // v.shape[2], dim=2)
             attention[i] += einsum(received, token, "b k h, b k token -> h token")
             carried[i] += einsum(values, token, "b k h d, b k token -> h token d")
             mean[i] += z[batch.solving].sum(0)
@@ -115,16 +115,16 @@ def _observe(net: Network, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
 @borrows_model
 def analyse_heads(model: Model, *, n: int = 1000, seed: int = 0) -> HeadRoles:
     """Attention and writes on n puzzles, and mean ablation of each head on n/4 others."""
-    net = connect(model)
+    view = checked_view(model)
     data = sample(model, n, "heads", seed)
     board = data.board
     others = sample(model, max(10, n // 4), "head ablation", seed)
-    attention, carried, means = _observe(net, data)
+    attention, carried, means = _observe(view, data)
     cell = torch.arange(board.n_placements) // board.size
     digit = torch.arange(board.n_placements) % board.size
     peers = (board.shared_units > 0)[cell][:, cell] & (cell[:, None] != cell)
     same = digit[:, None] == digit
-    directions = placement_directions(net, board)
+    directions = placement_directions(view, board)
     illegal = ~board.position(others.placed(others.solving)).candidates
 
     def illegal_by_cell(hooks: Any) -> Float[Tensor, " cell"]:
@@ -133,10 +133,10 @@ def analyse_heads(model: Model, *, n: int = 1000, seed: int = 0) -> HeadRoles:
 
     before = illegal_by_cell(())
     rows = []
-    for layer, head in product(range(net.n_layers), range(net.n_heads)):
+    for layer, head in product(range(view.n_layers), range(view.n_heads)):
         shares = attention[layer, head].unflatten(0, (-1, board.size))
         focus, unit = (board.units.float() @ shares.sum(1) * board.size).max(0)
-        logits = carried[layer, head] @ net.W_O(layer)[head].float().cpu() @ directions.T
+        logits = carried[layer, head] @ view.W_O(layer)[head].float().cpu() @ directions.T
         logits = (logits - logits.mean(-1, keepdim=True)) * board.n_placements
         ablation = ablate_neurons(attention_hook(layer, "z"), [head], means[layer])
         rise = illegal_by_cell(ablation) - before

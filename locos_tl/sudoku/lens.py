@@ -6,11 +6,11 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Result, Summary
 from locos_tl.maths.statistics import share_interval
-from locos_tl.model.check import connect
-from locos_tl.model.protocol import Model
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import Board
@@ -18,7 +18,7 @@ from locos_tl.sudoku.readout import FINAL_SCALE, naked_singles, placement_direct
 from locos_tl.sudoku.sample import sample
 
 
-class Lens(Shown):
+class Lens(Result):
     """The logit lens and direct attribution over every naked single on the way to a solution."""
 
     def __init__(
@@ -64,12 +64,12 @@ class Lens(Shown):
 @borrows_model
 def logit_lens(model: Model, *, n: int = 1000, seed: int = 0) -> Lens:
     """Read the residual stream through the final norm and W_U after each attention and MLP."""
-    net = connect(model)
+    view = checked_view(model)
     data = sample(model, n, "lens", seed)
     board = data.board
-    directions = placement_directions(net, data.board)
+    directions = placement_directions(view, data.board)
     hooks = {"embedding": "blocks.0.hook_resid_pre"}
-    for i in range(net.n_layers):
+    for i in range(view.n_layers):
         hooks |= {
             f"attention {i}": f"blocks.{i}.hook_attn_out",
             f"MLP {i}": f"blocks.{i}.hook_mlp_out",
@@ -88,8 +88,8 @@ def logit_lens(model: Model, *, n: int = 1000, seed: int = 0) -> Lens:
         cell = token // board.size
         digit = token % board.size
         writes = torch.stack([seen[name] for name in hooks.values()])
-        with net.hooks_set_aside(), net.inference():
-            lens = net.normed(net.wiring.final_norm, writes.cumsum(0)) @ W_U + b_U
+        with view.hooks_set_aside(), view.inference():
+            lens = view.normed(view.wiring.final_norm, writes.cumsum(0)) @ W_U + b_U
         leads.append(lens.unflatten(-1, by_cell_and_digit)[:, state, cell].argmax(-1) == digit)
 
         parts = (writes / seen[FINAL_SCALE] @ directions.T).unflatten(-1, by_cell_and_digit)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from locos_tl.circuits import ablate_neurons, selectivity
 from locos_tl.errors import InputError, counted
-from locos_tl.io.display import Shown, Summary
-from locos_tl.model.check import connect
-from locos_tl.model.protocol import Model
-from locos_tl.model.undo import borrows_model
+from locos_tl.io.display import Result, Summary
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import Board
 from locos_tl.sudoku.readout import FINAL_SCALE, naked_singles, placement_directions
@@ -23,7 +23,7 @@ _COLUMNS = "cell neurons margin logits_cell logits_elsewhere drop_cell drop_else
 _BEST = "cell neuron d_prime drop_cell drop_elsewhere"
 
 
-class Neurons(Shown):
+class Neurons(Result):
     """Naked-single neurons, and what ablating them does.
 
     Attributes:
@@ -115,17 +115,17 @@ def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int 
     """Find the neurons on n puzzles, and ablate each cell's on n/4 others."""
     if not isinstance(margin, Real) or not margin >= 0:
         raise InputError(f"margin must be a number of at least 0, not {margin!r}.")
-    net = connect(model)
+    view = checked_view(model)
     data = sample(model, n, "neurons", seed)
     board = data.board
     others = sample(model, max(10, n // 4), "neuron ablation", seed)
-    name = f"blocks.{net.n_layers - 1}.mlp.hook_post"
+    name = f"blocks.{view.n_layers - 1}.mlp.hook_post"
     W_out = model.blocks[-1].mlp.W_out.detach()
     seen = data.read(model, [name, FINAL_SCALE], data.solving)
     counts, _ = naked_singles(board, data.placed(data.solving))
     margins = selectivity(seen[name], counts, 1)
     means = seen[name].mean(0)
-    writes = W_out.float().cpu() @ placement_directions(net, board).T
+    writes = W_out.float().cpu() @ placement_directions(view, board).T
     other_counts, singles = naked_singles(board, others.placed(others.solving))
     before = others.chances(model)
     cell_of = torch.arange(board.n_placements) // board.size

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from locos_tl.circuits import patch_directions
 from locos_tl.errors import InputError
-from locos_tl.io.display import Shown, Summary, with_interval
+from locos_tl.io.display import Result, Summary, with_interval
 from locos_tl.maths.statistics import bootstrap_interval
-from locos_tl.model.protocol import Model
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import as_text
@@ -23,7 +23,7 @@ from locos_tl.sudoku.sample import Sample, sample
 _PATCHES = ("units", "random", "random, as large")
 
 
-class UnitPatching(Shown):
+class UnitPatching(Result):
     """How the logit of the solver's next placement changes under each patch.
 
     "units" follows the probes' three directions for that digit's row, column and box. "random"

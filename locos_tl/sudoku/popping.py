@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 
 from locos_tl.circuits.probes import Probe
 from locos_tl.errors import InputError
-from locos_tl.io.display import Shown, Summary, with_interval
+from locos_tl.io.display import Result, Summary, with_interval
 from locos_tl.maths.statistics import share_interval
-from locos_tl.model.protocol import Model
+from locos_tl.model.view.protocol import Model
 from locos_tl.plots import figures
 from locos_tl.sudoku.board import Board, Placed
 from locos_tl.sudoku.generator import dig_for_guesses, stream
@@ -32,7 +32,7 @@ class Reader(NamedTuple):
     probes: list[Probe]  # the unit probe of each layer
 
 
-class AfterPop(Shown):
+class AfterPop(Result):
     """The unit probes around a trace's first pop. They were fitted where there is none."""
 
     def __init__(self, frame: pd.DataFrame, n_puzzles: int) -> None:

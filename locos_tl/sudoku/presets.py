@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from locos_tl.errors import InputError, one_of, whole_number
-from locos_tl.model.scratch import Shape, new_model
 from locos_tl.sudoku.board import board_of
+from locos_tl.sudoku.gpt2 import Shape, new_model
 
 FORMAT = "locos_tl.sudoku_model"
 VERSION = 1

@@ -12,16 +12,16 @@ from torch.nn.functional import normalize
 
 from locos_tl.circuits.probes import Probe, fit_probe
 from locos_tl.errors import InputError, one_of, whole_number
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Result, Summary
 from locos_tl.maths.statistics import share_interval
-from locos_tl.model.check import connect
-from locos_tl.model.loading import load
-from locos_tl.model.protocol import Model
-from locos_tl.model.scratch import save_model
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.loading.load import load
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import UNITS, Board, Placed, as_text
+from locos_tl.sudoku.gpt2 import save_model
 from locos_tl.sudoku.popping import AfterPop, Reader, after_pop
 from locos_tl.sudoku.presets import recipe_of
 from locos_tl.sudoku.puzzles import MAX_PUZZLES
@@ -84,7 +84,7 @@ class _Fitted:
         return _exact(self.board, probe, self.x[residual(read_at)], self.placed, kind)
 
 
-class BoardProbes(Shown):
+class BoardProbes(Result):
     """Linear probes on each layer's output at `clues_end`, beside those of an untrained model.
 
     Attributes:
@@ -235,14 +235,14 @@ class BoardProbes(Shown):
 
 
 def _untrained_twin(model: Model, board: Board) -> Model:
-    net = connect(model)
-    if not (notes := getattr(net.backend.config, "sudoku", None)):
+    view = checked_view(model)
+    if not (notes := getattr(view.backend.config, "sudoku", None)):
         raise InputError(
-            f"{net.name} records no recipe: pass an untrained copy of it as untrained=."
+            f"{view.name} records no recipe: pass an untrained copy of it as untrained=."
         )
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         save_model(recipe_of(notes).untrained(), board.words, board.words[board.pad], Path(folder))
-        return load(folder, device=net.device)
+        return load(folder, device=view.device)
 
 
 @borrows_model

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.maths.contribution import through_norm
-from locos_tl.model.network import Network
+from locos_tl.model.view.model_view import ModelView
 from locos_tl.sudoku.board import Board
 
 FINAL_SCALE = "ln_final.hook_scale"
@@ -15,12 +15,12 @@ def residual(layer: int) -> str:
     return f"blocks.{layer}.hook_resid_post"
 
 
-def placement_directions(net: Network, board: Board) -> Float[Tensor, "placement d_model"]:
+def placement_directions(view: ModelView, board: Board) -> Float[Tensor, "placement d_model"]:
     """What each placement's logit reads before the final norm, at a scale of 1."""
-    u = net.unembedding(torch.arange(board.n_placements))
-    norm = net.wiring.final_norm
+    u = view.unembedding(torch.arange(board.n_placements))
+    norm = view.wiring.final_norm
     if norm is not None:
-        u = through_norm(u, net.gain(norm), u.new_ones(1), norm.centres)
+        u = through_norm(u, view.gain(norm), u.new_ones(1), norm.centres)
     return u.cpu()
 
 

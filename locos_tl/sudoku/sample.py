@@ -10,8 +10,8 @@ from torch import Tensor
 
 from locos_tl.circuits import record
 from locos_tl.errors import whole_number
-from locos_tl.model.check import connect
-from locos_tl.model.protocol import Hook, Model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.view.protocol import Hook, Model
 from locos_tl.sudoku.board import Board, Placed
 from locos_tl.sudoku.generator import dig, stream
 from locos_tl.sudoku.puzzles import CLUES, MAX_PUZZLES
@@ -84,12 +84,12 @@ class Sample:
 
 def sample(model: Model, n: int, purpose: str, seed: int) -> Sample:
     """Each purpose has puzzles of its own."""
-    net = connect(model)
-    board = board_for(net)
+    view = checked_view(model)
+    board = board_for(view)
     source = stream(purpose, whole_number("seed", seed))
     low, high = CLUES[board.size]
     n = whole_number("n", n, 10, MAX_PUZZLES)
     wanted = torch.randint(low, high + 1, (n,), generator=source)
     clues = board.placed(dig(board, wanted, False, source))
     traces, _ = write_traces(board, clues, source, board.n_cells + 2)
-    return Sample(board, traces[:, :-1], net.reads_whole)
+    return Sample(board, traces[:, :-1], view.reads_whole)

@@ -1,6 +1,7 @@
 """Load a trained model, and let it solve puzzles by its own greedy output."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -10,16 +11,17 @@ from scipy.stats import binomtest
 from torch import Tensor
 
 from locos_tl.errors import InputError
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Result, Summary
 from locos_tl.io.files import PathLike, read_text
 from locos_tl.io.json_text import parse_json, require_version
 from locos_tl.maths.statistics import share_interval
-from locos_tl.model.check import connect
-from locos_tl.model.loading import load
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.stream import Batching, Stream
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.loading.load import load
+from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.decode import decode
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
 from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.presets import BUNDLED, FORMAT, VERSION, Recipe, bundled_folder, recipe_of
@@ -62,24 +64,24 @@ def load_model(path: PathLike | None = None, *, device: str | None = None) -> Mo
     return load(_folder(path), device=device)
 
 
-def board_for(net: Network) -> Board:
+def board_for(view: ModelView) -> Board:
     """Any model whose vocabulary is a board's will do."""
     for size in BOXES:
-        if board_of(size).d_vocab == net.model.cfg.d_vocab:
+        if board_of(size).d_vocab == view.model.cfg.d_vocab:
             return board_of(size)
     raise InputError(
-        f"{net.name} is not a Sudoku model: get one from sudoku.load_model or sudoku.train."
+        f"{view.name} is not a Sudoku model: get one from sudoku.load_model or sudoku.train."
     )
 
 
-def _complete(net: Network, board: Board, grids: Int[Tensor, "batch cell"]) -> list[str]:
+def _complete(view: ModelView, board: Board, grids: Int[Tensor, "batch cell"]) -> list[str]:
     """Puzzles with as many clues decode together, with no padding."""
     prompts = [_prompt(board, grid) for grid in grids]
     lengths = grids.count_nonzero(-1)
     finished = torch.zeros_like(grids)
     for length in lengths.unique():
         for rows in (lengths == length).nonzero()[:, 0].split(_BATCH):
-            traces = _greedy(net, board, [prompts[row] for row in rows])
+            traces = _greedy(view, board, [prompts[row] for row in rows])
             finished[rows] = torch.tensor([replay(board, trace) for trace in traces])
     return as_text(finished)
 
@@ -92,19 +94,32 @@ def _prompt(board: Board, grid: Int[Tensor, " cell"]) -> list[int]:
     return [*clues[order].tolist(), board.clues_end]
 
 
-def _greedy(net: Network, board: Board, prompts: list[list[int]]) -> list[list[int]]:
-    """Each prompt with its moves. A trace leaves the batch at its `success`."""
-    traces = [list(prompt) for prompt in prompts]
-    batch = Stream.empty(net, Batching(), None, [()] * len(traces))
-    going = traces
-    while going and len(going[0]) < net.n_ctx:
-        unread = [trace[batch.width :] for trace in going]
-        moves = batch.feed(unread, [len(unread[0]) - 1]).argmax(-1).flatten().tolist()
-        for trace, move in zip(going, moves, strict=True):
-            trace.append(move)
-        done = [row for row, move in enumerate(moves) if move == board.success]
-        going = [going[row] for row in batch.drop_rows(done)]
-    return traces
+@dataclass
+class _Trace:
+    """The clues and the moves so far. It ends at `success`, or with the model's context."""
+
+    tokens: list[int]
+    success: int
+    limit: int
+
+    @property
+    def last_token(self) -> int:
+        return self.tokens[-1]
+
+    @property
+    def done(self) -> bool:
+        return self.last_token == self.success or len(self.tokens) >= self.limit
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+
+
+def _greedy(view: ModelView, board: Board, prompts: list[list[int]]) -> list[list[int]]:
+    traces = [_Trace(list(prompt), board.success, view.n_ctx) for prompt in prompts]
+    batch = CachedBatch.empty(view, Batching(), None, [()] * len(traces))
+    batch.feed([prompt[:-1] for prompt in prompts])
+    decode(batch, traces)
+    return [trace.tokens for trace in traces]
 
 
 @borrows_model
@@ -113,16 +128,16 @@ def solve(model: Model, puzzles: str | Iterable[str]) -> list[str]:
 
     No solver or legality mask is behind it. A cell that the model never filled is `.`.
     """
-    net = connect(model)
-    board = board_for(net)
+    view = checked_view(model)
+    board = board_for(view)
     located = numbered(puzzles)
     if not located:
         return []
     _, grids, _ = checked(located, board.size)
-    return _complete(net, board, grids)
+    return _complete(view, board, grids)
 
 
-class Accuracy(Shown):
+class Accuracy(Result):
     """How well a model solves puzzles.
 
     Attributes:
@@ -152,11 +167,11 @@ class Accuracy(Shown):
 @borrows_model
 def evaluate(model: Model, puzzles: str | Iterable[str]) -> Accuracy:
     """The share of grids that `solve` completes, and of blank cells that it gets right."""
-    net = connect(model)
-    board, grids, solutions = checked(numbered(puzzles), board_for(net).size)
+    view = checked_view(model)
+    board, grids, solutions = checked(numbered(puzzles), board_for(view).size)
     rows = []
     for puzzle, grid, solution in zip(
-        as_text(grids), _complete(net, board, grids), as_text(solutions), strict=True
+        as_text(grids), _complete(view, board, grids), as_text(solutions), strict=True
     ):
         solved = is_solution(puzzle, grid)  # a puzzle may have other solutions than ours
         right = sum(

@@ -14,14 +14,14 @@ from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, ModelError
 from locos_tl.io.files import PathLike, write_csv
-from locos_tl.model.loading import best_device, load
-from locos_tl.model.protocol import Model
-from locos_tl.model.scratch import grow_from, save_model
+from locos_tl.model.loading.load import best_device, load
+from locos_tl.model.view.protocol import Model
 from locos_tl.runs.ranks import ranks
 from locos_tl.sudoku import teacher
 from locos_tl.sudoku.board import Board, board_of
 from locos_tl.sudoku.checkpoint import restore, save_checkpoint
 from locos_tl.sudoku.generator import minimal_puzzles, puzzles_in_range, stream, training_traces
+from locos_tl.sudoku.gpt2 import grow_from, save_model
 from locos_tl.sudoku.muon import Muon
 from locos_tl.sudoku.presets import Recipe, bundled_folder, recipe_for
 from locos_tl.sudoku.stack import States, states

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from locos_tl.errors import counted
-from locos_tl.io.display import Shown, Summary, with_interval, with_origin
+from locos_tl.io.display import Result, Summary, with_interval, with_origin
 from locos_tl.plots import figures
 from locos_tl.transport.auroc import (
     auroc_interval,
@@ -48,7 +48,7 @@ def _polarity(signs: Tensor) -> str:
     return {1: "higher", -1: "lower", 0: "none"}[int(signs[0])]
 
 
-class Detection(Shown):
+class Detection(Result):
     """Raw and length-controlled AUROC of every method.
 
     Attributes:

@@ -15,20 +15,20 @@ from locos_tl.errors import InputError, ModelError, one_of, whole_number
 from locos_tl.heads import HeadLike, as_heads, head_mask
 from locos_tl.io.display import with_origin
 from locos_tl.maths.cuts import window_landscape
-from locos_tl.model.backends import is_encoder_decoder
-from locos_tl.model.check import connect
-from locos_tl.model.hooks import attention_hook
-from locos_tl.model.identity import describe
-from locos_tl.model.memory import out_of_memory
-from locos_tl.model.network import Network
-from locos_tl.model.prompt import Prompt, encode_prompt
-from locos_tl.model.protocol import Hook, Model
-from locos_tl.model.seq2seq import ATTENTIONS, Seq2Seq
-from locos_tl.model.stream import Batching, Stream, Tokens
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.loading.encoder_decoder import ATTENTIONS, Seq2Seq
+from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.text.prompt import Prompt, encode_prompt
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.backends import is_encoder_decoder
+from locos_tl.model.view.hook_points import attention_hook
+from locos_tl.model.view.identity import describe
+from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Hook, Model, Tokens
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
-from locos_tl.scores.head_scores import HeadScores
+from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.transport.measures import NAMES, Measures, measure
 
 Heads = HeadLike | Iterable[HeadLike]
@@ -124,9 +124,9 @@ def _require_texts(prompt: Any, response: Any, where: str) -> None:
         raise InputError(f"{where}: the prompt and the response must be text, and not empty.")
 
 
-def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Prompt:
+def encode(tokenizer: Tokenizer, prompt: Any, response: Any, where: str) -> Prompt:
     _require_texts(prompt, response, where)
-    encoded = encode_prompt(codec, where, prompt, response)
+    encoded = encode_prompt(tokenizer, where, prompt, response)
     if encoded.length > MAX_TOKENS:
         raise InputError(
             f"{where} has {encoded.length:,} tokens; the limit is {MAX_TOKENS:,}, as whole "
@@ -135,19 +135,19 @@ def encode(codec: Codec, prompt: Any, response: Any, where: str) -> Prompt:
     return encoded
 
 
-def observe(net: Network, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str, Tensor]:
+def observe(view: ModelView, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[str, Tensor]:
     """`Measures`' fields in the attention layers. Each one's patterns are measured and let go."""
     layers: list[dict[str, Tensor]] = []
 
     def look(pattern: Tensor, hook: Callable[..., Any]) -> None:
-        net.require_finite(pattern, "attention")
+        view.require_finite(pattern, "attention")
         layers.append(_measured(pattern[0]))
 
-    with net.hooks.attached(
-        [*((attention_hook(i, "pattern"), look) for i in net.attention_layers), *more]
+    with view.hooks.attached(
+        [*((attention_hook(i, "pattern"), look) for i in view.attention_layers), *more]
     ):
         whole = Batching(chunk_size=len(tokens), fuse=False)
-        Stream.empty(net, whole).feed([tokens], [0], unembed=False)
+        CachedBatch.empty(view, whole).feed([tokens], [0], unembed=False)
     return _stacked(layers)
 
 
@@ -190,23 +190,23 @@ def _of_an_encoder_decoder(model: Seq2Seq, prompt: str, response: str, attention
 
 
 def _of_a_decoder(model: Model, prompt: str, response: str) -> Diagnosis:
-    net = connect(model)
-    text = encode(Codec(net), prompt, response, "The text")
+    view = checked_view(model)
+    text = encode(Tokenizer(view), prompt, response, "The text")
     tokens = text.tokens + text.forced
     try:
-        with net.pinned(len(tokens)):
-            measures = observe(net, tokens)
+        with view.pinned(len(tokens)):
+            measures = observe(view, tokens)
     except (RuntimeError, MemoryError) as error:
         if not out_of_memory(error):
             raise
         raise ModelError(
-            f"Out of memory: a layer's patterns are {net.n_heads} × {len(tokens):,} × "
+            f"Out of memory: a layer's patterns are {view.n_heads} × {len(tokens):,} × "
             f"{len(tokens):,} numbers, and are measured whole. Shorten the text."
         ) from None
     for name, values in measures.items():
         nothing = torch.nan if values.is_floating_point() else False
-        measures[name] = values.new_full((net.n_layers, *values.shape[1:]), nothing)
-        measures[name][net.attention_layers] = values
+        measures[name] = values.new_full((view.n_layers, *values.shape[1:]), nothing)
+        measures[name][view.attention_layers] = values
     return Diagnosis(
-        **measures, meta={**describe(net), "attention": "decoder", "tokens": len(tokens)}
+        **measures, meta={**describe(view), "attention": "decoder", "tokens": len(tokens)}
     )

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from locos_tl.errors import checked_seed
 from locos_tl.io.sources import ReadOptions
-from locos_tl.model.check import connect
-from locos_tl.model.hooks import attention_hook, block_hook
-from locos_tl.model.identity import describe
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Hook, Model
-from locos_tl.model.stream import Batching, Tokens
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.hook_points import attention_hook, block_hook
+from locos_tl.model.view.identity import describe
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Hook, Model, Tokens
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.runs.runner import Runner
 from locos_tl.transport import baselines
 from locos_tl.transport.detection import Detection
@@ -28,7 +28,7 @@ from locos_tl.transport.examples import read_examples, require_both_classes
 _MEASURES = ("sigma2", "conductance", "prefix_conductance", "asymmetry", "log kappa", "sink_mass")
 
 
-def features(net: Network, tokens: Tokens, response: int) -> dict[str, Tensor]:
+def features(view: ModelView, tokens: Tokens, response: int) -> dict[str, Tensor]:
     """Our measures and the baselines', from one pass."""
     parts = defaultdict(list)
 
@@ -38,14 +38,14 @@ def features(net: Network, tokens: Tokens, response: int) -> dict[str, Tensor]:
         parts["LapEigvals"].append(baselines.lap_eigvals(A))
 
     def hidden(residual: Tensor, hook: Any) -> None:
-        net.require_finite(residual, "residual stream")
+        view.require_finite(residual, "residual stream")
         Z = residual[0].cpu().double()
         parts["LLM-Check, hidden"].append(baselines.llm_check_hidden(Z))
         parts["EigenTrack-style"].append(baselines.eigentrack(Z, response))
 
-    hooks: list[Hook] = [(attention_hook(i, "pattern"), attention) for i in net.attention_layers]
-    hooks += [(block_hook(i, "resid_post"), hidden) for i in range(net.n_layers)]
-    found = observe(net, tokens, hooks)
+    hooks: list[Hook] = [(attention_hook(i, "pattern"), attention) for i in view.attention_layers]
+    hooks += [(block_hook(i, "resid_post"), hidden) for i in range(view.n_layers)]
+    found = observe(view, tokens, hooks)
     found["log kappa"] = found["kappa"].log()
     grids = {name: found[name].double() for name in _MEASURES}
     ours = {}
@@ -79,16 +79,16 @@ def evaluate(
     """
     seed = checked_seed(seed)
     examples = read_examples(source, ReadOptions(encoding, subset, split), n, seed)
-    net = connect(model)
-    codec = Codec(net)
-    texts = [encode(codec, x.prompt, x.response, x.where) for x in examples]
+    view = checked_view(model)
+    tokenizer = Tokenizer(view)
+    texts = [encode(tokenizer, x.prompt, x.response, x.where) for x in examples]
     runner = Runner(None, None, progress)  # each text is read alone and whole
 
     def measure(index: int, batching: Batching) -> dict[str, Tensor]:
         text = texts[index]
-        return features(net, text.tokens + text.forced, len(text.answer.tokens))
+        return features(view, text.tokens + text.forced, len(text.answer.tokens))
 
-    results, notes = runner.map("transport", net, texts, measure)
+    results, notes = runner.map("transport", view, texts, measure)
     kept = [examples[index] for index in results]
     require_both_classes(kept, "What memory could hold")
     table = pd.DataFrame(
@@ -104,4 +104,4 @@ def evaluate(
         rows = [torch.as_tensor(result[name], dtype=torch.float64) for result in results.values()]
         columns[name] = torch.stack(rows)
     data = Path(re.sub(r", (line|row|item|sheet) .*", "", examples[0].where)).name
-    return Detection(columns, table, {**describe(net), "data": data, "seed": seed, "notes": notes})
+    return Detection(columns, table, {**describe(view), "data": data, "seed": seed, "notes": notes})

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from locos_tl.errors import InputError, counted, first_line
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Result, Summary
 from locos_tl.maths.cuts import prefix_landscape, sweep
 from locos_tl.maths.spectra import (
     SMALL,
@@ -25,7 +25,7 @@ _CELLS = 2**22  # of the patterns that are worked on at once, which then stay in
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Measures(Shown):
+class Measures(Result):
     """Every attribute has the shape of the batch, on the CPU. M is D_Q^-½ A D_K^-½.
 
     Attributes:

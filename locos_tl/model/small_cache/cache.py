@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from locos_tl.errors import InputError
-from locos_tl.model import internals
-from locos_tl.model.protocol import KeysOrValues
 from locos_tl.model.small_cache.groups import Softmax
 from locos_tl.model.small_cache.layer import Attended, Heads, SplitLayer
 from locos_tl.model.small_cache.layout import Layout, Reach
+from locos_tl.model.view import internals
+from locos_tl.model.view.protocol import KeysOrValues
 
 
 class SmallCache:

@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from locos_tl.model.protocol import KeysOrValues
 from locos_tl.model.small_cache.layout import Reach
+from locos_tl.model.view.protocol import KeysOrValues
 
 Queries = Float[Tensor, "batch kv_head in_group query d_head"]
 Seen = Bool[Tensor, "batch query key"]

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from locos_tl.errors import InputError
-from locos_tl.model.protocol import KeysOrValues
 from locos_tl.model.small_cache.groups import Groups, Softmax, weighted
 from locos_tl.model.small_cache.layout import Layout, Reach
+from locos_tl.model.view.protocol import KeysOrValues
 
 Heads = Float[Tensor, "batch head query d_head"]
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import torch
 
 from locos_tl.heads import Head, HeadLike, head_mask
-from locos_tl.model.check import connect
-from locos_tl.model.hooks import EvenHook, HookSet
-from locos_tl.model.intervene import Replacement
-from locos_tl.model.protocol import Model
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.head_edits import Replacement
+from locos_tl.model.view.hook_points import EvenHook, HookSet
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate
 from locos_tl.runs.runner import Runner
 
@@ -57,8 +57,8 @@ def ablate(
         calibrate_on: Trials or plain prompts. The mean is over tokens, then over prompts.
     """
     runner = Runner(batch_size, chunk_size, progress)
-    net = connect(model)
-    chosen = net.checked_heads(heads)
+    view = checked_view(model)
+    chosen = view.checked_heads(heads)
     return Ablation(
-        model, chosen, calibrate(net, site, mode, calibrate_on, runner).replacement, mode
+        model, chosen, calibrate(view, site, mode, calibrate_on, runner).replacement, mode
     )

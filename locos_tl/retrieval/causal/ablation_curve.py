@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
+from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import checked_seed, one_of, warn, whole_number
-from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits, ReplyEnd
-from locos_tl.model.identity import describe
-from locos_tl.model.protocol import Model
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.text.reply import Limits, ReplyEnd
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.identity import describe
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate, check_options
 from locos_tl.retrieval.causal.controls import CONTROLS, HEAD_CONTROLS, control_heads
 from locos_tl.retrieval.causal.curve import Axis, Curve, Design, own_metric
@@ -36,8 +37,8 @@ def ablation_curve(
     mode: str = "mean",
     controls: Sequence[str] = CONTROLS,
     random_draws: int | None = None,
-    max_new_tokens: int = 50,
-    thinking_budget: int = 1024,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    thinking_budget: int = THINKING_BUDGET,
     end_at: ReplyEnd = "line",
     seed: int = 0,
     batch_size: int | None = None,
@@ -64,13 +65,13 @@ def ablation_curve(
     controls = _checked_controls(controls)
     trials = some_trials(trials)
     rankings = named(rankings)
-    net = connect(model)
-    codec = Codec(net)
-    counts = counts_for(net, k)
-    prompts = tokenise(codec, trials)
-    ranked, notes = rank_heads(net, rankings, counts)
+    view = checked_view(model)
+    tokenizer = Tokenizer(view)
+    counts = counts_for(view, k)
+    prompts = tokenise(tokenizer, trials)
+    ranked, notes = rank_heads(view, rankings, counts)
     reference = "locos" if "locos" in ranked else next(iter(ranked))
-    if "bottom" in controls and len(ranked[reference]) < len(net.heads):
+    if "bottom" in controls and len(ranked[reference]) < len(view.heads):
         controls.remove("bottom")
         notes.append(f"No bottom control: {reference} does not rank every head.")
 
@@ -83,15 +84,15 @@ def ablation_curve(
     for name, (control, seeds) in draws.items():
         for count in counts:
             conditions[name, count] = [
-                control_heads(control, ranked[reference], count, net.heads, own) for own in seeds
+                control_heads(control, ranked[reference], count, view.heads, own) for own in seeds
             ]
 
-    calibrated = calibrate(net, site, mode, calibrate_on, runner)
+    calibrated = calibrate(view, site, mode, calibrate_on, runner)
     is_held_out = held_out(trials, rankings.values(), calibrated.prompts)
-    sweep = Sweep(codec, limits, calibrated.replacement, runner)
+    sweep = Sweep(tokenizer, limits, calibrated.replacement, runner)
     parts = [sweep.run("ablation", prompts, conditions)]
     if "no_needle" in controls and all(trial.spans for trial in trials):
-        bare = tokenise(codec, trials, needles=False)
+        bare = tokenise(tokenizer, trials, needles=False)
         parts.append(sweep.run("ablation_no_needle", bare, {("no_needle", 0): unablated}))
     table, lost = as_table(trials, parts, is_held_out)
 
@@ -101,7 +102,7 @@ def ablation_curve(
     if relative := [name for name in controls if name in ("layer_matched", "bottom")]:
         notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
     meta = {
-        **describe(net),
+        **describe(view),
         **asdict(limits),
         "data": data_name(trials),
         "k": counts,

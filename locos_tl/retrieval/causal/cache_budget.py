@@ -1,21 +1,29 @@
 """A KV-cache budget as a hook experiment: which groups of heads need the whole context?"""
 
 import random
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import product
 from numbers import Real
 
 import numpy as np
+import torch
 
+from locos_tl.defaults import MAX_NEW_TOKENS, RECENT, SINK, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, whole_number
-from locos_tl.model.check import connect, require_window
-from locos_tl.model.decode import Limits
-from locos_tl.model.identity import describe
-from locos_tl.model.intervene import Window
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view, require_window
+from locos_tl.model.intervening.head_edits import Window
+from locos_tl.model.small_cache.layout import Reach
+from locos_tl.model.text.reply import Limits
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.identity import describe
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
+from locos_tl.rankings.fit import require_fit
+from locos_tl.rankings.head_scores import HeadScores, without_layers
+from locos_tl.rankings.ranking import ranking_of, tie_notes
 from locos_tl.retrieval.causal.curve import Axis, Curve, Design
 from locos_tl.retrieval.causal.rankings import held_out, named
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table, kept_trials
@@ -23,13 +31,8 @@ from locos_tl.retrieval.data.prompts import tokenise
 from locos_tl.retrieval.data.trial import Trial, own_seed
 from locos_tl.retrieval.data.trials import data_name, some_trials
 from locos_tl.runs.runner import Runner
-from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, without_layers
-from locos_tl.scores.ranking import ranking_of, tie_notes
 
 KEEP = (0.0, 0.1, 0.25, 0.5, 0.75, 1.0)
-SINK = 4
-RECENT = 32
 
 KVGroups = Sequence[tuple[int, int]]  # each a layer and a KV head
 
@@ -43,8 +46,8 @@ def cache_curve(
     keep: Sequence[float] = KEEP,
     sink: int = SINK,
     recent: int = RECENT,
-    max_new_tokens: int = 50,
-    thinking_budget: int = 1024,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    thinking_budget: int = THINKING_BUDGET,
     seed: int = 0,
     batch_size: int | None = None,
     chunk_size: int | None = None,
@@ -67,11 +70,11 @@ def cache_curve(
     seed = checked_seed(seed)
     trials = some_trials(trials)
     by_name = named(rankings)
-    net = connect(model)
-    codec = Codec(net)
-    prompts = tokenise(codec, trials)
-    require_window(net)
-    groups = list(product(net.attention_layers, range(net.n_kv_heads)))
+    view = checked_view(model)
+    tokenizer = Tokenizer(view)
+    prompts = tokenise(tokenizer, trials)
+    require_window(view)
+    groups = list(product(view.attention_layers, range(view.n_kv_heads)))
     counts = sorted({round(share * len(groups)) for share in shares})
 
     notes = []
@@ -79,25 +82,25 @@ def cache_curve(
     for name, scores in by_name.items():
         if not isinstance(scores, HeadScores):
             raise InputError(f"The ranking {name!r} must be HeadScores, to be pooled into groups.")
-        notes += require_fit(net, name, scores)
-        by_group = without_layers(scores, net.headless_layers).by_kv_group(net.n_kv_heads)
+        notes += require_fit(view, name, scores)
+        by_group = without_layers(scores, view.headless_layers).by_kv_group(view.n_kv_heads)
         notes += tie_notes(by_group, counts)
         orders[name] = [ranking_of(by_group)] * len(trials)
     draws = [random.Random(own_seed(trial, seed)) for trial in trials]
     orders["random"] = [draw.sample(groups, len(groups)) for draw in draws]
     conditions: Conditions = {}
     for name, count in product(orders, counts):
-        conditions[name, count] = [_heads_of(net, order[count:]) for order in orders[name]]
+        conditions[name, count] = [_heads_of(view, order[count:]) for order in orders[name]]
 
-    window = Window(sink, recent, net.n_heads)
-    swept = Sweep(codec, limits, window, runner).run("cache", prompts, conditions)
+    window = Window(sink, recent, view.n_heads)
+    swept = Sweep(tokenizer, limits, window, runner).run("cache", prompts, conditions)
     table, lost = as_table(trials, [swept], held_out(trials, by_name.values()))
     held = []
     whole = []
     for (name, count), index in product(conditions, kept_trials([swept])):
         length = len(prompts[index].tokens)
-        held.append(_bytes_held(net, window, length, orders[name][index][count:]))
-        whole.append(_bytes_held(net, window, length, []))
+        held.append(_bytes_held(view, window, length, orders[name][index][count:]))
+        whole.append(_bytes_held(view, window, length, []))
     table.insert(table.columns.get_loc("heads"), "kept", np.divide(held, whole))
     table["nbytes"] = held
     rule = (
@@ -105,7 +108,7 @@ def cache_curve(
         f"{sink} sink and {recent} recent tokens."
     )
     meta = {
-        **describe(net),
+        **describe(view),
         "data": data_name(trials),
         "sink": sink,
         "recent": recent,
@@ -136,16 +139,23 @@ def check_options(keep: Sequence[float], sink: int, recent: int) -> list[float]:
     return shares
 
 
-def _heads_of(net: Network, groups: KVGroups) -> list[tuple[int, int]]:
-    size = net.n_heads // net.n_kv_heads
+def _heads_of(view: ModelView, groups: KVGroups) -> list[tuple[int, int]]:
+    size = view.n_heads // view.n_kv_heads
     return [(layer, group * size + i) for layer, group in groups for i in range(size)]
 
 
-def _bytes_held(net: Network, window: Window, length: int, limited: KVGroups) -> int:
+def _bytes_held(view: ModelView, window: Window, length: int, limited: KVGroups) -> int:
     """Of the keys and values that the prompt's last token still sees."""
-    first_seen = [max(0, length - (size or length)) for size in net.backend.windows()]
-    evicted = 0
-    for layer, _ in limited:
-        evicted += max(0, length - window.recent - max(window.sink, first_seen[layer]))
-    whole = net.n_kv_heads * sum(length - first_seen[layer] for layer in net.attention_layers)
-    return (whole - evicted) * 2 * net.d_head * net.dtype.itemsize
+    n_limited = Counter(layer for layer, _ in limited)
+    sizes = view.backend.windows()
+    held = 0
+    for layer in view.attention_layers:
+        held += n_limited[layer] * _seen(Reach(window.sink, window.recent, sizes[layer]), length)
+        held += (view.n_kv_heads - n_limited[layer]) * _seen(Reach(window=sizes[layer]), length)
+    return held * 2 * view.d_head * view.dtype.itemsize
+
+
+@lru_cache(maxsize=4096)
+def _seen(reach: Reach, length: int) -> int:
+    positions = torch.arange(length)[None]
+    return int(reach.sees(positions[:, -1:], positions).sum())

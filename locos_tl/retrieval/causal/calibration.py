@@ -9,12 +9,12 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, one_of
 from locos_tl.io.files import digest
-from locos_tl.model.calibrate import token_means
-from locos_tl.model.intervene import SITES, Replacement
-from locos_tl.model.network import Network
-from locos_tl.model.prompt import encode_prompt
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
+from locos_tl.model.intervening.head_edits import SITES, Replacement
+from locos_tl.model.intervening.means import token_means
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.text.prompt import encode_prompt
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.model_view import ModelView
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.runs.runner import Runner
 
@@ -38,7 +38,7 @@ def check_options(site: str, mode: str) -> None:
 
 
 def calibrate(
-    net: Network,
+    view: ModelView,
     site: str,
     mode: str,
     calibrate_on: Calibration | None,
@@ -49,24 +49,24 @@ def calibrate(
     """The mean is over tokens, then over prompts. Without `bos`, none is added to a prompt."""
     check_options(site, mode)
     if mode == "zero":
-        return Calibrated(Replacement(site, torch.zeros(*net.shape, net.d_head)), [])
+        return Calibrated(Replacement(site, torch.zeros(*view.shape, view.d_head)), [])
     if isinstance(calibrate_on, Calibrated):
         return calibrate_on
-    codec = Codec(net)
+    tokenizer = Tokenizer(view)
     if not bos:
-        codec.bos = None
+        tokenizer.bos = None
     items = _items(calibrate_on)
     prompts = []
     for index, item in enumerate(items):
         text = item if isinstance(item, str) else item.prompt
-        prompts.append(encode_prompt(codec, f"Calibration prompt {index}", text))
+        prompts.append(encode_prompt(tokenizer, f"Calibration prompt {index}", text))
 
     def take_means(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
-        return token_means(net, batching, {i: prompts[i].tokens for i in indices}, site)
+        return token_means(view, batching, {i: prompts[i].tokens for i in indices}, site)
 
     # A mean is as large as 100 trials' scores and takes one pass, so it is not worth saving.
     means = runner.map_batches(
-        "calibration", net, prompts, take_means, save=lambda mean: False
+        "calibration", view, prompts, take_means, save=lambda mean: False
     ).results
     if lost := [index for index in range(len(prompts)) if index not in means]:
         raise ModelError(f"Out of memory on calibration prompts {lost}: calibrate on shorter ones.")

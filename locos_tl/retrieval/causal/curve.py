@@ -8,7 +8,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from locos_tl.errors import one_of
-from locos_tl.io.display import Shown, Summary, origin_of, with_interval, with_origin
+from locos_tl.io.display import Result, Summary, origin_of, with_interval, with_origin
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal import estimates
 from locos_tl.retrieval.causal.rankings import leak_note
@@ -79,7 +79,7 @@ def rows_of(trials: pd.DataFrame, method: str) -> pd.DataFrame:
     return trials[trials["method"] == method]
 
 
-class Curve(Shown):
+class Curve(Result):
     """A line for each method, along an axis, in several metrics.
 
     Attributes:

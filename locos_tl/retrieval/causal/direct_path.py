@@ -10,22 +10,22 @@ from torch import Tensor
 
 from locos_tl.errors import ModelError, counted
 from locos_tl.heads import Head
-from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.statistics import interval, resampled_means, spearman
-from locos_tl.model.check import connect
-from locos_tl.model.protocol import Model
-from locos_tl.model.replay import warn_if_coarse
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.replay import warn_if_coarse
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
+from locos_tl.rankings.comparison import compare
+from locos_tl.rankings.fit import require_fit
+from locos_tl.rankings.head_scores import HeadScores, origins_of
+from locos_tl.rankings.ranking import layers_of, ranked_values, ranking_of, seed_of
 from locos_tl.retrieval.causal import effects
 from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.score import detectors
-from locos_tl.retrieval.score.scores import Scores
-from locos_tl.retrieval.score.scoring import score_heads
-from locos_tl.scores.comparison import compare
-from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, origins_of
-from locos_tl.scores.ranking import layers_of, ranked_values, ranking_of, seed_of
+from locos_tl.retrieval.scoring import detectors
+from locos_tl.retrieval.scoring.by_method import Scores
+from locos_tl.retrieval.scoring.score_heads import score_heads
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
 
@@ -35,7 +35,7 @@ def _mean_depth(scores: Float[Tensor, "*batch layer head"]) -> Float[Tensor, "*b
     return mass @ torch.linspace(0, 1, mass.shape[-1], dtype=mass.dtype) / mass.sum(-1)
 
 
-class DirectPath(Shown):
+class DirectPath(Result):
     """The effects of each head's write from the needle, in logits.
 
     Attributes:
@@ -188,10 +188,10 @@ def direct_path_check(
             model answers correctly, as `score_heads` does.
         locos: The scores by which a head counts as missed. By default, LOCOS on these same trials.
     """
-    net = connect(model)
-    warn_if_coarse(net)
+    view = checked_view(model)
+    warn_if_coarse(view)
     if locos is not None:
-        require_fit(net, locos.method, locos)
+        require_fit(view, locos.method, locos)
     scores = score_heads(
         model,
         trials,

@@ -7,13 +7,13 @@ detectors.
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.model.replay import Edit
-from locos_tl.retrieval.score.capture import Capture, Pass
-from locos_tl.retrieval.score.detectors import PerStep
+from locos_tl.model.intervening.replay import Edit
+from locos_tl.retrieval.scoring.capture import Capture, Pass
+from locos_tl.retrieval.scoring.detectors import PerStep
 
 
 def _z(one: Pass) -> Float[Tensor, "layer pos head d_head"]:
-    return one.rows.net.by_layer(one.replay.record(["z"]).values())
+    return one.rows.view.by_layer(one.replay.record(["z"]).values())
 
 
 def without_needle(one: Pass) -> Float[Tensor, "layer pos head d_head"]:
@@ -43,7 +43,7 @@ def total(c: Capture) -> PerStep:
 
     def loss(one: Pass) -> PerStep:
         z = without_needle(one)
-        edits = [[Edit(("z", layer), z[layer], head)] for layer, head in c.net.heads]
-        return c.net.by_layer(-one.replay.effects(edits).unflatten(0, (-1, c.net.n_heads)))
+        edits = [[Edit(("z", layer), z[layer], head)] for layer, head in c.view.heads]
+        return c.view.by_layer(-one.replay.effects(edits).unflatten(0, (-1, c.view.n_heads)))
 
     return c.by_step(loss)

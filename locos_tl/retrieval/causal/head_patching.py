@@ -8,19 +8,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.errors import checked_seed, one_of
-from locos_tl.model.check import connect
-from locos_tl.model.protocol import Model
-from locos_tl.model.replay import Edit, Replay, warn_if_coarse
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.replay import Edit, Replay, warn_if_coarse
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
+from locos_tl.rankings.head_scores import HeadScores, from_sample
+from locos_tl.rankings.sample import Sample
 from locos_tl.retrieval.causal.pairs import Measurement, measure_pairs
 from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import some_trials
-from locos_tl.retrieval.score.gathering import provenance
+from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
-from locos_tl.scores.head_scores import HeadScores, from_sample
-from locos_tl.scores.sample import Sample
 
 POSITIONS = ("answer", "all")
 
@@ -55,8 +55,8 @@ def patch_heads(
     one_of("positions", positions, POSITIONS)
     seed = checked_seed(seed)
     trials = some_trials(trials)
-    codec = Codec(connect(model))
-    warn_if_coarse(codec.net)
+    tokenizer = Tokenizer(checked_view(model))
+    warn_if_coarse(tokenizer.view)
     method = "patching" if exact else "attribution_patching"
     if positions == "all":
         method += "_all"
@@ -65,25 +65,25 @@ def patch_heads(
         return pair.steps[0] if positions == "answer" else pair.changed[0]
 
     measurement = Measurement(method, start, _exact if exact else _from_a_gradient)
-    both = pairs(codec, trials, corruption, seed)
-    per_trial, records, notes = measure_pairs(codec, trials, both, measurement, runner)
-    meta = provenance(codec.net, trials, seed, notes)
+    both = pairs(tokenizer, trials, corruption, seed)
+    per_trial, records, notes = measure_pairs(tokenizer, trials, both, measurement, runner)
+    meta = provenance(tokenizer.view, trials, seed, notes)
     meta["positions"] = positions
     meta["corruption"] = ", ".join(sorted({pair.kind for pair in both}))
     return from_sample(Sample(per_trial, records, "trials"), method, meta)
 
 
 def _exact(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer head"]:
-    net = clean.net
+    view = clean.view
     z = clean.record(["z"])
-    edits = [[Edit(site, z[site], head)] for site, head in product(z, range(net.n_heads))]
-    return net.by_layer(corrupted.effects(edits).mean(-1).unflatten(0, (-1, net.n_heads)))
+    edits = [[Edit(site, z[site], head)] for site, head in product(z, range(view.n_heads))]
+    return view.by_layer(corrupted.effects(edits).mean(-1).unflatten(0, (-1, view.n_heads)))
 
 
 def _from_a_gradient(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer head"]:
     gradients = corrupted.gradients()
     restored = clean.record(["z"])
     before = corrupted.record(["z"])
-    change = clean.net.by_layer(z.float() - before[site] for site, z in restored.items())
+    change = clean.view.by_layer(z.float() - before[site] for site, z in restored.items())
     total = einsum(gradients, change, "layer pos head d, layer pos head d -> layer head")
     return total / len(clean.columns)

@@ -10,31 +10,31 @@ from plotly.graph_objects import Figure
 
 from locos_tl.errors import checked_seed, counted, whole_number
 from locos_tl.heads import Head, HeadLike, as_head, head_mask
-from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
-from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits
-from locos_tl.model.edges import PATHS, Receiver
-from locos_tl.model.protocol import Model
-from locos_tl.model.replay import warn_if_coarse
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.edges import PATHS, Receiver
+from locos_tl.model.intervening.replay import warn_if_coarse
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.text.reply import Limits
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots.circuit import circuit
 from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import require_needles, some_trials
-from locos_tl.retrieval.score.answering import Answerer, Wanted
-from locos_tl.retrieval.score.capture import Capture
-from locos_tl.retrieval.score.gathering import provenance
+from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
+from locos_tl.retrieval.scoring.capture import Capture
+from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
 _TOKENS_A_TRIAL = 5
 _PATH_NAMES = {"q": "query", "k": "keys", "v": "values"}
 
 
-class Inspection(Shown):
+class Inspection(Result):
     """One head, taken apart. Effects are on its φ from the needle, in logits."""
 
     def __init__(self, head: Head, frames: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
@@ -105,26 +105,26 @@ def inspect_head(
     seed = checked_seed(seed)
     trials = some_trials(trials)
     require_needles(trials)
-    net = connect(model)
-    receiver = as_head(head, net.shape, net.headless_layers)
-    warn_if_coarse(net)
-    codec = Codec(net)
-    prompts = tokenise(codec, trials)
-    answerer = Answerer(codec, Limits(), prompts, Wanted(teacher_force=True))
+    view = checked_view(model)
+    receiver = as_head(head, view.shape, view.headless_layers)
+    warn_if_coarse(view)
+    tokenizer = Tokenizer(view)
+    prompts = tokenise(tokenizer, trials)
+    recorder = AnswerRecorder(tokenizer, Limits(), prompts, StepsToCapture(teacher_force=True))
 
     def captured(index: int, batching: Batching) -> Capture:
-        [(_, outcome)] = answerer.answer([index], batching)
+        [(_, outcome)] = recorder.answer([index], batching)
         assert outcome.capture is not None
         return outcome.capture
 
     def look(index: int, batching: Batching) -> dict[str, Any]:
         capture = captured(index, batching)
         estimates = torch.stack([x.estimates() for x in _receivers(capture, receiver)]).mean(0)
-        return {"writes": _top_tokens(codec, capture, receiver), "estimates": estimates}
+        return {"writes": _top_tokens(tokenizer, capture, receiver), "estimates": estimates}
 
-    looked, notes = runner.map(f"inspection_{receiver}", net, prompts, look)
+    looked, notes = runner.map(f"inspection_{receiver}", view, prompts, look)
     estimates = torch.stack([torch.as_tensor(x["estimates"]) for x in looked.values()]).mean(0)
-    senders = [sender for sender in net.heads if sender.layer < receiver.layer]
+    senders = [sender for sender in view.heads if sender.layer < receiver.layer]
     edges = []
     for number, path in enumerate(PATHS):
         sizes = {sender: abs(float(estimates[sender][number])) for sender in senders}
@@ -135,7 +135,7 @@ def inspect_head(
         passes = _receivers(captured(index, batching), receiver) if edges else []
         return [fmean(one.patched(*edge) for one in passes) for edge in edges]
 
-    patched, lost = runner.map(f"edges_{receiver}", net, prompts, patch, inputs=lambda _: edges)
+    patched, lost = runner.map(f"edges_{receiver}", view, prompts, patch, inputs=lambda _: edges)
     effects = torch.tensor(list(patched.values()))
     groups = numbered_groups(group_names([trials[index] for index in patched]))
     verified = []
@@ -155,29 +155,29 @@ def inspect_head(
         "verified": _strongest_first(verified, "sender path estimate effect low high", "effect"),
     }
     notes = list(dict.fromkeys(notes + lost)) + forcing_note(prompts)
-    return Inspection(receiver, frames, provenance(net, trials, seed, notes))
+    return Inspection(receiver, frames, provenance(view, trials, seed, notes))
 
 
 def _receivers(c: Capture, head: Head) -> list[Receiver]:
     """One for each pass."""
-    net = c.net
+    view = c.view
     receivers = []
     for one in c.passes:
-        directions = one.rows.through_norms(one.unembedding - net.mean_unembedding)[head.layer]
+        directions = one.rows.through_norms(one.unembedding - view.mean_unembedding)[head.layer]
         directions = directions * one.rows.factors[head][:, None].to(directions)
         tokens = c.tokens[: len(one.needle)].tolist()
         positions = one.rows.positions[one.steps]
-        receivers.append(Receiver(net, head, tokens, positions, one.needle, directions[one.steps]))
+        receivers.append(Receiver(view, head, tokens, positions, one.needle, directions[one.steps]))
     return receivers
 
 
-def _top_tokens(codec: Codec, c: Capture, head: Head) -> list[tuple[str, float]]:
-    net = codec.net
-    write = c.by_step(lambda one: one.rows.write_from(one.needle, head_mask(head, net.shape)).T)
+def _top_tokens(tokenizer: Tokenizer, c: Capture, head: Head) -> list[tuple[str, float]]:
+    view = tokenizer.view
+    write = c.by_step(lambda one: one.rows.write_from(one.needle, head_mask(head, view.shape)).T)
     write = write.mean(-1)
-    logits = net.times_W_U(write) * net.wiring.logit_scale
+    logits = view.times_W_U(write) * view.wiring.logit_scale
     values, tokens = (logits - logits.mean()).topk(_TOKENS_A_TRIAL)
-    texts = [codec.decode_reply([token]) for token in tokens.tolist()]
+    texts = [tokenizer.decode_reply([token]) for token in tokens.tolist()]
     return list(zip(texts, values.tolist(), strict=True))
 
 

@@ -9,18 +9,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.errors import warn
-from locos_tl.model.network import Network
-from locos_tl.model.prefill import prefill
-from locos_tl.model.replay import Replay
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
-from locos_tl.model.whole import by_pass
+from locos_tl.model.intervening.replay import Replay
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.prefill import prefill
+from locos_tl.model.running.whole import by_pass
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.rankings.sample import TrialRecord
 from locos_tl.retrieval.data.corruption import Pair
 from locos_tl.retrieval.data.prompts import forcing_note
 from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.score.gathering import unscored_records
+from locos_tl.retrieval.scoring.gathering import unscored_records
 from locos_tl.runs.runner import Runner
-from locos_tl.scores.sample import TrialRecord
 
 NOTHING_TO_RECOVER = (
     "Corrupting the needle does not lower the answer's logit on average, so patching has nothing "
@@ -42,15 +42,15 @@ class Measured(NamedTuple):
     notes: list[str]
 
 
-def replays(net: Network, batching: Batching, pair: Pair, start: int) -> tuple[Replay, Replay]:
+def replays(view: ModelView, batching: Batching, pair: Pair, start: int) -> tuple[Replay, Replay]:
     """The clean run and the corrupted one, from position `start` on."""
     if pair.rival is None:
-        against = net.mean_unembedding
+        against = view.mean_unembedding
     else:
-        against = net.unembedding(torch.tensor(pair.rival))
-    directions = net.unembedding(torch.tensor(pair.targets)) - against
+        against = view.unembedding(torch.tensor(pair.rival))
+    directions = view.unembedding(torch.tensor(pair.targets)) - against
     columns = [step - start for step in pair.steps]
-    clean, corrupted = prefill(net, batching, [pair.clean[:start], pair.corrupted[:start]])
+    clean, corrupted = prefill(view, batching, [pair.clean[:start], pair.corrupted[:start]])
     return (
         Replay(clean, pair.clean[start:], columns, directions),
         Replay(corrupted, pair.corrupted[start:], columns, directions),
@@ -58,7 +58,7 @@ def replays(net: Network, batching: Batching, pair: Pair, start: int) -> tuple[R
 
 
 def measure_pairs(
-    codec: Codec,
+    tokenizer: Tokenizer,
     trials: Sequence[Trial],
     pairs: Sequence[Pair],
     measurement: Measurement,
@@ -68,21 +68,25 @@ def measure_pairs(
         pair = pairs[index]
         gaps = []
         values = []
-        for steps in by_pass(codec.net, pair.steps):
+        for steps in by_pass(tokenizer.view, pair.steps):
             part = pair.at_steps(steps)
-            clean, corrupted = replays(codec.net, batching, part, measurement.start(pair))
+            clean, corrupted = replays(tokenizer.view, batching, part, measurement.start(pair))
             gaps.append(float((clean.metric - corrupted.metric).mean()))
             values.append(measurement.measure(pair, clean, corrupted).cpu())
         return {"gap": fmean(gaps), "value": torch.stack(values).mean(0)}
 
     prompts = [pair.prompt for pair in pairs]
     results, notes = runner.map(
-        measurement.name, codec.net, prompts, measure, inputs=lambda i: pairs[i].content
+        measurement.name, tokenizer.view, prompts, measure, inputs=lambda i: pairs[i].content
     )
     records = unscored_records(trials, prompts)
     for index, (record, pair) in enumerate(zip(records, pairs, strict=True)):
-        record["corrupted"] = codec.decode([pair.corrupted[i] for i in pair.prompt.needle]).strip()
-        record["against"] = "the mean logit" if pair.rival is None else codec.decode([pair.rival])
+        record["corrupted"] = tokenizer.decode(
+            [pair.corrupted[i] for i in pair.prompt.needle]
+        ).strip()
+        record["against"] = (
+            "the mean logit" if pair.rival is None else tokenizer.decode([pair.rival])
+        )
         record["corruption"] = pair.kind
         record["gap"] = None
         if index in results:

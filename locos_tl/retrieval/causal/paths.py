@@ -12,32 +12,32 @@ from torch import Tensor
 
 from locos_tl.errors import checked_seed
 from locos_tl.heads import Head, HeadLike, as_head
-from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.contribution import pool
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
-from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.replay import Edit, sites_of, warn_if_coarse
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.replay import Edit, sites_of, warn_if_coarse
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.text.reply import Limits
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.effects import without_needle
 from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.prompts import forcing_note, tokenise
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import require_needles, some_trials
-from locos_tl.retrieval.score.answering import Answerer, Wanted
-from locos_tl.retrieval.score.capture import Pass
-from locos_tl.retrieval.score.gathering import provenance
+from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
+from locos_tl.retrieval.scoring.capture import Pass
+from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
 Receiver = tuple[str, int, int | None]  # the kind of site, the layer, and for "z" the head
 
 
-class Paths(Shown):
+class Paths(Result):
     """One head's effect, split by the first component that reads it."""
 
     def __init__(self, sender: Head, frame: pd.DataFrame, meta: dict[str, Any]) -> None:
@@ -83,20 +83,20 @@ def patch_paths(
     seed = checked_seed(seed)
     trials = some_trials(trials)
     require_needles(trials)
-    net = connect(model)
-    head = as_head(sender, net.shape, net.headless_layers)
-    warn_if_coarse(net)
-    codec = Codec(net)
-    prompts = tokenise(codec, trials)
-    receivers = _receivers(net, head)
-    answerer = Answerer(codec, Limits(), prompts, Wanted(teacher_force=True))
+    view = checked_view(model)
+    head = as_head(sender, view.shape, view.headless_layers)
+    warn_if_coarse(view)
+    tokenizer = Tokenizer(view)
+    prompts = tokenise(tokenizer, trials)
+    receivers = _receivers(view, head)
+    recorder = AnswerRecorder(tokenizer, Limits(), prompts, StepsToCapture(teacher_force=True))
 
     def trace(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
-        for index, outcome in answerer.answer(indices, batching):
+        for index, outcome in recorder.answer(indices, batching):
             assert outcome.capture is not None
             yield index, outcome.capture.by_step(partial(_losses, head, receivers)).cpu()
 
-    results, notes = runner.map_batches(f"paths_{head}", net, prompts, trace)
+    results, notes = runner.map_batches(f"paths_{head}", view, prompts, trace)
     losses = [torch.as_tensor(result) for result in results.values()]
     per_trial = torch.stack([x.mean(-1) for x in losses])
     steps = torch.tensor([x.shape[-1] for x in losses])
@@ -113,15 +113,15 @@ def patch_paths(
     )
     by_size = frame[2:].sort_values("effect", key=abs, ascending=False)
     frame = pd.concat([frame[:2], by_size], ignore_index=True)
-    return Paths(head, frame, provenance(net, trials, seed, notes + forcing_note(prompts)))
+    return Paths(head, frame, provenance(view, trials, seed, notes + forcing_note(prompts)))
 
 
-def _receivers(net: Network, sender: Head) -> list[Receiver]:
+def _receivers(view: ModelView, sender: Head) -> list[Receiver]:
     receivers: list[Receiver] = []
-    for layer in range(sender.layer, net.n_layers):
-        for kind in sites_of(net, layer):
+    for layer in range(sender.layer, view.n_layers):
+        for kind in sites_of(view, layer):
             if kind == "z" and layer > sender.layer:
-                receivers += [("z", layer, head) for head in range(net.n_heads)]
+                receivers += [("z", layer, head) for head in range(view.n_heads)]
             elif kind not in ("input", "z"):
                 receivers.append((kind, layer, None))
     return receivers

@@ -5,13 +5,13 @@ from typing import Any
 
 from locos_tl.errors import InputError, warn, whole_number
 from locos_tl.heads import Head, HeadLike
-from locos_tl.model.network import Network
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.rankings.fit import require_fit
+from locos_tl.rankings.head_scores import HeadScores, without_layers
+from locos_tl.rankings.ranking import ranking_of, tie_notes
 from locos_tl.retrieval.causal.controls import CONTROLS
 from locos_tl.retrieval.data.groups import related, ties
 from locos_tl.retrieval.data.trial import Trial
-from locos_tl.scores.fit import require_fit
-from locos_tl.scores.head_scores import HeadScores, without_layers
-from locos_tl.scores.ranking import ranking_of, tie_notes
 
 DEFAULT_K = (0, 5, 10, 20)
 Rankings = HeadScores | Mapping[str, HeadScores | Sequence[HeadLike]]
@@ -36,8 +36,8 @@ def checked_counts(k: Any, name: str = "k") -> list[int]:
     return counts
 
 
-def counts_for(net: Network, k: int | Sequence[int] | None, name: str = "k") -> list[int]:
-    total = len(net.heads)
+def counts_for(view: ModelView, k: int | Sequence[int] | None, name: str = "k") -> list[int]:
+    total = len(view.heads)
     if k is None:
         return sorted({min(count, total) for count in DEFAULT_K})
     counts = checked_counts(k, name)
@@ -47,19 +47,19 @@ def counts_for(net: Network, k: int | Sequence[int] | None, name: str = "k") -> 
 
 
 def rank_heads(
-    net: Network, rankings: Mapping[str, Any], counts: list[int]
+    view: ModelView, rankings: Mapping[str, Any], counts: list[int]
 ) -> tuple[dict[str, list[Head]], list[str]]:
     """Each ranking's heads, best first; and notes on ties, and on scores of a changed model."""
     ranked = {}
     notes = []
     for name, ranking in rankings.items():
         if isinstance(ranking, HeadScores):
-            notes += require_fit(net, name, ranking)
-            by_head = without_layers(ranking, net.headless_layers).by_head(net.n_heads)
+            notes += require_fit(view, name, ranking)
+            by_head = without_layers(ranking, view.headless_layers).by_head(view.n_heads)
             notes += tie_notes(by_head, counts)
             ranked[name] = ranking_of(by_head)
         else:
-            ranked[name] = net.checked_heads(ranking)
+            ranked[name] = view.checked_heads(ranking)
         if len(ranked[name]) < counts[-1]:
             raise InputError(
                 f"k={counts[-1]} is more than the {len(ranked[name])} heads of {name!r}: lower it."

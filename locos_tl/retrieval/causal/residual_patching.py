@@ -11,26 +11,26 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.errors import checked_seed
-from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.statistics import interval, numbered_groups, resampled_means
-from locos_tl.model.check import connect
-from locos_tl.model.protocol import Model
-from locos_tl.model.replay import Edit, Replay
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.replay import Edit, Replay
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.pairs import NOTHING_TO_RECOVER, Measured, Measurement, measure_pairs
 from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
 from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.data.trials import some_trials
-from locos_tl.retrieval.score.gathering import provenance
+from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
 _SITES = ("needle", "answer")
 _ROWS_SHOWN = 10
 
 
-class ResidualPatching(Shown):
+class ResidualPatching(Result):
     """Where the needle's content is, layer by layer.
 
     Attributes:
@@ -113,11 +113,11 @@ def patch_residual(
     runner = Runner(batch_size, chunk_size, progress)
     seed = checked_seed(seed)
     trials = some_trials(trials)
-    codec = Codec(connect(model))
+    tokenizer = Tokenizer(checked_view(model))
     measurement = Measurement("residual_patching", _first_change, _restore)
-    both = pairs(codec, trials, corruption, seed)
-    measured = measure_pairs(codec, trials, both, measurement, runner)
-    return ResidualPatching(measured, provenance(codec.net, trials, seed, measured.notes))
+    both = pairs(tokenizer, trials, corruption, seed)
+    measured = measure_pairs(tokenizer, trials, both, measurement, runner)
+    return ResidualPatching(measured, provenance(tokenizer.view, trials, seed, measured.notes))
 
 
 def _first_change(pair: Pair) -> int:

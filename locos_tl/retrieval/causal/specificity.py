@@ -10,14 +10,15 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, one_of
-from locos_tl.io.display import Shown, Summary, with_interval, with_origin
+from locos_tl.io.display import Result, Summary, with_interval, with_origin
 from locos_tl.maths.statistics import count_groups, interval, resampled_means, unseen_share
-from locos_tl.model.check import connect
-from locos_tl.model.decode import ReplyEnd
-from locos_tl.model.protocol import Model
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.text.reply import ReplyEnd
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.ablation_curve import ablation_curve
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate
@@ -44,7 +45,7 @@ class _Loss(NamedTuple):
     unseen: float  # by how much trials of a kind that did not turn up could move it
 
 
-class Specificity(Shown):
+class Specificity(Result):
     """Accuracy on several tasks under the same ablations.
 
     Attributes:
@@ -154,8 +155,8 @@ def specificity(
     site: str = "query",
     mode: str = "mean",
     random_draws: int | None = None,
-    max_new_tokens: int = 50,
-    thinking_budget: int = 1024,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    thinking_budget: int = THINKING_BUDGET,
     end_at: ReplyEnd = "line",
     seed: int = 0,
     batch_size: int | None = None,
@@ -174,16 +175,16 @@ def specificity(
     runner = Runner(batch_size, chunk_size, progress)
     if tasks is not None and (not isinstance(tasks, Mapping) or not tasks or RETRIEVAL in tasks):
         raise InputError(f"tasks must map at least one name, other than {RETRIEVAL!r}, to trials.")
-    net = connect(model)
+    view = checked_view(model)
     sets = {RETRIEVAL: some_trials(trials)}
     for name, some in (tasks or _built_in(model, sets[RETRIEVAL], checked_seed(seed))).items():
         sets[str(name)] = some_trials(some, name)
     # No task should wait for its turn to be refused.
-    rank_heads(net, named(rankings), counts_for(net, k))
+    rank_heads(view, named(rankings), counts_for(view, k))
     for some in sets.values():
-        tokenise(Codec(net), some)
+        tokenise(Tokenizer(view), some)
 
-    calibrated = calibrate(net, site, mode, calibrate_on, runner)
+    calibrated = calibrate(view, site, mode, calibrate_on, runner)
     curves = {}
     for name, some in sets.items():
         curves[name] = ablation_curve(

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
+from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, one_of, whole_number
 from locos_tl.heads import Head
-from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits
-from locos_tl.model.identity import describe
-from locos_tl.model.protocol import Model
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.text.reply import Limits
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.identity import describe
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.ablation_curve import ablation_design
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate, check_options
 from locos_tl.retrieval.causal.controls import control_heads
@@ -35,8 +36,8 @@ def sufficiency_curve(
     from_layer: int = 0,
     site: str = "query",
     mode: str = "mean",
-    max_new_tokens: int = 50,
-    thinking_budget: int = 1024,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    thinking_budget: int = THINKING_BUDGET,
     seed: int = 0,
     batch_size: int | None = None,
     chunk_size: int | None = None,
@@ -60,13 +61,13 @@ def sufficiency_curve(
     one_of("positions", positions, ("answer", "all"))
     trials = some_trials(trials)
     rankings = named(rankings)
-    net = connect(model)
-    codec = Codec(net)
-    from_layer = whole_number("from_layer", from_layer, maximum=net.attention_layers[-1])
-    scope = [head for head in net.heads if head.layer >= from_layer]
-    counts = counts_for(net, keep, "keep")
-    prompts = tokenise(codec, trials)
-    ranked, notes = rank_heads(net, rankings, counts)
+    view = checked_view(model)
+    tokenizer = Tokenizer(view)
+    from_layer = whole_number("from_layer", from_layer, maximum=view.attention_layers[-1])
+    scope = [head for head in view.heads if head.layer >= from_layer]
+    counts = counts_for(view, keep, "keep")
+    prompts = tokenise(tokenizer, trials)
+    ranked, notes = rank_heads(view, rankings, counts)
 
     def all_but(kept: Sequence[Head]) -> list[Head]:
         return sorted(set(scope) - set(kept))
@@ -86,12 +87,14 @@ def sufficiency_curve(
         drawn = [control_heads("random", [], count, scope, draw) for draw in draws]
         conditions["random", count] = [all_but(heads) for heads in drawn]
 
-    calibrated = calibrate(net, site, mode, calibrate_on, runner)
+    calibrated = calibrate(view, site, mode, calibrate_on, runner)
     is_held_out = held_out(trials, rankings.values(), calibrated.prompts)
-    sweep = Sweep(codec, limits, calibrated.replacement, runner, at_answer=positions == "answer")
+    sweep = Sweep(
+        tokenizer, limits, calibrated.replacement, runner, at_answer=positions == "answer"
+    )
     table, lost = as_table(trials, [sweep.run("sufficiency", prompts, conditions)], is_held_out)
     meta = {
-        **describe(net),
+        **describe(view),
         **asdict(limits),
         "data": data_name(trials),
         "k": counts,

@@ -14,11 +14,12 @@ import torch
 
 from locos_tl.heads import Head
 from locos_tl.io.files import digest
-from locos_tl.model.decode import Limits, Reply, advance
-from locos_tl.model.intervene import HeadSet, Intervention
-from locos_tl.model.prefill import prefill
-from locos_tl.model.stream import Batching, Stream
-from locos_tl.model.text import Codec
+from locos_tl.model.intervening.head_edits import HeadSet, Intervention
+from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.decode import finish
+from locos_tl.model.running.prefill import prefill
+from locos_tl.model.text.reply import Limits, Reply
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.prompts import TrialPrompt
 from locos_tl.retrieval.data.trial import Trial
@@ -46,7 +47,7 @@ class _Row:
     cells: list[Cell]
     prompt: TrialPrompt
     reply: Reply
-    stream: Stream | None = None
+    cached: CachedBatch | None = None
     logprob: float = 0.0
 
     @property
@@ -56,7 +57,7 @@ class _Row:
 
 @dataclass(frozen=True)
 class Sweep:
-    codec: Codec
+    tokenizer: Tokenizer
     limits: Limits
     intervention: Intervention
     runner: Runner
@@ -70,7 +71,7 @@ class Sweep:
             for index, condition in cells:
                 edits = self._by_layer(heads[condition][index])
                 if (index, edits) not in rows:
-                    reply = prompts[index].reply(self.codec, self.limits)
+                    reply = prompts[index].reply(self.tokenizer, self.limits)
                     rows[index, edits] = _Row(index, edits, [], prompts[index], reply)
                 rows[index, edits].cells.append((index, condition))
             read = self._read_unedited if self.at_answer else self._prefilled
@@ -82,12 +83,12 @@ class Sweep:
             return [self.limits, self.intervention, self.at_answer, edits]
 
         done = self.runner.map_cells(
-            name, self.codec.net, prompts, list(heads), answer, inputs=inputs
+            name, self.tokenizer.view, prompts, list(heads), answer, inputs=inputs
         )
         return Swept(prompts, conditions, done)
 
     def _by_layer(self, heads: HeadSet) -> _Edits:
-        layers: list[list[int]] = [[] for _ in range(self.codec.net.n_layers)]
+        layers: list[list[int]] = [[] for _ in range(self.tokenizer.view.n_layers)]
         for layer, head in sorted(heads):
             layers[layer].append(head)
         return tuple(map(tuple, layers))
@@ -96,18 +97,20 @@ class Sweep:
 
     def _read_unedited(self, rows: list[_Row], batching: Batching) -> Iterator[_Row]:
         prompts = {row.index: row.prompt.tokens[:-1] for row in rows}
-        streams = dict(
-            zip(prompts, prefill(self.codec.net, batching, list(prompts.values())), strict=True)
+        cached_rows = dict(
+            zip(
+                prompts, prefill(self.tokenizer.view, batching, list(prompts.values())), strict=True
+            )
         )
         for row in rows:
-            row.stream = replace(
-                streams[row.index].row(0), intervention=self.intervention, ablated=[row.heads]
+            row.cached = replace(
+                cached_rows[row.index].row(0), intervention=self.intervention, ablated=[row.heads]
             )
             yield row
 
     def _prefilled(self, rows: list[_Row], batching: Batching) -> Iterator[_Row]:
         """Every row, once it has read all of its prompt but the last token."""
-        can_skip = batching.share and self.codec.net.wiring.shortcuts.skip_layers
+        can_skip = batching.share and self.tokenizer.view.wiring.shortcuts.skip_layers
         indices = {row.index for row in rows}
         by_edits: dict[_Edits, list[_Row]] = {}
         for row in rows:
@@ -120,7 +123,7 @@ class Sweep:
         drawn = [row for row in rows if len(by_edits[row.edits]) < len(indices)]
         batches = list(self._by_first_edit(drawn, can_skip and has_unedited, batching))
 
-        donors: dict[int, Stream] = {}
+        donors: dict[int, CachedBatch] = {}
         for place, edits in enumerate(common):
             later_starts = set(starts[place + 1 :])
             if place == 0:
@@ -144,7 +147,7 @@ class Sweep:
             return row.heads[0][0] if row.heads and can_skip else 0
 
         longest = max((len(row.prompt.tokens) for row in rows), default=1)
-        size = batching.batch_size or max(1, self.codec.net.batch_tokens // longest)
+        size = batching.batch_size or max(1, self.tokenizer.view.batch_tokens // longest)
         ordered = sorted(rows, key=first_edit)
         for first in range(0, len(ordered), size):
             yield first_edit(ordered[first]), ordered[first : first + size]
@@ -154,12 +157,12 @@ class Sweep:
         rows: list[_Row],
         batching: Batching,
         start: int,
-        donors: dict[int, Stream],
+        donors: dict[int, CachedBatch],
         keep_residuals: set[int],
-    ) -> dict[int, Stream]:
+    ) -> dict[int, CachedBatch]:
         """From layer `start` on, below which each row is its trial's donor."""
-        streams = prefill(
-            self.codec.net,
+        cached_rows = prefill(
+            self.tokenizer.view,
             batching,
             [row.prompt.tokens[:-1] for row in rows],
             intervention=self.intervention,
@@ -167,9 +170,9 @@ class Sweep:
             below=(start, [donors[row.index] for row in rows]) if start else None,
             keep_residuals=keep_residuals,
         )
-        for row, stream in zip(rows, streams, strict=True):
-            row.stream = stream.row(0, keep_residuals=False)
-        return {row.index: stream for row, stream in zip(rows, streams, strict=True)}
+        for row, cached in zip(rows, cached_rows, strict=True):
+            row.cached = cached.row(0, keep_residuals=False)
+        return {row.index: cached for row, cached in zip(rows, cached_rows, strict=True)}
 
     # Decoding the replies
 
@@ -181,7 +184,9 @@ class Sweep:
             waiting.append(row)
             held = waiting + unfinished
             longest = max(len(row.prompt.tokens) for row in held)
-            size = batching.batch_size or min(_MAX_ROWS, self.codec.net.cache_tokens // longest)
+            size = batching.batch_size or min(
+                _MAX_ROWS, self.tokenizer.view.cache_tokens // longest
+            )
             if len(held) >= size or not batching.share:
                 self._force(waiting)
                 yield self._advance(held, len(held) // _STRAGGLERS)
@@ -195,12 +200,14 @@ class Sweep:
     def _force(self, rows: list[_Row]) -> None:
         """A forced pass gives the answer's log-probability, and the start of the greedy reply."""
         fed = [[row.prompt.tokens[-1], *row.prompt.forced] for row in rows]
-        if self.codec.net.reads_whole:  # where a look past the answer is a pass that may be in vain
+        if (
+            self.tokenizer.view.reads_whole
+        ):  # where a look past the answer is a pass that may be in vain
             fed = [tokens[:-1] for tokens in fed]
         width = max(map(len, fed))
-        batch = Stream.stack([_stream(row) for row in rows], room=width)
+        batch = CachedBatch.stack([_cached(row) for row in rows], room=width)
         for row in rows:
-            row.stream = None  # frees the copy that the batch was made from
+            row.cached = None  # frees the copy that the batch was made from
         logits = batch.feed(fed, range(width))
         for number, row in enumerate(rows):
             forced = row.prompt.forced
@@ -208,22 +215,22 @@ class Sweep:
             logprobs = logits[number, : len(forced)].log_softmax(-1)
             chosen = logprobs[torch.arange(len(forced)), forced]
             row.logprob = float(chosen[row.prompt.answer_start :].sum())
-            row.stream = batch.row(number)
+            row.cached = batch.row(number)
 
     def _advance(self, rows: list[_Row], leave: int) -> list[_Row]:
         """Decode until at most `leave` rows are unfinished, and return the others."""
-        streams = [_stream(row) for row in rows]
+        cached_rows = [_cached(row) for row in rows]
         for row in rows:
-            row.stream = None
-        left = advance(streams, [row.reply for row in rows], leave)
-        for number, stream in left.items():
-            rows[number].stream = stream
+            row.cached = None
+        left = finish(cached_rows, [row.reply for row in rows], leave)
+        for number, cached in left.items():
+            rows[number].cached = cached
         return [row for row in rows if row.reply.done]
 
 
-def _stream(row: _Row) -> Stream:
-    assert row.stream is not None
-    return row.stream
+def _cached(row: _Row) -> CachedBatch:
+    assert row.cached is not None
+    return row.cached
 
 
 def _first_difference(a: _Edits, b: _Edits) -> int:

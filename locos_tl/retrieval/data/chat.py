@@ -3,24 +3,26 @@
 from dataclasses import replace
 
 from locos_tl.errors import InputError
-from locos_tl.model.prompt import joint
-from locos_tl.model.text import Codec
+from locos_tl.model.text.prompt import joint
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.data.matching import find_needle
 from locos_tl.retrieval.data.trial import Trial, marked, meta_of
 
 
-def in_chat(codec: Codec, trial: Trial, label: str, thinking: bool, answer_prefix: str) -> Trial:
+def in_chat(
+    tokenizer: Tokenizer, trial: Trial, label: str, thinking: bool, answer_prefix: str
+) -> Trial:
     """The prompt as a user's message, with the needle and the context marked where they now are."""
     if meta_of(trial).get("template", "plain") != "plain":
         raise InputError(f"Trial {label} is in a chat template already: use it as it is.")
     try:
-        chat = codec.template.chat(trial.prompt, thinking)
-        codec.template.require_plain_text(answer_prefix)
+        chat = tokenizer.template.chat(trial.prompt, thinking)
+        tokenizer.template.require_plain_text(answer_prefix)
     except InputError as error:
         raise InputError(f"Trial {label}: {error}") from None
     text = chat.text
     if answer_prefix:
-        text += "".join(joint(codec, text, answer_prefix)) + answer_prefix
+        text += "".join(joint(tokenizer, text, answer_prefix)) + answer_prefix
     spans = [chat.moved(span) for span in trial.spans]
     still_found = isinstance(trial.needle, str) and find_needle(trial.needle, text) == spans
     return replace(

@@ -8,7 +8,7 @@ from os.path import commonprefix
 from typing import Any
 
 from locos_tl.errors import InputError, one_of
-from locos_tl.model.text import Codec
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.data import filler
 from locos_tl.retrieval.data.facts import catalogue
 from locos_tl.retrieval.data.matching import find_answer
@@ -58,29 +58,31 @@ class Pair:
         ]
 
 
-def pairs(codec: Codec, trials: Sequence[Trial], corruption: Corruption, seed: int) -> list[Pair]:
+def pairs(
+    tokenizer: Tokenizer, trials: Sequence[Trial], corruption: Corruption, seed: int
+) -> list[Pair]:
     """A trial's corruption follows from its text and the seed, not from the other trials."""
     require_needles(trials)
-    prompts = tokenise(codec, trials)
+    prompts = tokenise(tokenizer, trials)
     if not isinstance(corruption, str):
-        return _given(prompts, tokenise(codec, some_trials(corruption, "corruption")))
+        return _given(prompts, tokenise(tokenizer, some_trials(corruption, "corruption")))
     one_of("corruption", corruption, KINDS)
     result = []
     for trial, prompt in zip(trials, prompts, strict=True):
         rng = random.Random(own_seed(trial, seed))
         others = _other_facts(trial, rng) if corruption == "fact" else iter(())
-        other = next((p for p in _tokenised(codec, others) if _aligned(prompt, p)), None)
+        other = next((p for p in _tokenised(tokenizer, others) if _aligned(prompt, p)), None)
         if other is None:
-            result.append(_pair(prompt, _filled(codec, prompt, rng), "filler"))
+            result.append(_pair(prompt, _filled(tokenizer, prompt, rng), "filler"))
         else:
             result.append(_pair(prompt, other, "fact"))
     return result
 
 
-def _tokenised(codec: Codec, trials: Iterator[Trial]) -> Iterator[TrialPrompt]:
+def _tokenised(tokenizer: Tokenizer, trials: Iterator[Trial]) -> Iterator[TrialPrompt]:
     for trial in trials:
         try:
-            yield from tokenise(codec, [trial])
+            yield from tokenise(tokenizer, [trial])
         except InputError:  # too long for the context, so not of the same length either
             continue
 
@@ -160,12 +162,12 @@ def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
             yield Trial(prompt, (start, start + len(text)), answer, meta=trial.meta)
 
 
-def _filled(codec: Codec, prompt: TrialPrompt, rng: random.Random) -> TrialPrompt:
+def _filled(tokenizer: Tokenizer, prompt: TrialPrompt, rng: random.Random) -> TrialPrompt:
     """The needle's tokens overwritten with prose that does not hold the answer."""
     words: list[int] = []
     for sentence in islice(filler.sentences(None, rng.randrange(2**32)), 100 + len(prompt.needle)):
         if find_answer(prompt.answers, sentence) is None:
-            words += codec.plain(" " + sentence.strip()).tokens
+            words += tokenizer.plain(" " + sentence.strip()).tokens
         if len(words) >= len(prompt.needle):
             break
     tokens = list(prompt.tokens)

@@ -12,7 +12,7 @@ from typing import Any
 from locos_tl.errors import InputError, warn, whole_number
 from locos_tl.io.assembly import LEAD_IN
 from locos_tl.io.spans import Span, shifted
-from locos_tl.model.text import Codec
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.data.filler import Filler
 from locos_tl.retrieval.data.matching import find_answer
 from locos_tl.retrieval.data.trial import Trial, marked
@@ -59,27 +59,27 @@ def check_grid(
 
 
 class Haystack:
-    """Fills prompts up to a length: in the codec's tokens, or in words where there is no codec."""
+    """Fills prompts up to a length: in tokens, or in words where there is no tokenizer."""
 
-    def __init__(self, codec: Codec | None, lengths: Sequence[int]) -> None:
-        if codec and max(lengths) >= codec.net.n_ctx:
+    def __init__(self, tokenizer: Tokenizer | None, lengths: Sequence[int]) -> None:
+        if tokenizer and max(lengths) >= tokenizer.view.n_ctx:
             raise InputError(
                 f"Prompts of {max(lengths)} tokens leave no room for an answer in the model's "
-                f"context of {codec.net.n_ctx}: choose smaller lengths."
+                f"context of {tokenizer.view.n_ctx}: choose smaller lengths."
             )
-        self._codec = codec
+        self._tokenizer = tokenizer
         self._sentence_size = cache(self._size_in_a_text)
         self._too_long: list[bool] = []
 
     def _size_in_a_text(self, sentence: str) -> int:
-        if self._codec is None:
+        if self._tokenizer is None:
             return len(sentence.split())
-        return len(self._codec.plain(" " + sentence.removesuffix(" ")).tokens)
+        return len(self._tokenizer.plain(" " + sentence.removesuffix(" ")).tokens)
 
     def _size(self, trial: Trial) -> int:
-        if self._codec is None:
+        if self._tokenizer is None:
             return len(trial.prompt.split())
-        return len(self._codec.encode(trial.prompt).tokens)
+        return len(self._tokenizer.encode(trial.prompt).tokens)
 
     def place(
         self,
@@ -107,7 +107,7 @@ class Haystack:
             sentences.pop()
             trial = made_of(sentences)
         meta = {**trial.meta, "length": length, "depth": depth}
-        if self._codec is None:
+        if self._tokenizer is None:
             meta["length_unit"] = "words"
         return replace(trial, meta=meta)
 

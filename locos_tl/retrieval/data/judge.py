@@ -7,7 +7,7 @@ from typing import Literal
 
 from locos_tl.errors import counted
 from locos_tl.io.spans import Span
-from locos_tl.model.decode import Reply
+from locos_tl.model.text.reply import Reply
 from locos_tl.retrieval.data import matching
 from locos_tl.retrieval.data.trial import Trial, meta_of
 

@@ -19,11 +19,12 @@ from locos_tl.io.containers import SUFFIXES
 from locos_tl.io.fields import Fields, as_list, as_texts, required, structured, text_of
 from locos_tl.io.rows import Expected, Row
 from locos_tl.io.sources import ReadOptions, open_rows
-from locos_tl.model.decode import Limits, Reply, advance
-from locos_tl.model.prefill import prefill
-from locos_tl.model.prompt import encode_prompt
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.decode import finish
+from locos_tl.model.running.prefill import prefill
+from locos_tl.model.text.prompt import encode_prompt
+from locos_tl.model.text.reply import Limits, Reply
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.data.facts import Fact, Task, two_pools
 from locos_tl.retrieval.data.haystack import gives_away
 
@@ -102,12 +103,12 @@ def _template(fields: Fields) -> str:
     return template
 
 
-def task_of(codec: Codec, facts: list[OwnFact]) -> Task:
+def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> Task:
     """The task over those facts that the model knows. It says how many they are."""
     implied = [fact for fact in facts if not _is_literal(fact)]
-    known = _completed(codec, implied, lambda fact: fact.cloze(fact.cue))
-    known = _completed(codec, known, _with_its_needle_alone)
-    count = f"{codec.net.name} knows {len(known):,} of {counted(len(implied), 'fact')}"
+    known = _completed(tokenizer, implied, lambda fact: fact.cloze(fact.cue))
+    known = _completed(tokenizer, known, _with_its_needle_alone)
+    count = f"{tokenizer.view.name} knows {len(known):,} of {counted(len(implied), 'fact')}"
     if len({fact.answers for fact in known}) < 2:
         raise InputError(
             f"{count}, and trials need known facts with at least two different objects: give "
@@ -141,7 +142,7 @@ def _with_its_needle_alone(fact: OwnFact) -> str:
 
 
 def _completed(
-    codec: Codec, facts: list[OwnFact], text_for: Callable[[OwnFact], str]
+    tokenizer: Tokenizer, facts: list[OwnFact], text_for: Callable[[OwnFact], str]
 ) -> list[OwnFact]:
     """The facts whose text the model completes with the object."""
     known = []
@@ -151,10 +152,10 @@ def _completed(
         replies = []
         for fact in batch:
             label = f"The fact about {excerpt(fact.cue)}"
-            prompt = encode_prompt(codec, label, text_for(fact), fact.answers[0])
+            prompt = encode_prompt(tokenizer, label, text_for(fact), fact.answers[0])
             prompts.append(prompt.tokens[:-1])
-            replies.append(Reply(codec, Limits(len(prompt.forced) + _SLACK), prompt))
-        advance(prefill(codec.net, Batching(), prompts), replies, 0)
+            replies.append(Reply(tokenizer, Limits(len(prompt.forced) + _SLACK), prompt))
+        finish(prefill(tokenizer.view, Batching(), prompts), replies)
         for fact, reply in zip(batch, replies, strict=True):
             if gives_away(reply.text, fact.answers):
                 known.append(fact)

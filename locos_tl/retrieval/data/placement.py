@@ -8,9 +8,9 @@ from pathlib import Path
 
 from locos_tl.errors import InputError, warn, whole_number
 from locos_tl.io.files import PathLike
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.text import Codec
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
 from locos_tl.retrieval.data import filler
 from locos_tl.retrieval.data.groups import halves, text_label
 from locos_tl.retrieval.data.haystack import Haystack, Needle, check_grid
@@ -78,13 +78,13 @@ def trials_from(source: Source, model: Model | None, placement: Placement) -> Tr
         return Trials(source.whole[index] for index in placement.sample(len(source.whole)))
     if model is None and placement.lengths is not None:
         raise InputError("Lengths count a model's tokens: give model= too.")
-    codec = None if model is None else Codec(Network(model))
+    tokenizer = None if model is None else Tokenizer(ModelView(model))
     lengths, depths = check_grid(placement.lengths, placement.depths, _LENGTHS)
     needles = source.needles or [as_needle(trial) for trial in source.whole]
     if placement.haystack == RELATED:
         needles = _in_two_pools(needles, source.whole)
     filler_for = _fillers(source, needles, placement)
-    haystack = Haystack(codec, lengths)
+    haystack = Haystack(tokenizer, lengths)
     trials = []
     for index, length, depth in _cells(len(needles), lengths, depths, placement):
         rng = random.Random(f"{placement.seed} {index} {depth}")

@@ -7,9 +7,9 @@ from typing import Any
 
 from locos_tl.errors import InputError, excerpt
 from locos_tl.io.spans import Span
-from locos_tl.model.decode import Limits, Reply
-from locos_tl.model.prompt import Prompt, encode_prompt
-from locos_tl.model.text import Codec
+from locos_tl.model.text.prompt import Prompt, encode_prompt
+from locos_tl.model.text.reply import Limits, Reply
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.data.judge import Judge
 from locos_tl.retrieval.data.trial import Trial, meta_of, without_needles
 
@@ -41,25 +41,29 @@ class TrialPrompt(Prompt):
             meta_of(self.trial).get("max_new_tokens"),
         ]
 
-    def reply(self, codec: Codec, limits: Limits) -> Reply:
+    def reply(self, tokenizer: Tokenizer, limits: Limits) -> Reply:
         """An empty reply, for the model to fill."""
         if own_limit := meta_of(self.trial).get("max_new_tokens"):
             limits = replace(limits, max_new_tokens=own_limit)
         if self.judge.tagged:
             limits = replace(limits, end_at="stop token")
-        return Reply(codec, limits, self)
+        return Reply(tokenizer, limits, self)
 
 
-def tokenise(codec: Codec, trials: Sequence[Trial], *, needles: bool = True) -> list[TrialPrompt]:
+def tokenise(
+    tokenizer: Tokenizer, trials: Sequence[Trial], *, needles: bool = True
+) -> list[TrialPrompt]:
     """Check and tokenise every trial before any is run. Without `needles`, they are cut out."""
-    return [_prompt(codec, trial, trial.id or str(i), needles) for i, trial in enumerate(trials)]
+    return [
+        _prompt(tokenizer, trial, trial.id or str(i), needles) for i, trial in enumerate(trials)
+    ]
 
 
-def _prompt(codec: Codec, trial: Trial, label: str, needles: bool) -> TrialPrompt:
+def _prompt(tokenizer: Tokenizer, trial: Trial, label: str, needles: bool) -> TrialPrompt:
     text = trial.prompt if needles else without_needles(trial)
     thinking = "thinking" in str(meta_of(trial).get("template"))
     answer = trial.answers[0].strip()
-    prompt = encode_prompt(codec, f"Trial {label}", text, answer, thinking=thinking)
+    prompt = encode_prompt(tokenizer, f"Trial {label}", text, answer, thinking=thinking)
     needle = prompt.overlapping(*trial.spans) if needles else []
     if needles and trial.spans and not 0 < len(needle) < len(prompt.tokens):
         raise InputError(

@@ -8,11 +8,11 @@ from typing import Any
 
 from locos_tl.errors import InputError, checked_seed, one_of, whole_number
 from locos_tl.io.files import PathLike
-from locos_tl.model.check import connect
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.data import filler, own_facts
 from locos_tl.retrieval.data.chat import in_chat
 from locos_tl.retrieval.data.facts import MAX_DISTRACTORS, TASKS, Question, built_in, questions
@@ -61,13 +61,13 @@ def make_trials(
     """
     check_options(task, n, seed, distractors, rival, own_facts=facts is not None)
     lengths, depths = check_grid(lengths, depths, LENGTHS)
-    codec = Codec(Network(model))
-    hay = Haystack(codec, lengths)
+    tokenizer = Tokenizer(ModelView(model))
+    hay = Haystack(tokenizer, lengths)
     prose = filler.Filler(filler.sentences(haystack, seed))
     if facts is None:
         chosen = built_in(task)
     else:
-        chosen = own_facts.task_of(Codec(connect(model)), own_facts.read_facts(facts))
+        chosen = own_facts.task_of(Tokenizer(checked_view(model)), own_facts.read_facts(facts))
     grid = [(length, depth) for depth, length in product(depths, lengths)]
     rng = random.Random(f"places {seed}")
     trials = []
@@ -76,7 +76,7 @@ def make_trials(
         turn, pool = divmod(index, 2)
         length, depth = grid[(turn + pool * ((len(grid) + 1) // 2)) % len(grid)]
         needle = _needle(question, chosen.name, index, seed, plain=not (chat or thinking))
-        finish = partial(_in_template, codec, question, chat, thinking)
+        finish = partial(_in_template, tokenizer, question, chat, thinking)
         trials.append(hay.place(needle, prose, length, depth, rng, finish))
     hay.warn_if_short()
     return Trials(trials)
@@ -105,12 +105,12 @@ def _needle(question: Question, task: str, index: int, seed: int, plain: bool) -
 
 
 def _in_template(
-    codec: Codec, question: Question, chat: bool, thinking: bool, trial: Trial
+    tokenizer: Tokenizer, question: Question, chat: bool, thinking: bool, trial: Trial
 ) -> Trial:
     if not (chat or thinking):
         return trial
     prefix = "" if thinking else question.answer_prefix
-    return in_chat(codec, trial, str(trial.id), thinking, prefix)
+    return in_chat(tokenizer, trial, str(trial.id), thinking, prefix)
 
 
 def check_options(

@@ -9,7 +9,7 @@ from locos_tl.io import hub
 from locos_tl.io.files import PathLike
 from locos_tl.io.rows import Row
 from locos_tl.io.sources import ReadOptions, open_rows
-from locos_tl.model.protocol import Model
+from locos_tl.model.view.protocol import Model
 from locos_tl.retrieval.data.formats import recognition
 from locos_tl.retrieval.data.formats.reader import Reading
 from locos_tl.retrieval.data.haystack import Needle
@@ -83,7 +83,7 @@ def _items(rows: Iterable[Row], name: str | None, reading: Reading) -> Iterator[
             yield from format.read(row.fields, reading)
         except InputError as error:
             raise InputError(f"{row.where}: {error}") from None
-        except (LookupError, TypeError, AttributeError, ValueError) as error:  # in a nested field
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
             raise InputError(
                 f"{row.where} is not laid out as {format.name} is ({error!r:.80}): repair or "
                 "remove it."

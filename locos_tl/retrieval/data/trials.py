@@ -11,11 +11,11 @@ from typing import Any, overload
 import pandas as pd
 
 from locos_tl.errors import InputError, counted, excerpt, first_few
-from locos_tl.io.display import Shown, Summary
+from locos_tl.io.display import Result, Summary
 from locos_tl.io.files import PathLike, require_suffix, write_text
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.text import Codec
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
 from locos_tl.retrieval.data.chat import in_chat
 from locos_tl.retrieval.data.groups import halves
 from locos_tl.retrieval.data.trial import Trial, context_text, meta_of, needle_text
@@ -25,7 +25,7 @@ MAX_TRIALS = 1_000_000  # that we make or place in one call
 _ROWS_SHOWN = 6
 
 
-class Trials(Shown, Sequence[Trial]):
+class Trials(Result, Sequence[Trial]):
     """A sequence of `Trial`."""
 
     def __init__(self, trials: Iterable[Trial]) -> None:
@@ -71,9 +71,9 @@ class Trials(Shown, Sequence[Trial]):
         """
         if thinking and answer_prefix:
             raise InputError("An answer prefix leaves no room to think: choose one of the two.")
-        codec = Codec(Network(model))
+        tokenizer = Tokenizer(ModelView(model))
         return Trials(
-            in_chat(codec, trial, trial.id or str(index), thinking, answer_prefix)
+            in_chat(tokenizer, trial, trial.id or str(index), thinking, answer_prefix)
             for index, trial in enumerate(self)
         )
 

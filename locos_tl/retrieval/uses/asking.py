@@ -5,7 +5,7 @@ from typing import Any
 
 from locos_tl.errors import InputError
 from locos_tl.io.spans import Span
-from locos_tl.model.text import Codec
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.data.trial import is_span, is_text, locate
 
 Context = str | Span | Sequence[str | Span]
@@ -32,10 +32,10 @@ def context_spans(prompt: str, context: Context, what: str = "context") -> list[
 
 
 def as_asked(
-    codec: Codec, prompt: str, spans: Sequence[Span], chat: bool
+    tokenizer: Tokenizer, prompt: str, spans: Sequence[Span], chat: bool
 ) -> tuple[str, list[Span]]:
     """The text that the model reads, and where those parts of the prompt are in it."""
     if not chat:
         return prompt, list(spans)
-    in_template = codec.template.chat(prompt)
+    in_template = tokenizer.template.chat(prompt)
     return in_template.text, [in_template.moved(span) for span in spans]

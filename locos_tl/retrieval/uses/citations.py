@@ -9,10 +9,10 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.errors import excerpt
-from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.io.files import PathLike, require_suffix, write_text
 from locos_tl.io.spans import Span
-from locos_tl.model.identity import ModelInfo
+from locos_tl.model.view.identity import ModelInfo
 from locos_tl.plots import citation_view, figures
 from locos_tl.plots.tokens import page
 
@@ -53,7 +53,7 @@ def cited_sources(scores: Float[Tensor, " source"]) -> list[int]:
     return [index for index in best if scores[index] > max(0, _LEAST_SHARE * float(scores.max()))]
 
 
-class Citations(Shown):
+class Citations(Result):
     """Where each statement of a reply came from. A notebook shows `to_html`.
 
     Attributes:

@@ -8,21 +8,23 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from locos_tl.defaults import THINKING_BUDGET
 from locos_tl.errors import InputError
 from locos_tl.heads import HeadLike, head_mask
 from locos_tl.io.sentences import sentence_spans
 from locos_tl.io.spans import Span, without
-from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits, Reply, finish
-from locos_tl.model.identity import describe_briefly
-from locos_tl.model.network import Network
-from locos_tl.model.prefill import prefill
-from locos_tl.model.prompt import Prompt, encode_prompt
-from locos_tl.model.protocol import Model
-from locos_tl.model.stream import Batching, Stream
-from locos_tl.model.text import Codec, Encoded
-from locos_tl.model.undo import borrows_model
-from locos_tl.retrieval.score.sources import Tracer, sum_by_span
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.decode import finish
+from locos_tl.model.running.prefill import prefill
+from locos_tl.model.text.prompt import Prompt, encode_prompt
+from locos_tl.model.text.reply import Limits, Reply
+from locos_tl.model.text.tokenizer import Encoded, Tokenizer
+from locos_tl.model.view.identity import describe_briefly
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
+from locos_tl.retrieval.scoring.tracing import Tracer, sum_by_span
 from locos_tl.retrieval.uses.asking import (
     Context,
     as_asked,
@@ -42,7 +44,7 @@ class CiteOptions:
     gradient: bool = False
     verify: bool = False
     max_new_tokens: int = 200
-    thinking_budget: int = Limits.thinking_budget
+    thinking_budget: int = THINKING_BUDGET
 
     def __post_init__(self) -> None:
         self.limits()
@@ -63,7 +65,7 @@ def cite(
     gradient: bool = False,
     verify: bool = False,
     max_new_tokens: int = 200,
-    thinking_budget: int = Limits.thinking_budget,
+    thinking_budget: int = THINKING_BUDGET,
     chunk_size: int | None = None,
 ) -> Citations:
     """Score each source for each sentence of the reply, by what heads write from it, in logits.
@@ -84,10 +86,10 @@ def cite(
     sources = source_spans(checked_text("prompt", prompt), context)
     if reply is not None:
         checked_text("reply", reply)
-    net = connect(model)
-    citer = Citer(Codec(net), chosen_heads(net, heads), options)
+    view = checked_view(model)
+    citer = Citer(Tokenizer(view), chosen_heads(view, heads), options)
     request = citer.request("The prompt", prompt, reply, sources, as_written=not chat)
-    return Citations(citer.cite(request, Batching(chunk_size=chunk_size)), describe_briefly(net))
+    return Citations(citer.cite(request, Batching(chunk_size=chunk_size)), describe_briefly(view))
 
 
 def source_spans(prompt: str, context: Context | None) -> list[Span]:
@@ -98,11 +100,11 @@ def source_spans(prompt: str, context: Context | None) -> list[Span]:
     return sentence_spans(prompt, *context_spans(prompt, context))
 
 
-def chosen_heads(net: Network, heads: Heads) -> Bool[Tensor, "layer head"]:
-    listed = net.heads if heads is None else net.checked_heads(heads)
+def chosen_heads(view: ModelView, heads: Heads) -> Bool[Tensor, "layer head"]:
+    listed = view.heads if heads is None else view.checked_heads(heads)
     if not listed:
         raise InputError("heads is empty: give some heads, or leave it out to use them all.")
-    return head_mask(listed, net.shape)
+    return head_mask(listed, view.shape)
 
 
 class Request(NamedTuple):
@@ -116,7 +118,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Citer:
-    codec: Codec
+    tokenizer: Tokenizer
     heads: Bool[Tensor, "layer head"]
     options: CiteOptions
 
@@ -124,30 +126,30 @@ class Citer:
         self, label: str, text: str, reply: str | None, sources: list[Span], *, as_written: bool
     ) -> Request:
         """A reply that is not `as_written` gets the space, or the template's lead, before it."""
-        asked, moved = as_asked(self.codec, text, sources, self.options.chat)
+        asked, moved = as_asked(self.tokenizer, text, sources, self.options.chat)
         if reply and self.options.chat:
-            self.codec.template.require_plain_text(reply)
-        prompt = encode_prompt(self.codec, label, asked, reply or "", as_written=as_written)
-        self.codec.require_fit(label, len(prompt.tokens), 1)
+            self.tokenizer.template.require_plain_text(reply)
+        prompt = encode_prompt(self.tokenizer, label, asked, reply or "", as_written=as_written)
+        self.tokenizer.require_fit(label, len(prompt.tokens), 1)
         return Request(text, sources, prompt, moved)
 
     def cite(self, request: Request, batching: Batching) -> Cited:
         prompt = request.prompt
-        net = self.codec.net
+        view = self.tokenizer.view
         room = len(prompt.forced) or min(self.options.max_new_tokens, _USUAL_REPLY)
-        with net.pinned(prompt.length):
-            [stream] = prefill(net, batching, [prompt.tokens[:-1]], room=room)
+        with view.pinned(prompt.length):
+            [cached] = prefill(view, batching, [prompt.tokens[:-1]], room=room)
             if prompt.forced:
                 reply = prompt.answer.after(prompt.lead.tokens)
             else:
-                reply = self._generated(prompt, stream)
+                reply = self._generated(prompt, cached)
             statements = sentence_spans(reply.text)
-            written = self._written(prompt, reply, statements, stream)
+            written = self._written(prompt, reply, statements, cached)
             scores = sum_by_span(written, prompt, request.sources_in_prompt)
             drops = None
             if self.options.verify:
                 removed = [[request.sources_in_prompt[i] for i in cited_sources(x)] for x in scores]
-                drops = self._drops(prompt, reply, statements, removed, stream)
+                drops = self._drops(prompt, reply, statements, removed, cached)
         return Cited(
             prompt=request.text,
             reply=reply.text,
@@ -158,10 +160,10 @@ class Citer:
             gradient=self.options.gradient,
         )
 
-    def _generated(self, prompt: Prompt, stream: Stream) -> Encoded:
-        """The stream is left as it was."""
-        reply = Reply(self.codec, self.options.limits(), prompt)
-        finish(stream, [reply])
+    def _generated(self, prompt: Prompt, cached: CachedBatch) -> Encoded:
+        """The batch is left as it was."""
+        reply = Reply(self.tokenizer, self.options.limits(), prompt)
+        finish([cached], [reply])
         reply.require_answer()
         if not reply.text.strip():
             way_out = "" if self.options.chat else "use the chat template (chat=True, --chat), or "
@@ -169,21 +171,21 @@ class Citer:
                 f"The model's reply is empty, so there is nothing to cite: {way_out}give a reply."
             )
         thinking = reply.tokens[: reply.start]  # which is read, and is in no statement
-        return self.codec.locate(reply.tokens[reply.start :]).after(thinking)
+        return self.tokenizer.locate(reply.tokens[reply.start :]).after(thinking)
 
     def _written(
-        self, prompt: Prompt, reply: Encoded, statements: list[Span], stream: Stream
+        self, prompt: Prompt, reply: Encoded, statements: list[Span], cached: CachedBatch
     ) -> Float[Tensor, "statement key"]:
         tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
         if not self.options.gradient:
-            by_step = tracer.direct(stream, range(len(reply.tokens)))
+            by_step = tracer.direct(cached, range(len(reply.tokens)))
             return sum_by_span(by_step.T, reply, statements).T
-        start = stream.width
-        stream.feed([[prompt.tokens[-1], *reply.tokens[:-1]]])
+        start = cached.width
+        cached.feed([[prompt.tokens[-1], *reply.tokens[:-1]]])
         rows = []
         for statement in statements:
             steps = reply.tokens_in(statement)
-            rows.append(tracer.along_the_gradient(stream.row(0, start + steps.start), steps))
+            rows.append(tracer.along_the_gradient(cached.row(0, start + steps.start), steps))
         return torch.stack(rows)
 
     def _drops(
@@ -192,14 +194,14 @@ class Citer:
         reply: Encoded,
         statements: list[Span],
         removed: Sequence[list[Span]],
-        stream: Stream,
+        cached: CachedBatch,
     ) -> list[float]:
         def log_probabilities(text: str) -> Float[Tensor, " statement"]:
-            tokens = self.codec.encode(text).tokens
+            tokens = self.tokenizer.encode(text).tokens
             if not tokens:
                 raise InputError("Without its cited sources the prompt is empty: give a context.")
-            read = (prompt.tokens[:-1], stream)
-            [before] = prefill(self.codec.net, stream.batching, [tokens[:-1]], after=read)
+            read = (prompt.tokens[:-1], cached)
+            [before] = prefill(self.tokenizer.view, cached.batching, [tokens[:-1]], after=read)
             steps = range(len(reply.tokens))
             logits = before.feed([[tokens[-1], *reply.tokens[:-1]]], steps, last=True)[0]
             return sum_by_span(logits.log_softmax(-1)[steps, reply.tokens], reply, statements)

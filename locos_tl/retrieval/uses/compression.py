@@ -5,36 +5,39 @@ from typing import Any
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from locos_tl.defaults import RECENT, SINK
 from locos_tl.errors import InputError, finite_number
 from locos_tl.heads import Head
-from locos_tl.io.display import Shown, Summary, with_origin
+from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.model.small_cache.cache import SmallCache
-from locos_tl.model.small_cache.hosts import Host, host_of
-from locos_tl.model.undo import UserBlock, borrows_model
+from locos_tl.model.small_cache.targets import PlainTarget, target_of
+from locos_tl.model.view.undo import UserBlock, borrows_model
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal.cache_budget import RECENT, SINK, check_options
-from locos_tl.scores.fit import require_fit_to
-from locos_tl.scores.head_scores import HeadScores, without_layers
-from locos_tl.scores.ranking import ranking_of, tie_notes
+from locos_tl.rankings.fit import require_fit_to
+from locos_tl.rankings.head_scores import HeadScores, without_layers
+from locos_tl.rankings.ranking import ranking_of, tie_notes
+from locos_tl.retrieval.causal.cache_budget import check_options
 
 
-class Compression(Shown):
+class Compression(Result):
     """A model's small cache, which is in use inside a `with` block.
 
     Attributes:
         groups: The KV groups that keep every position, best first.
     """
 
-    def __init__(self, host: Host, cache: SmallCache, groups: list[Head], notes: list[str]) -> None:
+    def __init__(
+        self, target: PlainTarget, cache: SmallCache, groups: list[Head], notes: list[str]
+    ) -> None:
         self.groups = groups
-        self.meta = host.describe()
-        self._host = host
+        self.meta = target.describe()
+        self._target = target
         self._cache = cache
         self._notes = notes
         self._entered: list[UserBlock] = []
 
     def __enter__(self) -> "Compression":
-        self._entered.append(UserBlock(self._host.model, self._host.using(self._cache)))
+        self._entered.append(UserBlock(self._target.model, self._target.using(self._cache)))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -90,14 +93,14 @@ def compress(
             f"scores must be HeadScores, such as score_heads(...)['locos'], not "
             f"{type(scores).__name__}."
         )
-    host = host_of(model)
-    shape = (host.n_layers, host.n_heads, host.n_kv_heads)
+    target = target_of(model)
+    shape = (target.n_layers, target.n_heads, target.n_kv_heads)
     notes = [f"The other groups keep {sink} sink and {recent} recent tokens."]
-    notes += require_fit_to(host.describe(), shape, scores.method, scores)
-    headless = [layer for layer in range(host.n_layers) if layer not in host.attention_layers]
-    by_group = without_layers(scores, headless).by_kv_group(host.n_kv_heads)
+    notes += require_fit_to(target.describe(), shape, scores.method, scores)
+    headless = [layer for layer in range(target.n_layers) if layer not in target.attention_layers]
+    by_group = without_layers(scores, headless).by_kv_group(target.n_kv_heads)
     ranking = ranking_of(by_group)
     whole = ranking[: round(share * len(ranking))]
     notes += tie_notes(by_group, [len(whole)])
-    cache = host.cache_for(set(whole), sink, recent)
-    return Compression(host, cache, whole, notes)
+    cache = target.cache_for(set(whole), sink, recent)
+    return Compression(target, cache, whole, notes)

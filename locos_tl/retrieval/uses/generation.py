@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 
+from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, finite_number, one_of
 from locos_tl.heads import HeadLike
-from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits, Reply, ReplyEnd
-from locos_tl.model.prompt import encode_prompt
-from locos_tl.model.protocol import Model
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.text.prompt import encode_prompt
+from locos_tl.model.text.reply import Limits, Reply, ReplyEnd
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.uses.asking import Context, as_asked, checked_text, context_spans
-from locos_tl.retrieval.uses.steering import METHODS, Decoder, Steering
+from locos_tl.retrieval.uses.steerer import METHODS, Steerer, Steering
 
 DEFAULT_STRENGTH = {"boost": 2.0, "cad": 0.5, "decore": 0.5}
 
@@ -27,8 +28,8 @@ def generate(
     strength: float | None = None,
     method: str = "boost",
     chat: bool = False,
-    max_new_tokens: int = 50,
-    thinking_budget: int = 1024,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    thinking_budget: int = THINKING_BUDGET,
     end_at: ReplyEnd = "stop token",
     chunk_size: int | None = None,
 ) -> str:
@@ -50,21 +51,23 @@ def generate(
     limits = Limits(max_new_tokens, thinking_budget, end_at)
     checked_text("prompt", prompt)
     spans = [] if context is None else context_spans(prompt, context)
-    net = connect(model)
-    chosen = () if heads is None else tuple(net.checked_heads(heads))
+    view = checked_view(model)
+    chosen = () if heads is None else tuple(view.checked_heads(heads))
     is_steered = heads is not None or method != "boost"
     if strength is None:
         strength = DEFAULT_STRENGTH[method] if is_steered else 0.0
     steering = Steering(method, finite_number("strength", strength), chosen)
     _require_its_inputs(steering, has_context=bool(spans))
 
-    codec = Codec(net)
-    text, spans = as_asked(codec, prompt, spans, chat)
-    encoded = encode_prompt(codec, "The prompt", text)
-    codec.require_fit("The prompt", len(encoded.tokens), 1)
-    reply = Reply(codec, limits, encoded)
-    with net.pinned(len(encoded.tokens)):
-        Decoder(codec, encoded, spans, [steering], [reply]).run(Batching(chunk_size=chunk_size))
+    tokenizer = Tokenizer(view)
+    text, spans = as_asked(tokenizer, prompt, spans, chat)
+    encoded = encode_prompt(tokenizer, "The prompt", text)
+    tokenizer.require_fit("The prompt", len(encoded.tokens), 1)
+    reply = Reply(tokenizer, limits, encoded)
+    with view.pinned(len(encoded.tokens)):
+        Steerer(tokenizer, encoded, spans, [steering]).fill(
+            [reply], Batching(chunk_size=chunk_size)
+        )
     reply.require_answer()
     return reply.text
 

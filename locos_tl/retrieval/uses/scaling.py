@@ -9,10 +9,10 @@ from torch import Tensor
 
 from locos_tl.errors import finite_number
 from locos_tl.heads import Head, HeadLike, head_mask
-from locos_tl.model.check import connect
-from locos_tl.model.hooks import EvenHook, HookSet, attention_hook
-from locos_tl.model.protocol import Hook, Model
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
+from locos_tl.model.view.protocol import Hook, Model
+from locos_tl.model.view.undo import borrows_model
 
 
 class Scaling(HookSet):
@@ -31,9 +31,9 @@ class Scaling(HookSet):
 def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> Scaling:
     """Multiply heads' output at every position, inside a `with` block or through `.fwd_hooks`."""
     factor = finite_number("factor", factor)
-    net = connect(model)
-    chosen = net.checked_heads(heads)
-    factors = torch.where(head_mask(chosen, net.shape), factor, 1.0)
+    view = checked_view(model)
+    chosen = view.checked_heads(heads)
+    factors = torch.where(head_mask(chosen, view.shape), factor, 1.0)
 
     def scaler(layer: int) -> Hook:
         def scale_heads(z: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:

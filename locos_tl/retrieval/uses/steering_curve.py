@@ -5,17 +5,18 @@ from typing import Any
 
 import pandas as pd
 
+from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, finite_number, one_of
 from locos_tl.io.files import digest
 from locos_tl.io.spans import Span
-from locos_tl.model.check import connect
-from locos_tl.model.decode import Limits, Reply, ReplyEnd
-from locos_tl.model.identity import describe
-from locos_tl.model.network import Network
-from locos_tl.model.protocol import Model
-from locos_tl.model.stream import Batching
-from locos_tl.model.text import Codec
-from locos_tl.model.undo import borrows_model
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.text.reply import Limits, Reply, ReplyEnd
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.identity import describe
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.controls import control_heads
 from locos_tl.retrieval.causal.curve import Axis, Curve, Design
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, held_out, named, rank_heads
@@ -24,7 +25,7 @@ from locos_tl.retrieval.data.groups import group_names
 from locos_tl.retrieval.data.prompts import TrialPrompt, tokenise
 from locos_tl.retrieval.data.trial import Trial, meta_of, own_seed
 from locos_tl.retrieval.data.trials import data_name, some_trials
-from locos_tl.retrieval.uses.steering import Decoder, Steering, pasted_share, repeated_share
+from locos_tl.retrieval.uses.steerer import Steerer, Steering, pasted_share, repeated_share
 from locos_tl.runs.runner import Cell, Runner
 
 STRENGTHS = (0.0, 0.5, 1.0, 2.0)
@@ -51,8 +52,8 @@ def steering_curve(
     k: int | Sequence[int] = 5,
     strength: float | Sequence[float] = STRENGTHS,
     controls: Sequence[str] = CONTROLS,
-    max_new_tokens: int = 50,
-    thinking_budget: int = 1024,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    thinking_budget: int = THINKING_BUDGET,
     end_at: ReplyEnd = "line",
     seed: int = 0,
     batch_size: int | None = None,
@@ -81,10 +82,10 @@ def steering_curve(
     trials = some_trials(trials)
     _require_contexts(trials)
     rankings = named(rankings)
-    net = connect(model)
-    codec = Codec(net)
-    prompts = tokenise(codec, trials)
-    methods = _Methods(net, rankings, counts_for(net, k), controls, seed)
+    view = checked_view(model)
+    tokenizer = Tokenizer(view)
+    prompts = tokenise(tokenizer, trials)
+    methods = _Methods(view, rankings, counts_for(view, k), controls, seed)
     points = {
         f"{name}/{count}/{x:g}": (name, count, x)
         for name, count in methods.lines
@@ -96,7 +97,7 @@ def steering_curve(
             own = [cell for cell in cells if cell[0] == index]
             wanted = {cell: methods.steering(*points[cell[1]], trials[index]) for cell in own}
             distinct = list(dict.fromkeys(wanted.values()))
-            results = _answers(codec, trials[index], prompts[index], distinct, limits, batching)
+            results = _answers(tokenizer, trials[index], prompts[index], distinct, limits, batching)
             yield {cell: results[steering] for cell, steering in wanted.items()}
 
     def inputs(cell: Cell) -> list[Any]:
@@ -104,7 +105,7 @@ def steering_curve(
         steering = methods.steering(*points[cell[1]], trial)
         return [limits, steering, _context_of(trial), meta_of(trial).get("memory")]
 
-    results, lost = runner.map_cells("steering", net, prompts, list(points), answer, inputs=inputs)
+    results, lost = runner.map_cells("steering", view, prompts, list(points), answer, inputs=inputs)
     groups = group_names(trials)
     is_held_out = held_out(trials, rankings.values())
     rows = []
@@ -115,7 +116,7 @@ def steering_curve(
             row |= result[key] | {"group": groups[index], "held_out": is_held_out[index]}
             rows.append(row | {"run": digest(repr(inputs((index, key))))})
     meta = {
-        **describe(net),
+        **describe(view),
         "data": data_name(trials),
         "seed": seed,
         "reference": methods.reference,
@@ -147,7 +148,7 @@ class _Methods:
 
     def __init__(
         self,
-        net: Network,
+        view: ModelView,
         rankings: dict[str, Any],
         counts: list[int],
         controls: Sequence[str],
@@ -157,14 +158,14 @@ class _Methods:
             raise InputError(f"A ranking cannot be named {min(taken)!r}, as a control is.")
         if 0 in counts:
             raise InputError("k must be at least 1: strength=0 gives the plain reply.")
-        self._net = net
+        self._view = view
         self._seed = seed
-        self._ranked, self.notes = rank_heads(net, rankings, counts)
+        self._ranked, self.notes = rank_heads(view, rankings, counts)
         self.reference = "locos" if "locos" in rankings else next(iter(rankings))
         self.lines: list[Line] = [(name, count) for name in rankings for count in counts]
         for control in [controls] if isinstance(controls, str) else dict.fromkeys(controls):
             one_of("control", control, CONTROLS)
-            own_counts = {"all": [len(net.heads)], "cad": [0]}.get(control, counts)
+            own_counts = {"all": [len(view.heads)], "cad": [0]}.get(control, counts)
             self.lines += [(control, count) for count in own_counts]
 
     def steering(self, name: str, count: int, strength: float, trial: Trial) -> Steering:
@@ -172,15 +173,15 @@ class _Methods:
             return Steering()
         if name in ("cad", "decore"):
             return Steering(name, strength, tuple(self._ranked[self.reference][:count]))
-        heads = self._ranked.get(name, self._net.heads)[:count]
+        heads = self._ranked.get(name, self._view.heads)[:count]
         if name == "random":
             draw = own_seed(trial, self._seed)
-            heads = control_heads("random", [], count, self._net.heads, draw)
+            heads = control_heads("random", [], count, self._view.heads, draw)
         return Steering("boost", strength, tuple(heads))
 
 
 def _answers(
-    codec: Codec,
+    tokenizer: Tokenizer,
     trial: Trial,
     prompt: TrialPrompt,
     conditions: list[Steering],
@@ -189,12 +190,12 @@ def _answers(
 ) -> dict[Steering, dict[str, Any]]:
     context = _context_of(trial)
     context_tokens = [prompt.tokens[position] for position in prompt.overlapping(*context)]
-    size = batching.batch_size or max(1, codec.net.cache_tokens // (2 * prompt.length))
+    size = batching.batch_size or max(1, tokenizer.view.cache_tokens // (2 * prompt.length))
     results = {}
     for first in range(0, len(conditions), size):
         some = conditions[first : first + size]
-        replies = [prompt.reply(codec, limits) for _ in some]
-        Decoder(codec, prompt, context, some, replies).run(batching)
+        replies = [prompt.reply(tokenizer, limits) for _ in some]
+        Steerer(tokenizer, prompt, context, some).fill(replies, batching)
         for steering, reply in zip(some, replies, strict=True):
             results[steering] = _judged(trial, prompt, reply, context_tokens)
     return results

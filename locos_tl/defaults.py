@@ -1,0 +1,7 @@
+"""Defaults that the functions and the command share. This imports nothing, so `--help` is quick."""
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_NEW_TOKENS = 50
+THINKING_BUDGET = 1024
+SINK = 4  # first tokens that a limited KV group keeps
+RECENT = 32  # and last tokens

@@ -1,0 +1,71 @@
+"""Resuming a run folder of an earlier format version. No other code knows that there are any.
+
+Nothing in such a folder is rewritten: see `trials.py` and `results.py` for what is taken from it.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from locos_tl.jobs.migrations import results, trials
+from locos_tl.jobs.retrieval.inputs import TrialInputs
+from locos_tl.jobs.retrieval.presets import Preset, preset_for
+from locos_tl.retrieval.data.trials import Trials
+from locos_tl.runs.folder import VERSION, saved_run
+from locos_tl.runs.ledger import Inherit
+
+Settings = dict[str, Any]
+
+
+class Earlier:
+    """What a folder needs if an earlier release began it. For any other, it changes nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        saved = saved_run(folder)
+        self._folder = folder
+        self._saved = saved if saved and saved.version < VERSION else None
+
+    def preset(self, command: str) -> Preset:
+        """A `paper` run of version 1 is finished under the protocol that it began with."""
+        today = preset_for(command)
+        if not (self._saved and self._saved.version == 1 and command == "paper"):
+            return today
+        return Preset(
+            stages=today.stages,
+            question_type=today.question_type,
+            methods=today.methods,
+            rank_every_method=True,
+            k=today.k,
+            calibration_sample=50,
+        )
+
+    def with_its_trials(
+        self, settings: Settings, stored: Mapping[str, Trials], inputs: TrialInputs
+    ) -> Settings:
+        """With the folder's own digests, if it was given the same files."""
+        if self._saved and trials.has_the_same_trials(stored, inputs):
+            return settings | {
+                name: self._saved.settings.get(name) for name in ("trials", "others")
+            }
+        return settings
+
+    def with_its_prompts(self, settings: Settings, prompts: list[str]) -> Settings:
+        """The same for `cite`, whose digest also covered where the sentences were cut."""
+        if not self._saved:
+            return settings
+        for key, cited, _ in results.earlier_entries(self._folder, "citing", self._saved.version):
+            index = int(key.removesuffix("/"))
+            if prompts[index : index + 1] != [cited["prompt"]]:
+                return settings
+        return settings | {"prompts": self._saved.settings.get("prompts")}
+
+    def mended(self, sets: dict[str, Trials], inputs: TrialInputs) -> dict[str, Trials]:
+        """Needles where they belong, and no scored trial among the held-out ones."""
+        if not self._saved:
+            return sets
+        return inputs.without_the_scored(trials.with_todays_needles(sets, inputs))
+
+    def inheritance(self, stage: str, stored: Mapping[str, Trials] | None = None) -> Inherit | None:
+        if not self._saved:
+            return None
+        return results.inheritance(self._folder, self._saved, stage, stored or {})

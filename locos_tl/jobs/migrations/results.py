@@ -1,0 +1,181 @@
+"""The results in a folder of format version 1 or 2.
+
+They are saved under a trial's place and a condition's name, and are taken over wherever today's
+code would compute the same. The others are computed again.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from locos_tl.io.sentences import sentence_spans
+from locos_tl.model.checking.check_shortcuts import has_learned_sinks
+from locos_tl.model.text.prompt import Prompt
+from locos_tl.model.text.template import THINKING
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.retrieval.data.trials import Trials
+from locos_tl.runs.folder import BESIDE_EARLIER, SavedRun
+from locos_tl.runs.journal import entries
+from locos_tl.runs.ledger import Cell, Inherit, Work
+
+# From a computation's file, a prompt and its place today to its place then, if it was there.
+Place = Callable[[str, Any, int], int | None]
+
+_SIDE_TASKS = ("literal", "recall_in_domain", "recall_out_of_domain", "arithmetic")
+_STOP_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+_LEADS = ("", "</think>\n\n", "<think>\n\n</think>\n\n")
+
+
+def earlier_entries(folder: Path, name: str, began_as: int) -> Iterator[tuple[str, Any, int]]:
+    """Each key and result, with the version that wrote it."""
+    for path in sorted((folder / "state" / "progress").glob(f"{name}.*.jsonl")):
+        if not path.name.endswith(BESIDE_EARLIER):
+            version = 2 if path.name.endswith(".v2.jsonl") else began_as
+            yield from ((key, result, version) for key, result in entries(path))
+
+
+def inheritance(folder: Path, saved: SavedRun, stage: str, stored: Mapping[str, Trials]) -> Inherit:
+    """For one stage of a run, whose `stored` trials the results are of."""
+    place = _places_in(stored)
+    uses: Counter[str] = Counter()
+
+    def inherit(work: Work, missing: list[Cell]) -> dict[Cell, Any]:
+        file = _file_name(stage, work.name, uses[work.name])
+        uses[work.name] += 1
+        if (
+            file is None or work.name == "calibration" or has_learned_sinks(work.view)
+        ):  # which fused attention could drop
+            return {}
+        cells = {f"{place(file, work.prompts[i], i)}/{x}": (i, x) for i, x in missing}
+        decodes_alike = _decodes_alike(Tokenizer(work.view))
+        found = {}
+        for key, result, version in earlier_entries(folder, file, saved.version):
+            if key not in cells:
+                continue
+            if version == 1:
+                result = _from_version_1(result)
+            if result is not None and _still_holds(
+                work, cells[key], result, version, decodes_alike
+            ):
+                found[cells[key]] = result
+        return found if saved.settings.get("scores") else _of_todays_heads(work, found)
+
+    return inherit
+
+
+def _file_name(stage: str, computation: str, use: int) -> str | None:
+    if stage == "score" and computation == "citing":
+        return None  # which sentence is cited, among sentences that were cut otherwise
+    if stage == "direct-path" and computation == "scoring":
+        return "direct_path"
+    if stage == "transfer" and use:
+        return f"task_{use}"
+    if stage == "specificity" and use:
+        return None if use == 1 else _SIDE_TASKS[use - 1]  # the literal prompts had no lead-in
+    return computation
+
+
+def _from_version_1(result: Any) -> Any:
+    """It ended a reply at a newline before any text, and did not record a reply's being cut off."""
+    if not isinstance(result, dict) or "generation" not in result:
+        return result
+    if result.get("verdict") == "forced":
+        return {**result, "generation": ""}
+    if not result["generation"] and result.get("verdict") != "still thinking":
+        return None
+    if "accuracy" in result:
+        return {**result, "verdict": "correct" if result["accuracy"] else "wrong"}
+    return {"scores": {}, **result}
+
+
+def _decodes_alike(tokenizer: Tokenizer) -> bool:
+    """Those versions knew `<think>` alone, and stop tokens by their names."""
+    added = tokenizer.hf.get_added_vocab()
+    stops = tokenizer.end_tokens | {added[name] for name in _STOP_TOKENS if name in added}
+    harmless = {added.get("<|endoftext|>")}
+    return tokenizer.template.blocks == [THINKING] and (stops ^ tokenizer.stop_tokens) <= harmless
+
+
+def _is_forced_alike(prompt: Prompt, version: int) -> bool:
+    """They put a space before every answer that followed none. Version 1 knew no lead."""
+    lead = prompt.lead.text
+    had_space = (prompt.text + lead)[-1].isspace()
+    is_spaced_alike = not prompt.forced or had_space != prompt.answer.text.startswith(" ")
+    return is_spaced_alike and lead in (_LEADS if version == 2 else ("",))
+
+
+def _still_holds(work: Work, cell: Cell, result: Any, version: int, decodes_alike: bool) -> bool:
+    prompt: Any = work.prompts[cell[0]]
+    if work.name == "citing":
+        return decodes_alike and _is_cited_alike(prompt, work.inputs(cell), result)
+    if not isinstance(result, dict) or "generation" not in result:
+        return _is_forced_alike(prompt, version)
+
+    is_scored = "scores" in result
+    if is_scored and result["verdict"] in ("correct", "forced"):
+        *_, methods = work.inputs(cell)
+        if not set(methods) <= set(result["scores"]):  # one ran out of memory
+            return False
+    if result["verdict"] == "forced":
+        return _is_forced_alike(prompt, version)
+    is_correct = result["verdict"] == "correct"
+    used_forcing = "logprob" in result or (is_scored and result["scores"] and not is_correct)
+    if not decodes_alike or (used_forcing and not _is_forced_alike(prompt, version)):
+        return False
+    if is_scored and is_correct and result["generation"].endswith(("/", ":", "+")):
+        return False  # decoding stopped at the "3/" of 3/4
+    return bool(prompt.judge.find(result["generation"])) == is_correct
+
+
+def _is_cited_alike(prompt: Prompt, inputs: Any, cited: dict[str, Any]) -> bool:
+    text, sources, _ = inputs
+    same_reply = not prompt.forced or (
+        cited["reply"] == prompt.answer.text and not prompt.lead.text
+    )
+    same_sources = cited["prompt"] == text and list(map(tuple, cited["sources"])) == sources
+    same_statements = list(map(tuple, cited["statements"])) == sentence_spans(cited["reply"])
+    # White space that a chat template trims put such a source into the template's own tokens.
+    is_trimmed = any(text[start:end] != text[start:end].strip() for start, end in sources)
+    return same_reply and same_sources and same_statements and not is_trimmed
+
+
+def _of_todays_heads(work: Work, found: dict[Cell, Any]) -> dict[Cell, Any]:
+    """A ranking could change between two starts of a run, and no result records its heads.
+
+    So each condition's oldest result is computed again, and must come out the same. A steered
+    reply says too little for that.
+    """
+    holds: dict[str, bool] = {}
+    for cell, result in found.items():
+        condition = cell[1]
+        if condition in holds:
+            continue
+        name, _, point = condition.partition("/")
+        is_unedited = point.rpartition("/")[2] == "0" and work.name != "cache"
+        if not condition or is_unedited or name.startswith("random") or name in ("all", "cad"):
+            holds[condition] = True
+        elif "logprob" in result:
+            tolerance = max(1e-3, work.view.tolerance)
+            now = work.compute(cell)["logprob"]
+            holds[condition] = math.isclose(now, result["logprob"], abs_tol=tolerance)
+        else:
+            holds[condition] = False
+    return {cell: result for cell, result in found.items() if holds[cell[1]]}
+
+
+def _places_in(stored: Mapping[str, Trials]) -> Place:
+    """Scored trials are now left out of the held-out ones, and some needles are marked anew."""
+    known = {trial for trials in stored.values() for trial in trials}
+    held_out = {trial: index for index, trial in enumerate(stored.get("held_out", ()))}
+
+    def place(file: str, prompt: Any, index: int) -> int | None:
+        if not stored:
+            return index
+        if file in ("ablation", "ablation_no_needle", "cache", "steering"):
+            return held_out.get(prompt.trial)
+        is_side_task = file.startswith(("recall_", "arithmetic"))
+        return index if is_side_task or prompt.trial in known else None
+
+    return place

@@ -1,0 +1,1 @@
+"""The commands about retrieval heads, each a list of stages."""

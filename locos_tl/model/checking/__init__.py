@@ -1,0 +1,1 @@
+"""The self-check, which a model must pass before any number of it is trusted."""

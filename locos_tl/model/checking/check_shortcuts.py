@@ -1,0 +1,93 @@
+"""Which shortcuts give a model's own numbers.
+
+A probe of the whole model has to be short. So the attention kernels are also tried on their own,
+on more keys than any of their blocks holds, against a softmax that is written out.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+
+from locos_tl.errors import first_line
+from locos_tl.maths.statistics import relative_error, seeded
+from locos_tl.model.view import internals, shortcuts
+from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.wiring import Shortcuts
+
+_KEYS = 1300
+_WINDOW = 500
+
+
+def verified_shortcuts(
+    view: ModelView, gives_the_same: Callable[[Shortcuts], bool]
+) -> tuple[Shortcuts, list[str]]:
+    """Those that hold, and a sentence on each that is broken rather than unfit for the model."""
+    verified = Shortcuts()
+    troubles = []
+    for name in _candidates(view):
+        if name == "split_attention" and not verified.fuse_attention:
+            continue
+        with_it = replace(verified, **{name: True})
+        try:
+            if not gives_the_same(with_it):
+                continue
+            if name.endswith("attention") and not _kernels_agree(view, with_it.split_attention):
+                troubles.append(f"the shortcut {name} is wrong on long inputs on {view.device}")
+                continue
+        except Exception as error:  # a private part can fail in any way
+            if out_of_memory(error):
+                raise
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            troubles.append(f"the shortcut {name} failed ({cause})")
+            continue
+        verified = with_it
+    return verified, troubles
+
+
+def _candidates(view: ModelView) -> list[str]:
+    names = ["skip_layers"]
+    if view.mixers:
+        names.append("carry_states")
+    # SDPA drops a soft-cap and a learned sink, which may be too small for a probe to show.
+    is_capped = getattr(view.backend.config, "attn_logit_softcapping", None)
+    if view.backend.config is not None and not is_capped and not has_learned_sinks(view):
+        names.append("fuse_attention")
+        if view.device.type == "cpu" and internals.CPU_FLASH:
+            names.append("split_attention")
+    if shortcuts.onednn_is_faster(view.W_O(view.attention_layers[0])):
+        names.append("onednn_products")
+    return names
+
+
+def has_learned_sinks(view: ModelView) -> bool:
+    weights = torch.nn.Module.named_parameters(view.backend.root)
+    return any(name.endswith("sinks") for name, _ in weights)
+
+
+def _kernels_agree(view: ModelView, split: bool) -> bool:
+    """For a whole prompt, its second piece and one more token; each with and without a window."""
+    like = view.W_O(view.attention_layers[0])
+    group = min(2, view.n_heads // view.n_kv_heads)
+    noise = torch.randn(1, _KEYS, group + 2, view.d_head, generator=seeded(0)).to(like.dtype)
+    q, k, v = noise.transpose(1, 2).split([group, 1, 1], dim=1)  # not contiguous, as in a model
+    scale = view.d_head**-0.5
+    scores = q.float() @ k.float().mT * scale
+    module = SimpleNamespace(num_key_value_groups=group, is_causal=True)
+    distance = torch.arange(_KEYS)[:, None] - torch.arange(_KEYS)
+    q, k, v_there = (x.to(like.device) for x in (q, k, v))
+
+    for reach in (_KEYS, _WINDOW):
+        allowed = (distance >= 0) & (distance < reach)
+        want = (scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ v.float()).transpose(1, 2)
+        for first in (0, 200, _KEYS - 1):
+            needs_mask = reach < _KEYS or first == 200
+            mask = allowed[None, None, first:].to(like.device) if needs_mask else None
+            got, _ = shortcuts.attend(
+                split, module, q[:, :, first:], k, v_there, mask, scaling=scale
+            )
+            if relative_error(got, want[:, first:]) > view.tolerance:
+                return False
+    return True

@@ -1,0 +1,1 @@
+"""Editing activations, and measuring what that does."""

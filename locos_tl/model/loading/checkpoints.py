@@ -1,0 +1,135 @@
+"""From a name to a `transformers` text model and its tokenizer."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from locos_tl.errors import ModelError
+from locos_tl.model.view import internals
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+# From the names of a multimodal checkpoint's weights to those of its text model.
+_TEXT_WEIGHTS = {
+    r"^(model\.)?(language_model|text_model)\.(model\.)?(?!lm_head)": "model.",
+    r"^(model\.)?language_model\.lm_head": "lm_head",
+}
+
+
+def read_checkpoint(
+    name: str, revision: str | None, dtype: torch.dtype, device_map: Any
+) -> tuple[Any, Any]:
+    """No code from the Hub is run."""
+    if not _has_file(name, revision, ADAPTER_CONFIG):
+        checkpoint = _text_model(name, revision, dtype, device_map)
+        _record_origin(checkpoint, name, revision, "config.json")
+        return checkpoint.eval(), _tokenizer(name, revision)
+
+    peft = _peft(name)
+    adapter = peft.PeftConfig.from_pretrained(name, revision=revision)
+    base = adapter.base_model_name_or_path
+    if adapter.is_prompt_learning or not base:
+        raise ModelError(
+            f"The adapter {name} cannot be merged into a base model: it must name one, and change "
+            "its weights as LoRA does."
+        )
+    checkpoint = _merged(_text_model(base, adapter.revision, dtype, device_map), name, revision)
+    _record_origin(checkpoint, name, revision, ADAPTER_CONFIG)
+    if _has_file(name, revision, "tokenizer_config.json"):
+        return checkpoint.eval(), _tokenizer(name, revision)
+    return checkpoint.eval(), _tokenizer(base, adapter.revision)
+
+
+def _has_file(name: str, revision: str | None, file: str) -> bool:
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(name, file, revision=revision) is not None
+    except OSError:  # if the model is out of reach as a whole, loading it will say so
+        return False
+
+
+def _text_model(name: str, revision: str | None, dtype: torch.dtype, device_map: Any) -> Any:
+    """The bridge is never shown a multimodal model: it would pip-install torchvision for one."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    source = {"revision": revision, "trust_remote_code": False}
+    config = AutoConfig.from_pretrained(name, **source)
+    options = {}
+    if any(hasattr(config, part) for part in ("text_config", "vision_config", "audio_config")):
+        config = _text_config(name, config)
+        options["key_mapping"] = _TEXT_WEIGHTS
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    checkpoint, report = kind.from_pretrained(
+        name,
+        config=config,
+        dtype=dtype,
+        device_map=device_map,
+        attn_implementation="eager",
+        use_kernels=False,  # which would come from the Hub, and have no hook points
+        output_loading_info=True,
+        **source,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} of {type(checkpoint).__name__}'s weights, such as "
+            f"{missing[0]}, which would be left random: use a complete causal language model."
+        )
+    return checkpoint
+
+
+def _text_config(name: str, whole: Any) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    text: Any = getattr(whole, "text_config", None)
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(
+            f"{name} is a multimodal checkpoint ({whole.model_type}) whose text model does not "
+            "stand on its own: use a text-only one."
+        )
+    text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(text)].__name__]
+    text.tie_word_embeddings = getattr(whole, "tie_word_embeddings", text.tie_word_embeddings)
+    return text
+
+
+def _peft(name: str) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise ModelError(f"{name} is a PEFT adapter: pip install 'locos-tl[peft]'.") from None
+    return peft
+
+
+def _merged(base: Any, name: str, revision: str | None) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        try:
+            adapted = _peft(name).PeftModel.from_pretrained(base, name, revision=revision)
+        except UserWarning:
+            raise ModelError(
+                f"The weights of the adapter {name} do not fit {type(base).__name__}: merge it "
+                "with peft yourself, save the result, and load that."
+            ) from None
+    return adapted.merge_and_unload(safe_merge=True).requires_grad_()
+
+
+def _record_origin(checkpoint: Any, name: str, revision: str | None, file: str) -> None:
+    checkpoint.config.name_or_path = name
+    commit = None
+    if not Path(name).is_dir():  # the cache files a download under its commit
+        cached = try_to_load_from_cache(name, file, revision=revision)
+        commit = Path(cached).parent.name if isinstance(cached, str) else None
+    internals.record_commit(checkpoint.config, commit)
+
+
+def _tokenizer(name: str, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what a folder without one yields
+        raise ModelError(f"{name} has no tokenizer files: save the tokenizer beside the model.")
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Recording attention, and what each head writes."""

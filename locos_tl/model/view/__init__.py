@@ -1,0 +1,1 @@
+"""One view of any model: its sizes, its weights and its hook points."""

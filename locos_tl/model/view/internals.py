@@ -1,0 +1,245 @@
+"""Every use of another library's private parts.
+
+Any release may change them, so the shortcuts are tried on each model before they are used
+(`check_shortcuts.py`), and `tests/test_internals.py` holds the rest.
+"""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import undone
+
+# The CPU kernel behind SDPA, which also returns each row's log-sum-exp.
+CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_FORWARD_TABLES = (
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "peft", "torch", "locos_tl")
+
+
+def swapped(owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+    """Set an instance attribute for a block, past the bridge's forwarding `__setattr__`."""
+    return item_swapped(vars(owner), name, value)
+
+
+@contextmanager
+def item_swapped(mapping: Any, key: Any, value: Any) -> Iterator[None]:
+    if key in mapping:
+        restore = partial(mapping.__setitem__, key, mapping[key])
+    else:
+        restore = partial(mapping.pop, key, None)
+    with undone(restore):
+        mapping[key] = value
+        yield
+
+
+@contextmanager
+def evaluating(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """No dropout for a block, whatever mode each module was left in."""
+    with ExitStack() as stack:
+        for module in modules:
+            if module.training:
+                stack.enter_context(swapped(module, "training", False))
+        yield
+
+
+# Where a checkpoint came from
+
+
+def checkpoint_name(config: Any) -> str:
+    return str(getattr(config, "_name_or_path", ""))
+
+
+def checkpoint_commit(config: Any) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
+def record_commit(config: Any, commit: str | None) -> None:
+    config._commit_hash = commit
+
+
+def bridge_is_processed(model: Model) -> bool:
+    return bool(getattr(model, "_weights_processed", False))
+
+
+@contextmanager
+def tokenizer_kept(tokenizer: Any) -> Iterator[None]:
+    """Boot a bridge inside this block, and it leaves the checkpoint's tokenizer as it is.
+
+    Left to itself, the bridge loads the tokenizer again, from the main branch, to make it add a
+    BOS. It also calls the EOS token a BOS where there is none.
+    """
+    had_bos = tokenizer.bos_token is not None
+    with swapped(tokenizer, "init_kwargs", tokenizer.init_kwargs | {"add_bos_token": True}):
+        yield
+    if not had_bos:
+        tokenizer.bos_token = None
+
+
+def has_own_bos(tokenizer: Any) -> bool:
+    """False where the BOS is one that TransformerLens made up, for a model that a user booted."""
+    from_eos = tokenizer.bos_token == tokenizer.eos_token
+    made_up = from_eos and tokenizer.init_kwargs.get("bos_token") is None
+    return tokenizer.bos_token is not None and not made_up
+
+
+# Hooks
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether any hook runs there: TransformerLens's, or PyTorch's own."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def added_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """A module's hooks by their ids, but for those with which the libraries make a model."""
+    found = {}
+    for table in _HOOK_TABLES:
+        for key, function in vars(module)[table].items():
+            if not _is_a_librarys(function):
+                found[key] = function
+    for handle in (*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ())):
+        found[handle.hook.id] = _as_given(handle.user_hook)
+    return found
+
+
+def _as_given(function: Any) -> Any:
+    """The bridge's `hooks()` wraps a hook, to see whether it fires."""
+    if inspect.isfunction(function) and function.__module__.startswith("transformer_lens"):
+        return inspect.getclosurevars(function).nonlocals.get("hook_fn", function)
+    return function
+
+
+def global_hooks() -> dict[int, Any]:
+    """The same for hooks that run on every module."""
+    tables = [getattr(torch.nn.modules.module, f"_global{table}") for table in _HOOK_TABLES]
+    return {key: x for table in tables for key, x in table.items() if not _is_a_librarys(x)}
+
+
+def _is_a_librarys(function: Any) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    function = getattr(function, "hook", function)  # PyTorch wraps some
+    return str(getattr(function, "__module__", "")).partition(".")[0] in _LIBRARIES
+
+
+@contextmanager
+def hook_added(module: torch.nn.Module, add: Callable[[], Any]) -> Iterator[None]:
+    """Call `add`, and at the end remove the hooks that it gave the module, and no others."""
+    tables = [vars(module)[name] for name in _FORWARD_TABLES]
+    handles = vars(module).get("fwd_hooks", [])
+    before = {key for table in tables for key in table}
+    ours: set[int] = set()
+
+    def new_keys() -> set[int]:
+        return {key for table in tables for key in table} - before
+
+    def remove() -> None:
+        keys = ours or new_keys()
+        for current in (handles, vars(module).get("fwd_hooks", [])):
+            current[:] = [handle for handle in current if handle.hook.id not in keys]
+        for table, key in product(tables, keys):
+            table.pop(key, None)
+
+    with undone(remove):
+        add()
+        ours = new_keys()
+        yield
+
+
+def before_module(module: Any, hook: Any, **options: Any) -> AbstractContextManager[None]:
+    return hook_added(module, partial(module.register_forward_pre_hook, hook, **options))
+
+
+def after_module(module: Any, hook: Any, **options: Any) -> AbstractContextManager[None]:
+    return hook_added(module, partial(module.register_forward_hook, hook, **options))
+
+
+@contextmanager
+def hooks_set_aside(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Silence the modules' added hooks for a block, without removing them."""
+    with ExitStack() as stack:
+        for module in modules:
+            if keys := added_hooks(module):
+                for table in _HOOK_TABLES:
+                    rest = _without(vars(module)[table], keys)
+                    stack.enter_context(swapped(module, table, rest))
+                for handles in {"fwd_hooks", "bwd_hooks"} & set(vars(module)):
+                    stack.enter_context(swapped(module, handles, []))
+        if keys := global_hooks():
+            owner = torch.nn.modules.module
+            for table in _HOOK_TABLES:
+                rest = _without(getattr(owner, f"_global{table}"), keys)
+                stack.enter_context(swapped(owner, f"_global{table}", rest))
+        yield
+
+
+def _without(table: dict[int, Any], keys: Collection[int]) -> OrderedDict[int, Any]:
+    return OrderedDict(item for item in table.items() if item[0] not in keys)
+
+
+# Attention functions
+
+
+def attention_name(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def cache_argument(module: Any) -> str:
+    """What its `forward` calls the KV cache, which depends on the release of `transformers`."""
+    renamed = "cache" in inspect.signature(type(module).forward).parameters
+    return "cache" if renamed else "past_key_values"
+
+
+def takes_any_attention(checkpoint: Any) -> bool:
+    """Whether its layers look their attention function up by name."""
+    return bool(checkpoint._can_set_attn_implementation())
+
+
+@contextmanager
+def attending_with(config: Any, attend: Callable[..., Any]) -> Iterator[None]:
+    """Give one model an attention function, under a name that no other has, for a block."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    name = f"locos_tl_{id(config)}"
+    with (
+        item_swapped(ALL_ATTENTION_FUNCTIONS, name, attend),
+        swapped(config, "_attn_implementation_internal", name),
+    ):
+        yield
+
+
+@contextmanager
+def unbridged(part: Any) -> Iterator[None]:
+    """Run the checkpoint's own code for one part of a bridge. Its projections keep their hooks."""
+    with ExitStack() as stack:
+        stack.enter_context(swapped(part, "forward", part.original_component.forward))
+        if "qkv" in part.submodules:
+            stack.enter_context(swapped(part.qkv, "forward", partial(_joint_projection, part)))
+        yield
+
+
+def _joint_projection(attention: Any, x: Float[Tensor, "batch pos d_model"]) -> Tensor:
+    """The bridge has split this projection in three, and only the three have hooks."""
+    parts = [attention.q(x), attention.k(x), attention.v(x)]
+    if attention.qkv.name == "query_key_value":  # GPT-NeoX lays them out head by head
+        parts = [part.unflatten(-1, (attention.config.n_heads, -1)) for part in parts]
+    return torch.cat(parts, dim=-1).flatten(2)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

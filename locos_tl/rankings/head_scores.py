@@ -1,0 +1,359 @@
+"""A score for every head, with its uncertainty and its origin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any, cast
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from locos_tl.errors import InputError, counted, one_of, warn, whole_number
+from locos_tl.heads import Head, HeadLike, KVGroup, as_head
+from locos_tl.io.display import Result, Summary, origin_of, with_origin
+from locos_tl.io.files import PathLike, write_csv
+from locos_tl.maths import statistics
+from locos_tl.plots import figures
+from locos_tl.rankings import files, writing
+from locos_tl.rankings.ranking import (
+    all_tied,
+    blanked,
+    checked_k,
+    layers_of,
+    ranked_values,
+    ranking_of,
+    seed_of,
+    tie_notes,
+    unit_of,
+)
+from locos_tl.rankings.sample import DELTANET_HEAD, KV_GROUP, Contents, Sample, ScoresMeta, finite
+
+_TRIAL_COLUMNS = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
+_HIDDEN_COLUMNS = ("ties", "group")
+_NEGATIVE_SHOWN = 5
+
+
+class HeadScores(Result):
+    """One method's scores. Wrap your own with `HeadScores(layer_by_head_tensor)`.
+
+    Attributes:
+        values: The scores, layer × head. A layer with no heads holds 0, and is never ranked.
+        meta: The model, settings and library versions behind the scores.
+        sample: The trials behind them, if any: `per_trial`, `steps`, `weighting` and `trials`.
+    """
+
+    def __init__(
+        self,
+        values: Float[Tensor, "layer head"],
+        *,
+        method: str = "custom",
+        meta: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.values = finite(values, f"The scores of {method!r}", "layer × head")
+        self.method = method
+        self.meta = cast(ScoresMeta, dict(meta or {}))
+        self.sample: Sample | None = None
+
+    @property
+    def per_trial(self) -> Float[Tensor, "trial layer head"] | None:
+        """Each scored trial's own mean; None without trials."""
+        return self.sample.per_trial if self.sample else None
+
+    @property
+    def steps(self) -> Int[Tensor, " trial"] | None:
+        """Each scored trial's number of answer steps; None without trials."""
+        return self.sample.steps if self.sample else None
+
+    @property
+    def weighting(self) -> str:
+        """Either "steps", which pools all answer steps, or "trials", which counts each once."""
+        return self.sample.weighting if self.sample else "trials"
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """Every trial's generation and verdict, scored or not."""
+        records = list(self.sample.records) if self.sample else []
+        known = (*_TRIAL_COLUMNS, *_HIDDEN_COLUMNS)
+        more = [key for record in records[:1] for key in record if key not in known]
+        return pd.DataFrame(records, columns=_TRIAL_COLUMNS + more)
+
+    def reweight(self, weighting: str) -> HeadScores:
+        """The same trials, weighted by "steps" as in the paper or by "trials" as in its files."""
+        if self.sample is None:
+            raise InputError("These scores have no per-trial values to reweight.")
+        return from_sample(replace(self.sample, weighting=weighting), self.method, self.meta)
+
+    def __getitem__(self, head: HeadLike) -> float:
+        if unit_of(self) == KV_GROUP and isinstance(head, KVGroup):
+            head = tuple(head)
+        return float(self.values[as_head(head, self.values.shape)])
+
+    # KV groups
+
+    def by_kv_group(self, kv_heads: int | None = None, *, pool: str = "mean") -> HeadScores:
+        """Layer × KV head: the "mean" or the "max" of the heads that share each.
+
+        `kv_heads` is needed only if the scores do not record it.
+        """
+        one_of("pool", pool, ("mean", "max"))
+        if unit_of(self) == DELTANET_HEAD:
+            raise InputError("DeltaNet heads have no KV cache, and so no KV groups.")
+        n_heads = self.values.shape[1]
+        grouped = unit_of(self) == KV_GROUP
+        count = n_heads if grouped else self.meta.get("kv_heads", kv_heads)
+        if count is None:
+            raise InputError(
+                "These scores do not record their model's KV heads: give kv_heads (--kv-heads)."
+            )
+        if kv_heads not in (None, count) or n_heads % whole_number("kv_heads", count, 1):
+            raise InputError(
+                f"These {n_heads} columns do not fall into {kv_heads or count} KV groups: check "
+                "kv_heads."
+            )
+        if grouped:
+            return self
+        meta = {**self.meta, "unit": KV_GROUP, "kv_heads": count, "n_heads": n_heads}
+        if pool == "mean":
+            return self._mapped(lambda x: x.unflatten(-1, (count, -1)).mean(-1), meta)
+        largest = self.values.unflatten(-1, (count, -1)).amax(-1)
+        return HeadScores(largest, method=self.method, meta=meta)
+
+    def by_head(self, n_heads: int | None = None) -> HeadScores:
+        """Scores by KV group as layer × head: every head takes its group's."""
+        if unit_of(self) != KV_GROUP:
+            return self
+        groups = self.values.shape[1]
+        count = n_heads or self.meta.get("n_heads")
+        if count is None or whole_number("n_heads", count, 1) % groups:
+            raise InputError(
+                f"These scores are by KV group: give n_heads (--n-heads), a multiple of {groups}."
+            )
+        meta = {**self.meta, "unit": "head", "kv_heads": groups}
+        return self._mapped(lambda x: x.repeat_interleave(count // groups, dim=-1), meta)
+
+    def _mapped(self, linear: Callable[[Tensor], Tensor], meta: Mapping[str, Any]) -> HeadScores:
+        if self.sample is None:
+            return HeadScores(linear(self.values), method=self.method, meta=meta)
+        return from_sample(self.sample.mapped(linear), self.method, meta)
+
+    # Ranks
+
+    def top(self, k: int) -> list[Head]:
+        """The k highest heads, best first. A seeded draw breaks ties, with a warning."""
+        for note in tie_notes(self, [checked_k(self, k)]):
+            warn(note)
+        return ranking_of(self)[:k]
+
+    def bottom(self, k: int) -> list[Head]:
+        """The k lowest heads, lowest first."""
+        for note in tie_notes(self, [checked_k(self, k)], bottom=True):
+            warn(note)
+        return ranking_of(self)[::-1][:k]
+
+    def stability(self, k: int) -> float:
+        """The share of the top k that two random halves of the trials agree on."""
+        k = checked_k(self, k, 1)
+        sample = self.sample
+        if sample is None:
+            return float("nan")
+        per_trial = sample.per_trial[:, layers_of(self)].flatten(1)
+        return statistics.split_half_overlap(
+            per_trial, sample.weights, k, seed_of(self), sample.groups
+        )
+
+    # Tables
+
+    def _interval(self, linear: Callable[[Tensor], Tensor]) -> Float[Tensor, "2 *shape"]:
+        """The 95% interval of some linear function of the scores; NaN without trials."""
+        sample = self.sample
+        if sample is None:
+            return torch.full((2, *linear(self.values).shape), torch.nan)
+        per_trial = linear(sample.per_trial)
+        seed = seed_of(self)
+        if self.method == "wu" and per_trial.min() >= 0 and per_trial.max() <= 1:  # a share
+            return statistics.share_interval(
+                per_trial, seed, weights=sample.weights, groups=sample.groups
+            )
+        return statistics.bootstrap_interval(per_trial, sample.weights, seed, sample.groups)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row a head, best first: `layer, head, score, low, high`, a 95% interval over trials."""
+        layers = [head.layer for head in ranking_of(self)]
+        heads = [head.head for head in ranking_of(self)]
+        low, high = self._interval(lambda x: x)
+        return pd.DataFrame(
+            {
+                "layer": layers,
+                "kv_group" if unit_of(self) == KV_GROUP else "head": heads,
+                "score": self.values[layers, heads].tolist(),
+                "low": low[layers, heads].tolist(),
+                "high": high[layers, heads].tolist(),
+            }
+        )
+
+    def layer_profile(self) -> pd.DataFrame:
+        """A row a layer: its heads' mean `score`, that mean's `low` and `high`, and the `max`."""
+        low, high = self._interval(lambda x: x.mean(-1))
+        frame = pd.DataFrame(
+            {
+                "layer": range(len(self.values)),
+                "score": self.values.mean(-1).tolist(),
+                "low": low.tolist(),
+                "high": high.tolist(),
+                "max": self.values.amax(-1).tolist(),
+            }
+        )
+        return frame.loc[layers_of(self)].reset_index(drop=True)
+
+    def _summary(self) -> Summary:
+        k = min(10, len(ranked_values(self)))
+        table = self.to_frame().dropna(axis=1)
+        table[table.columns[1]] = [str(head) for head in ranking_of(self)]
+        # A head that works against the answer is shown if it is as strong as the last on top.
+        rest = table[k:]
+        against = rest[rest["score"] < -abs(table["score"].iloc[k - 1])].tail(_NEGATIVE_SHOWN)
+        table = pd.concat([table[:k], against])
+        title = f"Top {unit_of(self)}s by {self.method}"
+        if len(against):
+            title += (
+                f", and the {len(against)} most negative"
+                if len(against) > 1
+                else ", and the most negative"
+            )
+        notes = tie_notes(self, [k])
+        if self.sample:
+            scored = len(self.sample.scored)
+            title += f": {scored} of {counted(len(self.sample.records), 'trial')} scored"
+            if scored > 1 and not all_tied(self):
+                notes.append(
+                    "low, high: 95% interval over trials. Random halves of the trials agree on "
+                    f"{self.stability(k):.0%} of the top {k}."
+                )
+        return Summary(title, table.drop(columns="layer"), notes + self.meta.get("notes", []))
+
+    # Figures
+
+    @with_origin
+    def plot(self) -> Figure:
+        """The layer × head map, centred on zero."""
+        note = tie_notes(self, [1])[0] if all_tied(self) else ""
+        return figures.head_map(blanked(self).numpy(), self.method, note, unit_of(self))
+
+    @with_origin
+    def plot_layers(self) -> Figure:
+        """The layer profile: every head's score, and each layer's mean with its interval."""
+        return figures.layer_profile(blanked(self).numpy(), self.layer_profile(), self.method)
+
+    # Files
+
+    def save(self, path: PathLike) -> None:
+        """Write JSON that `HeadScores.load` reads back exactly."""
+        files.save(_contents(self), path)
+
+    @classmethod
+    def load(cls, path: PathLike, *, encoding: str | None = None) -> HeadScores:
+        """Read a file of ours, of the LOCOS authors, Wu et al., HeadKV or DuoAttention, or CSV."""
+        contents = files.load(path, encoding)
+        scores = cls(contents.values, method=contents.method, meta=contents.meta)
+        scores.sample = contents.sample
+        return scores
+
+    def export(
+        self,
+        path: PathLike,
+        format: str,
+        *,
+        kv_heads: int | None = None,
+        n_heads: int | None = None,
+        sink: int | None = None,
+        recent: int | None = None,
+    ) -> list[str]:
+        """Write "csv", "locos" (the authors'), "wu", "headkv" or "duo" (a folder), and return a
+        sentence for each thing that had to change.
+
+        Args:
+            kv_heads: For "duo", if the scores do not record it. `n_heads` is the converse: for
+                scores by KV group, in a format that is by head.
+            sink: For "duo", with `recent`: by default the scores' own, or else 128 and 256.
+        """
+        one_of("format", format, writing.FORMATS)
+        target = Path(path).expanduser()
+        notes = _headless_note(self, format)
+        if format == "csv":
+            write_csv(target, _with_blank_rows(self))
+            if self.sample:
+                notes.append("Kept each score and its interval, and no per-trial values.")
+            return notes
+        if format == "duo":
+            groups = self.by_kv_group(kv_heads)
+            size = self.values.shape[1] // groups.values.shape[1]
+            if size > 1:
+                notes.append(f"Pooled every {size} heads into their KV group, by the mean.")
+            return notes + writing.duo(target, _contents(groups), sink, recent)
+        if unit_of(self) == KV_GROUP:
+            note = "Gave every head its KV group's score."
+            return [note, *self.by_head(n_heads).export(path, format)]
+        if format == "headkv":
+            return notes + writing.headkv(target, _contents(self))
+        if format == "wu":
+            return notes + writing.wu(target, _contents(self))
+        return notes + writing.authors(target, _contents(self), self._interval(lambda x: x))
+
+
+def _with_blank_rows(scores: HeadScores) -> pd.DataFrame:
+    """So that a table keeps the model's shape."""
+    frame = scores.to_frame()
+    blanks = product(scores.meta.get("headless_layers", []), range(scores.values.shape[1]))
+    rows = pd.DataFrame(list(blanks), columns=frame.columns[:2])
+    return pd.concat([frame, rows]) if len(rows) else frame
+
+
+def _headless_note(scores: HeadScores, format: str) -> list[str]:
+    headless = scores.meta.get("headless_layers")
+    if not headless:
+        return []
+    done = "have blank scores" if format == "csv" else "hold 0, which another tool would rank"
+    return [f"The layers with no heads ({', '.join(map(str, headless))}) {done}."]
+
+
+def _contents(scores: HeadScores) -> Contents:
+    return Contents(scores.values, scores.method, scores.meta, scores.sample)
+
+
+def from_sample(sample: Sample, method: str, meta: Mapping[str, Any]) -> HeadScores:
+    scores = HeadScores(sample.mean, method=method, meta=meta)
+    scores.sample = sample
+    return scores
+
+
+def load_several(paths: list[Path]) -> dict[str, HeadScores]:
+    """By method name, or by path where two files hold the same method."""
+    loaded = [HeadScores.load(path) for path in paths]
+    methods = [scores.method for scores in loaded]
+    return {
+        scores.method if methods.count(scores.method) == 1 else str(path): scores
+        for path, scores in zip(paths, loaded, strict=True)
+    }
+
+
+def without_layers(scores: HeadScores, headless: list[int]) -> HeadScores:
+    """Other tools' files do not say which layers have no heads, so we may have to."""
+    known = copy(scores)
+    if unscored := set(scores.meta.get("headless_layers", [])) - set(headless):
+        raise InputError(
+            f"{scores.method} has no scores in layer {min(unscored)}, which has heads in this "
+            "model: score them all, or pass scores.top(k)."
+        )
+    known.meta = scores.meta | {"headless_layers": headless}
+    return known
+
+
+def origins_of(several: Iterable[HeadScores]) -> str:
+    return "; ".join(filter(None, dict.fromkeys(origin_of(scores.meta) for scores in several)))
