@@ -16,11 +16,11 @@ import transformers
 from common import MODEL
 
 import locos_tl as lt
+from locos_tl.curves.curve import Axis, Curve, Design
+from locos_tl.data.groups import group_names
+from locos_tl.data.judge import Judge
 from locos_tl.maths.statistics import seeded
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal.curve import Axis, Curve, Design
-from locos_tl.retrieval.data.groups import group_names
-from locos_tl.retrieval.data.judge import Judge
 
 KEEP = (0.25, 0.5, 0.75)
 LIMITS = {"sink": 16, "recent": 128}

@@ -12,9 +12,9 @@ import pandas as pd
 from common import MODEL
 
 import locos_tl as lt
+from locos_tl.curves.curve import Curve
+from locos_tl.data import side_tasks
 from locos_tl.model.view.protocol import Model
-from locos_tl.retrieval.causal.curve import Curve
-from locos_tl.retrieval.data import side_tasks
 
 FILES = {
     "NQ-Swap": "nq_swap_400.parquet",

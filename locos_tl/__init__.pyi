@@ -2,6 +2,14 @@ from . import circuits as circuits
 from . import maths as maths
 from . import sudoku as sudoku
 from . import transport as transport
+from .circuits.circuit import find_circuit as find_circuit
+from .circuits.patching import patch as patch
+from .data.built_in_tasks import make_task as make_task
+from .data.task import Task as Task
+from .data.tasks import make_trials as make_trials
+from .data.trial import Trial as Trial
+from .data.trial_files import read_trials as read_trials
+from .data.trials import Trials as Trials
 from .heads import Head as Head
 from .io.versions import __version__ as __version__
 from .model.loading.load import load as load
@@ -18,10 +26,6 @@ from .retrieval.causal.paths import patch_paths as patch_paths
 from .retrieval.causal.residual_patching import patch_residual as patch_residual
 from .retrieval.causal.specificity import specificity as specificity
 from .retrieval.causal.sufficiency import sufficiency_curve as sufficiency_curve
-from .retrieval.data.tasks import make_trials as make_trials
-from .retrieval.data.trial import Trial as Trial
-from .retrieval.data.trial_files import read_trials as read_trials
-from .retrieval.data.trials import Trials as Trials
 from .retrieval.scoring.attribution import attribute as attribute
 from .retrieval.scoring.capture import Capture as Capture
 from .retrieval.scoring.detectors import Detector as Detector

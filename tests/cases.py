@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from locos_tl import Trial
+from locos_tl import Task, Trial
+from locos_tl.model.view.hook_points import EvenHook
 from locos_tl.model.view.internals import is_hooked
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +43,11 @@ def assert_close(got, want, tolerance=1e-4):
     got = torch.as_tensor(got).double().cpu()
     want = torch.as_tensor(want).double()
     torch.testing.assert_close(got, want, rtol=0, atol=tolerance * float(want.abs().max()) + 1e-12)
+
+
+def on_batches(name, function):
+    """A hook that plants something in a whole batch, which a user's hook is never shown."""
+    return name, EvenHook(function, 0, torch.ones(1))
 
 
 def hooks_on(model):
@@ -91,4 +97,26 @@ def open_report(page, folder):
         fold.click()
     count = page.locator(".plotly-graph-div").count()
     page.wait_for_function(f"document.querySelectorAll('.g-gtitle text.gtitle').length == {count}")
+    assert page.locator(".modebar-btn[data-title*='Share']").count() == 0  # it uploads the data
     return count
+
+
+# Prompts of two lengths, which differ in their middles.
+CLEAN_PROMPTS = [f"{MILL}7#7 It is:", f"{ROAD}{ROAD}3?4 So:", f"{MILL}1!2 It is:"]
+CORRUPTED_PROMPTS = [f"{MILL}7%7 It is:", f"{ROAD}{ROAD}3&5 So:", f"{MILL}1+2 It is:"]
+
+
+def task_for(model, rows=(0, 1, 2), **options):
+    """A task on which a random model has a positive gap: each answer is the one that gains."""
+    clean, corrupted = (
+        [prompts[i] for i in rows] for prompts in (CLEAN_PROMPTS, CORRUPTED_PROMPTS)
+    )
+    letters = list(".,;)]")  # which follow a prompt with no space
+    ids = model.tokenizer.convert_tokens_to_ids(letters)
+    answers, rivals = [], []
+    for prompts in zip(clean, corrupted, strict=True):
+        with torch.no_grad():
+            a, b = (model(torch.tensor([model.tokenizer.encode(x)]))[0, -1, ids] for x in prompts)
+        answers.append(letters[(a - b).argmax()])
+        rivals.append(letters[(a - b).argmin()])
+    return Task(clean, corrupted, answers, rivals, **options)

@@ -219,3 +219,77 @@ class Plain:
 
 def _child(module, *names):
     return next(getattr(module, name) for name in names if hasattr(module, name))
+
+
+class PlainPair:
+    """One pair of a task, on a `Plain` model with separate projections."""
+
+    def __init__(self, plain, task, index=0):
+        self.plain = plain
+        encode = plain.tokenizer.encode
+        self.ids = {"clean": encode(task.clean[index]), "corrupted": encode(task.corrupted[index])}
+        self.seen = {run: plain.run(ids)[1] for run, ids in self.ids.items()}
+        self.tokens = plain.tokenizer.convert_tokens_to_ids([task.answer[index], task.rival[index]])
+        self.gap = self.metric("clean") - self.metric("corrupted")
+
+    def metric(self, run):
+        answer, rival = self.plain.logits(self.ids[run])[-1, self.tokens]
+        return float(answer - rival)
+
+    def write(self, sender, run):
+        plain, seen = self.plain, self.seen[run]
+        if sender == "embed":
+            return seen[plain.layers[0]][0][0]
+        if sender.startswith("MLP"):
+            block = plain.layers[int(sender[3:])]
+            last = block.post_feedforward_layernorm if plain.post_norms else block.mlp
+            return seen[last][1][0] * plain.write_scale
+        layer, head = map(int, sender[1:].split("H"))
+        z, output = (x[0] for x in seen[plain.output(layer)])
+        write = z.unflatten(-1, (plain.n_heads, -1))[:, head] @ plain.W_O(layer)[head]
+        if plain.post_norms:
+            norm = plain.layers[layer].post_attention_layernorm
+            write = torch.stack([plain.frozen(norm, *x) for x in zip(write, output, strict=True)])
+        return write * plain.write_scale
+
+    def moved(self, run, sender, layer, path, index, share):
+        """A context in which one q, k or v input has moved by that share of the sender's change."""
+        block = self.plain.layers[layer]
+        change = self.write(sender, "clean") - self.write(sender, "corrupted")
+        x = self.seen[run][block][0] + share * change
+        projection = getattr(block.self_attn, f"{path}_proj")
+        other = projection(getattr(block, "input_layernorm", lambda y: y)(x))
+        count = self.plain.n_heads if path == "q" else self.plain.model.config.num_key_value_heads
+
+        def edit(module, inputs, y):
+            y.unflatten(-1, (count, -1))[:, :, index] = other.unflatten(-1, (count, -1))[
+                :, :, index
+            ]
+
+        return projection.register_forward_hook(edit)
+
+    def restored(self, run, source, edits):
+        """The metric with some (kind, layer, head, positions) taken from the other run."""
+        plain, seen = self.plain, self.seen[source]
+        with ExitStack() as stack:
+            for kind, layer, head, at in edits:
+                block = plain.layers[layer]
+                last = block.post_feedforward_layernorm if plain.post_norms else block.mlp
+
+                def before(module, inputs, head=head, at=at):
+                    x, other = inputs[0], seen[module][0]
+                    if head is not None:
+                        x, other = (
+                            y.unflatten(-1, (plain.n_heads, -1))[:, :, head] for y in (x, other)
+                        )
+                    x[:, at] = other[:, at]
+
+                def after(module, inputs, y, at=at):
+                    y[:, at] = seen[module][1][:, at]
+
+                if kind == "mlps":
+                    stack.enter_context(last.register_forward_hook(after))
+                else:
+                    module = block if kind == "resid" else plain.output(layer)
+                    stack.enter_context(module.register_forward_pre_hook(before))
+            return self.metric(run)

@@ -19,13 +19,15 @@ LEVELS = [  # a module may import from its own part, and from the levels before 
     {"model"},
     {"rankings"},
     {"runs"},
+    {"data"},
+    {"curves"},
     {"circuits"},
     {"retrieval", "transport", "sudoku"},
     {"jobs"},
     {"cli"},
     {"__init__", "__main__"},
 ]
-RETRIEVAL_LEVELS = [{"data"}, {"scoring"}, {"causal"}, {"uses"}]
+RETRIEVAL_LEVELS = [{"scoring"}, {"causal"}, {"uses"}]
 
 
 def module_name(path):

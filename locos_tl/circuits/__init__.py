@@ -1,4 +1,4 @@
-"""Probes, direction patching and neuron ablation, for any TransformerLens model."""
+"""Patching, whole circuits and probes, for any TransformerLens model."""
 
 from locos_tl.circuits.hooks import ablate_neurons, patch_directions, record
 from locos_tl.circuits.probes import fit_probe, selectivity

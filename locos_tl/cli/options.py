@@ -150,7 +150,9 @@ def ablation(
 
 
 def checks(
-    check_trials: Annotated[int, _checks("Trials for patching and the direct path.")] = 16,
+    check_trials: Annotated[
+        int, _checks("Trials for patching, circuits and the direct path.")
+    ] = 16,
 ) -> None: ...
 
 
@@ -168,6 +170,12 @@ def paths(
         str | None,
         _checks("The head whose paths are traced.", show_default="the largest that LOCOS misses"),
     ] = None,
+) -> None: ...
+
+
+def circuit(
+    edges: Annotated[int, _checks("How many edges the circuit keeps.")] = 400,
+    steps: Annotated[int, _checks("Points of the integrated gradient.")] = 5,
 ) -> None: ...
 
 
@@ -203,10 +211,22 @@ def steering(
 
 
 COMMON = (model, trials, files)
-EVERYTHING = (*COMMON, scoring, ablation, checks, patching, paths, transfer, cache, steering)
+EVERYTHING = (
+    *COMMON,
+    scoring,
+    ablation,
+    checks,
+    patching,
+    paths,
+    circuit,
+    transfer,
+    cache,
+    steering,
+)
 
 Also = Annotated[
-    str | None, _checks("Add direct-path, patch, specificity, cache or steer.", listing=str)
+    str | None,
+    _checks("Add direct-path, patch, circuit, specificity, cache or steer.", listing=str),
 ]
 Out = Annotated[Path, typer.Option(help="Folder for the results. Run again to resume in it.")]
 Rankings = Annotated[

@@ -77,6 +77,46 @@ def patch(out: Out = Path("locos-patching"), **shared: Any) -> None:
     start_job(out, "patch", **shared)
 
 
+@command(options.model, options.files, options.circuit, panel=_TEST)
+def circuit(
+    out: Out = Path("locos-circuit"),
+    task: Annotated[
+        str | None, typer.Option(help="ioi, induction or inference.", show_default="inference")
+    ] = None,
+    pairs: Annotated[
+        str | None, typer.Option(help="Your own: a table of clean, corrupted, answer and rival.")
+    ] = None,
+    trials: Annotated[str | None, typer.Option(help="Trials, whose needle is corrupted.")] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put --trials in the chat template.")
+    ] = False,
+    n: Annotated[
+        int | None,
+        typer.Option(
+            "--n-pairs", "--n", help="Half are held out.", show_default="32, or all --pairs"
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="For pairs, controls and intervals.")] = 0,
+    batch_size: Annotated[int | None, typer.Option(help="Pairs at a time.")] = None,
+    **shared: Any,
+) -> None:
+    """Find the edges that carry a task, and test them on held-out pairs."""
+    with running(shared["quiet"]) as progress:
+        from locos_tl.jobs.circuit import run_circuit_job
+        from locos_tl.runs.runner import BatchOptions
+
+        source = {
+            "task": task,
+            "pairs": pairs,
+            "trials": trials,
+            "chat": chat,
+            "n": n,
+            "seed": seed,
+        }
+        batch_options = BatchOptions(batch_size=batch_size, chunk_size=None, progress=progress)
+        run_circuit_job(source | shared, output_to(out), batch_options)
+
+
 @command(*COMMON, options.ablation, panel=_TEST)
 def specificity(
     scores: ScoreFiles,

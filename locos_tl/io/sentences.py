@@ -58,5 +58,7 @@ def _masked(block: str) -> str:
         stop, quotes, goes_on = match.groups()
         return _BLANK * len(quotes) + (_BLANK if goes_on else stop)
 
+    if marker := _LIST_ITEM.match(block):  # the full stop of "1." ends no sentence
+        block = marker[0].replace(".", ")") + block[marker.end() :]
     block = _QUOTED_END.sub(stop_after_the_quote, block)
     return _SPACES.sub(" ", _QUOTES.sub(_BLANK, block))

@@ -1,4 +1,4 @@
-"""A head between the heads that feed it and the tokens that it writes."""
+"""A head between what feeds it and the tokens that it writes."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _TOKENS_X = 0.92
 
 def circuit(edges: pd.DataFrame, head: str, tokens: Sequence[str]) -> go.Figure:
     """`edges` has a `sender`, a `path` and an `effect`. A dashed edge works against the write."""
-    subtitle = "Numbers: the logits that its write loses without that edge"
+    subtitle = "Numbers: what its write loses when that edge is corrupted"
     figure = blank(f"The circuit around {head}", subtitle, "", "")
     ordered = edges.sort_values("path", key=lambda paths: -paths.map(_PORTS), kind="stable")
     largest = max(edges["effect"].abs(), default=0) or 1

@@ -134,7 +134,8 @@ def test_version_2_resumes_on_its_own_trials_and_keeps_its_work(as_released):
 
 @pytest.mark.filterwarnings("ignore:.*attention sink")
 def test_an_answer_that_was_forced_after_a_space_too_many_is_computed_again(as_released):
-    assert "scoring" in resumed(as_released, "quoted", f"run {COMMON} --trials quoted.jsonl")
+    computed = resumed(as_released, "quoted", f"run {COMMON} --trials quoted.jsonl")
+    assert computed == {"ablation", "ablation_no_needle"}  # the held-out prompts end in a quote
     assert_has_the_numbers_of_a_new_run()
 
 

@@ -159,7 +159,7 @@ def test_a_gated_models_phi_from_a_cache_and_under_hooks(pair):
         want = lt.attribute(model, trial, teacher_force=True, max_new_tokens=1).phi
         _, cache = model.run_with_cache(trial.prompt)
     assert_close(lt.phi_from_cache(model, cache, model.to_single_token(" the"))[0], want)
-    with model.hooks([("blocks.0.linear_attn.hook_v", lambda x, hook: x + 1)]):
+    with model.hooks([("blocks.0.linear_attn.hook_in", lambda x, hook: x + 1)]):
         inside = lt.attribute(model, trial, teacher_force=True, max_new_tokens=1).phi
         _, cache = model.run_with_cache(trial.prompt)
     assert_close(lt.phi_from_cache(model, cache, model.to_single_token(" the"))[0], inside)

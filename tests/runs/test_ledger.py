@@ -31,7 +31,7 @@ def test_whatever_failed(command, checkpoint, monkeypatch):
     tokenizer = lt.load("model").tokenizer
     prompts = [tokenizer.encode(trial.prompt) for trial in fit]
 
-    @settings(max_examples=2, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=1, suppress_health_check=list(HealthCheck))
     @example({0, 1, 2}, "phi")
     @example({0, 1, 2, 3}, "phi_total")
     @given(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cases import on_batches
 from test_puzzles_and_training import digits, is_solved, options
 
 from locos_tl import sudoku
@@ -63,7 +64,7 @@ def test_a_planted_head_is_found(model):
             scores[:, 1] = scores[:, 1].clamp(max=0) + 50 * in_row_2
         return scores
 
-    with model.hooks([("blocks.2.attn.hook_attn_scores", watch)]):
+    with model.hooks([on_batches("blocks.2.attn.hook_attn_scores", watch)]):
         roles = sudoku.analyse_heads(model, n=20)
     assert roles.scores().top(1) == [(2, 1)]
     assert roles.to_frame().iloc[7][["unit", "focus"]].tolist() == [
@@ -105,7 +106,9 @@ def test_planted_neurons_are_found_and_no_others(model):
         x[..., 9] = (x[..., 9] + 9 * (counts[-1][..., 20] == 1)) / 1000  # faint, and clear
         return x
 
-    with model.hooks([("embed.hook_in", look), ("blocks.3.mlp.hook_post", plant)]):
+    with model.hooks(
+        [on_batches("embed.hook_in", look), on_batches("blocks.3.mlp.hook_post", plant)]
+    ):
         results = [sudoku.find_neurons(model, n=40, margin=m) for m in (3, 2.2)]
     found = [result.to_frame() for result in results]
     assert results[0].best().query("d_prime > 8")["neuron"].tolist() == [5, 9, 7]

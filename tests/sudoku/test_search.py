@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
-from cases import open_report
+from cases import on_batches, open_report
 from test_puzzles_and_training import digits, is_solved, options, singles, solutions, units
 
 from locos_tl import sudoku
@@ -127,7 +127,7 @@ def test_the_bundled_model_guesses_and_backtracks(model, hard):
     def no_pop(logits, hook):
         return logits - 1e4 * (torch.arange(221) == BOARD.pop)
 
-    with model.hooks([("unembed.hook_out", no_pop)]):
+    with model.hooks([on_batches("unembed.hook_out", no_pop)]):
         assert sudoku.evaluate(model, hard[:50]).puzzles["solved"].mean() < 0.6
     folder = presets.bundled_folder("search")
     assert sum(path.stat().st_size for path in folder.iterdir()) < 10e6

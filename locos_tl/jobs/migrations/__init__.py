@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from locos_tl.data.trials import Trials
 from locos_tl.jobs.migrations import results, trials
 from locos_tl.jobs.retrieval.inputs import TrialInputs
 from locos_tl.jobs.retrieval.presets import Preset, preset_for
-from locos_tl.retrieval.data.trials import Trials
 from locos_tl.runs.folder import VERSION, saved_run
 from locos_tl.runs.ledger import Inherit
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from locos_tl.data.trials import Trials
 from locos_tl.io.sentences import sentence_spans
 from locos_tl.model.checking.check_shortcuts import has_learned_sinks
 from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.text.template import THINKING
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.retrieval.data.trials import Trials
 from locos_tl.runs.folder import BESIDE_EARLIER, SavedRun
 from locos_tl.runs.journal import entries
 from locos_tl.runs.ledger import Cell, Inherit, Work

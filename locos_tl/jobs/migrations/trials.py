@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from locos_tl.data.placement import as_needle, needs_placing, trials_from
+from locos_tl.data.trial import Trial
+from locos_tl.data.trials import Trials
 from locos_tl.io.assembly import BRIEF_LEAD_IN, LEAD_IN
 from locos_tl.io.spans import shifted
 from locos_tl.jobs.retrieval.inputs import TrialInputs
-from locos_tl.retrieval.data.placement import as_needle, needs_placing, trials_from
-from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import Trials
 
 _Description = tuple[Sequence[str], Sequence[str]]  # a trial's answers, and parts of its prompt
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from locos_tl.data.placement import Placement, Source, trials_from
+from locos_tl.data.trials import Trials
 from locos_tl.jobs.configs import Asking
 from locos_tl.jobs.retrieval.presets import Grid, Grids
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.view.protocol import Model
-from locos_tl.retrieval.data.placement import Placement, Source, trials_from
-from locos_tl.retrieval.data.trials import Trials
 
 _TEMPLATE_AND_REPLY = 228  # tokens that are left free in the model's context
 

@@ -5,6 +5,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from locos_tl.data import tasks
+from locos_tl.data.filler import read_haystack
+from locos_tl.data.formats.reader import Reading
+from locos_tl.data.groups import is_among
+from locos_tl.data.haystack import check_grid
+from locos_tl.data.own_facts import OwnFact, read_facts
+from locos_tl.data.placement import RELATED, Placement, Source, needs_placing, trials_from
+from locos_tl.data.prompts import tokenise
+from locos_tl.data.step_by_step import step_by_step
+from locos_tl.data.trial_files import read_source, read_trials
+from locos_tl.data.trials import Trials, as_jsonl, from_source, require_needles
 from locos_tl.errors import InputError, counted
 from locos_tl.io.files import digest, read_text
 from locos_tl.io.sources import ReadOptions
@@ -14,17 +25,6 @@ from locos_tl.jobs.retrieval.presets import Preset
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
-from locos_tl.retrieval.data import tasks
-from locos_tl.retrieval.data.filler import read_haystack
-from locos_tl.retrieval.data.formats.reader import Reading
-from locos_tl.retrieval.data.groups import is_among
-from locos_tl.retrieval.data.haystack import check_grid
-from locos_tl.retrieval.data.own_facts import OwnFact, read_facts
-from locos_tl.retrieval.data.placement import RELATED, Placement, Source, needs_placing, trials_from
-from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.step_by_step import step_by_step
-from locos_tl.retrieval.data.trial_files import read_source, read_trials
-from locos_tl.retrieval.data.trials import Trials, as_jsonl, from_source, require_needles
 
 TRANSFER = "transfer_"
 Use = Literal["fit", "held_out", "both"]  # the sets that the user's own trials are needed for

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from locos_tl.data.trial_files import read_trials
+from locos_tl.data.trials import Trials, as_jsonl
 from locos_tl.io.files import digest
 from locos_tl.jobs.migrations import Earlier
 from locos_tl.jobs.retrieval.inputs import TRANSFER
@@ -12,8 +14,6 @@ from locos_tl.jobs.retrieval.request import Request
 from locos_tl.jobs.retrieval.stage import Stage, StageInputs
 from locos_tl.jobs.retrieval.stages.score import describe_scores
 from locos_tl.model.view.protocol import Model
-from locos_tl.retrieval.data.trial_files import read_trials
-from locos_tl.retrieval.data.trials import Trials, as_jsonl
 from locos_tl.retrieval.scoring.by_method import Scores
 from locos_tl.runs.folder import saved_run
 from locos_tl.runs.ledger import resumable

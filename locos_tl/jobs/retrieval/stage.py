@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from locos_tl.data.trials import Trials
 from locos_tl.jobs.configs import Asking
 from locos_tl.jobs.retrieval.presets import Preset
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.view.protocol import Model
 from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.retrieval.causal.calibration import Calibrated, calibrate
-from locos_tl.retrieval.data.trials import Trials
 from locos_tl.retrieval.scoring.by_method import Scores
 from locos_tl.runs.report import Section
 from locos_tl.runs.runner import BatchOptions, Runner
@@ -80,7 +80,7 @@ class Stage:
 
     Attributes:
         config: A dataclass, filled in from the options of its fields' names. It may check them in
-            `__post_init__`; have `check_against(net)`; and have `recorded()`, to say how its
+            `__post_init__`; have `check_against(view)`; and have `recorded()`, to say how its
             fields stand in `run.json`.
         outputs: The files that it writes, if not `<name>.csv`. The last shows that it has run.
     """

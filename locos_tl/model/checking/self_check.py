@@ -57,9 +57,8 @@ def checked_view(model: Model) -> ModelView:
     view = ModelView(model)
     try:
         _require_hooks(view)
-        state = (view.dtype, view.device, view.processed, view.n_kv_heads, len(view.modules))
-        if model not in _passed or _passed[model][0] != state:
-            _passed[model] = state, _checked_wiring(view)
+        if model not in _passed or _passed[model][0] != view.state:
+            _passed[model] = view.state, _checked_wiring(view)
     except (ModelError, Warning):
         raise
     except Exception as error:  # an architecture that we do not know can fail anywhere
@@ -153,7 +152,7 @@ def require_window(view: ModelView) -> None:
         )
 
 
-def _stirred(x: Tensor, hook: Any) -> Tensor:
+def stirred(x: Tensor, hook: Any) -> Tensor:
     """Noise in every direction. Hand-set weights may ignore the probe's tokens, or have no keys,
     and would then fit every form of norm and no ablation."""
     size = float(x.float().square().mean().sqrt()) or 1.0
@@ -234,7 +233,7 @@ class _Check:
         present = [name for name in dict.fromkeys(names) if name in self.view.hooks]
         seen: dict[str, list[Tensor]] = {}
         hooks = savers(present, seen, self._copy)
-        logits = self._logits([(block_hook(0, "resid_pre"), _stirred), *hooks])
+        logits = self._logits([(block_hook(0, "resid_pre"), stirred), *hooks])
         self.seen = {name: passes[-1] for name, passes in seen.items()}
         self.view.require_finite(logits, "logits")
         return logits
@@ -260,7 +259,7 @@ class _Check:
             with view.hooks.attached(hooks + savers(names, pieces, self._copy)):
                 cached.feed([piece.tolist()])
         errors = [relative_error(got, self.seen[name]) for name, got in joined(pieces, 1).items()]
-        return max(errors) <= 2 * view.tolerance
+        return len(errors) == len(names) and max(errors) <= 2 * view.tolerance
 
     def _as_seen(self, name: str, at: slice) -> Hook:
         return name, lambda x, hook: self.seen[name][:, at].to(x, copy=True)
@@ -355,8 +354,8 @@ class _Check:
         typical = view.by_layer(without_gates(x, view.n_heads)[0, -1] for x in seen)
         noise = Replacement(site, torch.randn(typical.shape, generator=seeded(0)))
         everywhere = noise.hooks([view.heads])
-        stirred = [block_hook(0, "resid_pre"), *(attention_hook(i, "k") for i in layers)]
-        stirs: list[Hook] = [(name, _stirred) for name in stirred if name in view.hooks]
+        names = [block_hook(0, "resid_pre"), *(attention_hook(i, "k") for i in layers)]
+        stirs: list[Hook] = [(name, stirred) for name in names if name in view.hooks]
         if relative_error(self._logits(stirs + everywhere), self._logits(stirs)) < 1e-6:
             raise _Failed(f"ablating every head's {site} has no effect on the logits")
         replacement = Replacement(site, typical)

@@ -1,121 +1,181 @@
-"""The edges into one head: what an earlier head adds to its query, its keys and its values."""
+"""The score of every edge from a few backward passes, and a run that has only some edges.
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+An edge's score is (its sender's clean write − its corrupted write) · the metric's gradient at its
+receiver's copy of the stream. With integrated gradients (EAP-IG: Hanna et al., 2024):
+
+1. Run the clean and the corrupted sequences, and keep what every sender writes.
+2. Run from points on the line from the corrupted embeddings to the clean ones.
+3. At each point, take the gradient at every receiver's input back through its norm.
+4. One product for each group of receivers gives all of their edges. Average over the points.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from locos_tl.heads import Head
-from locos_tl.maths.contribution import phi
-from locos_tl.model.intervening.replay import Replay
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
-from locos_tl.model.view.hook_points import attention_hook, block_hook
+from locos_tl.errors import ModelError
+from locos_tl.model.intervening.graph import (
+    EMBEDDING,
+    Graph,
+    Receivers,
+    Seen,
+    Senders,
+    by_receiver,
+    taken_in,
+    through_norm,
+    writes,
+)
+from locos_tl.model.intervening.pair_batch import PairBatch, Pass
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook
 
-PATHS = ("q", "k", "v")
+Edges = Bool[Tensor, "receiver sender"]
 
-Residual = Float[Tensor, "1 pos d_model"]
-Change = Callable[[Tensor], Tensor]
-
-
-class _LayerDone(Exception):
-    """Ends a pass once the receiver has attended."""
+_WRITE_NUMBERS = 2**23  # of all senders' writes, that are held at a time while scoring
 
 
-class Receiver:
-    """One head on one sequence. Its `write` is its φ from some keys, averaged over some steps."""
+class Scored(NamedTuple):
+    scores: Float[Tensor, "receiver sender"]  # summed over the batch
+    clean: Float[Tensor, " batch"]
+    corrupted: Float[Tensor, " batch"]
 
-    def __init__(
-        self,
-        view: ModelView,
-        head: Head,
-        tokens: list[int],
-        positions: Sequence[int],
-        keys: Bool[Tensor, " key"],
-        directions: Float[Tensor, "step d_model"],
-    ) -> None:
-        self.view = view
-        self.head = head
-        self.tokens = tokens
-        self.positions = list(positions)
-        self.keys = keys
-        self.directions = directions
-        whole = Replay(CachedBatch.empty(view, Batching()), tokens, self.positions, directions)
-        recorded = whole.record(["input", "z"])
-        self._input = recorded["input", head.layer][None]
-        self._senders = [layer for layer in view.attention_layers if layer < head.layer]
-        self._z = {layer: recorded["z", layer].float() for layer in self._senders}
 
-    def estimates(self) -> Float[Tensor, "layer head path"]:
-        """To first order, what the write loses without each earlier head, on each path."""
-        view = self.view
-        result = torch.zeros(*view.shape, len(PATHS))
-        with torch.inference_mode(False), torch.enable_grad():
-            x = self._input.clone().requires_grad_()
-            write, seen = self._run(x, dict.fromkeys(PATHS, torch.clone), gradients=True)
-            for index, path in enumerate(PATHS):
-                [at_hook] = torch.autograd.grad(write, seen[path], retain_graph=True)
-                [at_input] = torch.autograd.grad(seen[path], x, at_hook, retain_graph=True)
-                for layer in self._senders:
-                    result[layer, :, index] = self._by_head(layer, at_input).cpu()
-        view.require_finite(result, "gradients")
-        return result
+def edge_scores(graph: Graph, batch: PairBatch, steps: int) -> Scored:
+    view = batch.view
+    clean: dict[str, Tensor] = {}
+    clean_metric = batch.run(batch.clean, batch.savers(graph.write_hooks, clean))
+    scores = torch.zeros(graph.edges.shape, device=view.device)
 
-    def _by_head(self, layer: int, gradient: Residual) -> Float[Tensor, " head"]:
-        z = self._z[layer].clone().requires_grad_()
-        with self.view.hooks_set_aside():
-            written = self.view.written(layer, self.view.attention_output(layer, z)[None])
-        [at_z] = torch.autograd.grad(written, z, gradient.to(written))
-        return einsum(at_z, z.detach(), "pos head d, pos head d -> head")
+    point = _gradients(graph, batch, None)  # the first point is the corrupted run itself
+    corrupted = {name: point.seen[name] for name in graph.write_hooks}
+    corrupted_metric = point.metric
+    size = max(1, _WRITE_NUMBERS // (len(graph.sender_names) * view.model.cfg.d_model))
+    for step in range(steps):
+        if step:
+            embeddings = corrupted[EMBEDDING].lerp(clean[EMBEDDING], step / steps)
+            point = _gradients(graph, batch, embeddings)
+        for first in range(0, len(clean[EMBEDDING]), size):
+            rows = slice(first, first + size)
+            changes = changes_of(view, graph.senders, _at(clean, rows), _at(corrupted, rows))
+            for group in graph.receivers:
+                gradient = torch.stack([point.inputs[name][rows] for name in group.hooks]).sum(0)
+                at_copies = _at_copies(view, group, point.seen[group.stream][rows], gradient)
+                products = at_copies.flatten(1) @ changes[: group.n_senders].flatten(1).T
+                scores[group.numbers.start : group.numbers.stop, : group.n_senders] += products
+    view.require_finite(scores, "gradients")
+    return Scored(scores.cpu() / steps, clean_metric.cpu(), corrupted_metric.cpu())
 
-    def patched(self, sender: Head, path: str) -> float:
-        """The same for one edge, exactly: only that path sees the input without the sender."""
-        view = self.view
-        z = self._z[sender.layer]
-        without = z.clone()
-        without[:, sender.head] = 0
-        with view.hooks_set_aside(), view.inference():
-            before = view.written(sender.layer, view.attention_output(sender.layer, z)[None])
-            after = view.written(sender.layer, view.attention_output(sender.layer, without)[None])
-        _, seen = self._run(self._input + (after - before).to(self._input), {})
-        write, _ = self._run(self._input, {})
-        patched, _ = self._run(self._input, {path: lambda _: seen[path]})
-        return float(write - patched)
 
-    def _run(
-        self, x: Residual, changes: dict[str, Change], gradients: bool = False
-    ) -> tuple[Float[Tensor, ""], dict[str, Tensor]]:
-        """The receiver's layer on the input x: the write, and what its hook points held."""
-        view = self.view
-        layer, head = self.head
-        seen = {}
+def _at(seen: Seen, rows: slice) -> Seen:
+    return {name: x[rows] for name, x in seen.items()}
 
-        def keeper(name: str) -> Hook:
-            def keep(activation: Tensor, hook: Any) -> Tensor:
-                seen[name] = changes[name](activation) if name in changes else activation
-                return seen[name]
 
-            return attention_hook(layer, name), keep
+def changes_of(
+    view: ModelView, senders: list[Senders], clean: Seen, corrupted: Seen
+) -> Float[Tensor, "sender row d_model"]:
+    """Each sender's clean write less its corrupted one."""
+    return torch.cat([writes(view, x, clean) - writes(view, x, corrupted) for x in senders])
 
-        def stop(z: Tensor, hook: Any) -> None:
-            raise _LayerDone
 
-        names = [*PATHS, "pattern", "q_gate"] if view.is_gated else [*PATHS, "pattern"]
-        hooks = [(block_hook(layer, "resid_pre"), lambda _, hook: x.clone()), *map(keeper, names)]
-        hooks.append((attention_hook(layer, "z"), stop))
-        start = (layer, x) if layer and view.wiring.shortcuts.skip_layers else None
-        cached = CachedBatch.empty(view, Batching(chunk_size=len(self.tokens), fuse=False))
-        with suppress(_LayerDone):
-            cached.feed([self.tokens], edit=lambda _: hooks, start=start, gradients=gradients)
-        gate = None
-        if view.is_gated:
-            gate = seen["q_gate"][0, self.positions].sigmoid().unflatten(-1, (view.n_heads, -1))
-        v = seen["v"][0]
-        u = self.directions.to(v.device, copy=True)
-        values = phi(seen["pattern"][0][:, self.positions], v, view.W_O(layer), u, gate=gate)
-        return values[head][:, self.keys.to(v.device, copy=True)].sum(-1).mean(), seen
+def _gradients(graph: Graph, batch: PairBatch, embeddings: Tensor | None) -> Pass:
+    """A run from those embeddings. Its `inputs` are the metric's gradients at the inputs."""
+    seen: dict[str, Tensor] = {}
+    taps: dict[str, Tensor] = {}
+
+    def start(x: Tensor, hook: object) -> Tensor:
+        value = x if embeddings is None else embeddings.reshape(x.shape).to(x)
+        return value.detach().clone().requires_grad_().clone()
+
+    def tap(name: str) -> Hook:
+        def own_copy(x: Tensor, hook: object) -> Tensor:
+            taps[name] = x.clone()
+            return taps[name].clone()  # which a later hook may edit in place
+
+        return name, own_copy
+
+    hooks = [(EMBEDDING, start), *batch.savers([*graph.write_hooks, *graph.stream_hooks], seen)]
+    with torch.inference_mode(False), torch.enable_grad():
+        metric = batch.run(batch.corrupted, hooks, map(tap, graph.input_hooks), gradients=True)
+        # An input that a hook has cut off from the embeddings has no edges to score.
+        live = {name: x for name, x in taps.items() if x.requires_grad}
+        found = torch.autograd.grad(metric.sum(), list(live.values()), materialize_grads=True)
+    gradients = {name: torch.zeros_like(x) for name, x in taps.items() if name not in live}
+    gradients |= dict(zip(live, found, strict=True))
+    return Pass(metric.detach(), seen, {name: batch.as_rows(x) for name, x in gradients.items()})
+
+
+def _at_copies(
+    view: ModelView, group: Receivers, stream: Float[Tensor, "row d_model"], gradient: Tensor
+) -> Float[Tensor, "receiver row d_model"]:
+    """The gradient at each receiver's own copy of the stream, from that at their input."""
+    with torch.inference_mode(False), torch.enable_grad():
+        copies = stream.repeat(len(group.numbers), 1, 1).requires_grad_()
+        inputs = taken_in(view, group, through_norm(view, group.norm, copies))
+        at_inputs = by_receiver(group, gradient).clone()
+        return torch.autograd.grad(inputs, copies, at_inputs)[0]
+
+
+def run_circuit(graph: Graph, batch: PairBatch, corrupted: Pass, kept: Edges) -> Pass:
+    """Run the clean sequences, while every edge that is not kept carries its corrupted write.
+
+    So a receiver's copy is the corrupted stream, plus the changes of the senders that it keeps.
+    """
+    view = batch.view
+    is_used = kept.any(0)
+    place = is_used.cumsum(0) - 1  # of a used sender's change
+    changes = torch.zeros(int(is_used.sum()), *corrupted.seen[EMBEDDING].shape, device=view.device)
+    seen: dict[str, Tensor] = {}
+
+    def noter(group: Senders) -> Callable[..., None]:
+        which = is_used[list(group.numbers)].nonzero()[:, 0]
+
+        def note(x: Tensor, hook: object) -> None:
+            if len(which) and all(name in seen for name in group.hooks):
+                now, before = (writes(view, group, y, which) for y in (seen, corrupted.seen))
+                changes[place[which + group.numbers.start]] = now - before
+
+        return note
+
+    def giver(group: Receivers, name: str) -> Callable[..., Tensor]:
+        own = kept[list(group.numbers), : group.n_senders][:, is_used[: group.n_senders]]
+        which = own.any(1).nonzero()[:, 0]
+
+        def give(x: Tensor, hook: object) -> Tensor:
+            value = by_receiver(group, corrupted.inputs[name]).clone()
+            if len(which):
+                stream = corrupted.seen[group.stream]
+                arriving = changes[: own.shape[1]]
+                moved = stream + einsum(own[which].to(stream), arriving, "r s, s row d -> r row d")
+                normed = [through_norm(view, group.norm, y) for y in (moved, stream)]
+                value[which] += taken_in(view, group, normed[0] - normed[1], which)
+            return value.transpose(0, 1).reshape(x.shape).to(x)
+
+        return give
+
+    hooks = batch.savers([*graph.write_hooks, graph.receivers[-1].stream], seen)
+    hooks += [(name, noter(group)) for group in graph.senders for name in group.hooks]
+    givers = [(name, giver(group, name)) for group in graph.receivers for name in group.hooks]
+    return Pass(batch.run(batch.clean, hooks, givers), seen, {})
+
+
+def strays(graph: Graph, got: Pass, want: Pass, other: Pass) -> float:
+    """How far the last stream of `got` is from `want`, as a share of the way to `other`."""
+    ours, aim, far = (x.seen[graph.receivers[-1].stream] for x in (got, want, other))
+    return float((ours - aim).norm() / torch.maximum((far - aim).norm(), 1e-2 * aim.norm()))
+
+
+def require_a_sum(graph: Graph, batch: PairBatch) -> None:
+    """Under a hook of the user's, all edges together must still be the model."""
+    if batch.view.reads_whole:
+        clean, corrupted = (batch.record(graph, x) for x in (batch.clean, batch.corrupted))
+        whole = run_circuit(graph, batch, corrupted, graph.edges)
+        if strays(graph, whole, clean, corrupted) > 10 * batch.view.tolerance:
+            raise ModelError(
+                "Under your hooks the residual stream is no longer a sum of writes, so it has no "
+                "edges. A hook may add to the stream, or edit q, k, v, the pattern, hook_z or an "
+                "MLP's output in any way. `patch` works under any hook."
+            )

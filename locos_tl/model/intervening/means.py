@@ -11,7 +11,7 @@ from torch import Tensor
 from locos_tl.model.intervening.head_edits import SITES, without_gates
 from locos_tl.model.running.cached_batch import Batching, CachedBatch
 from locos_tl.model.running.prefill import similar_lengths
-from locos_tl.model.view.hook_points import attention_hook
+from locos_tl.model.view.hook_points import attention_hook, joined, savers
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Tokens
 
@@ -46,3 +46,23 @@ def _means(
     cached.feed(sequences, edit=lambda chunk: [adder(i, chunk) for i in view.attention_layers])
     view.require_finite(means, f"{site} activations")
     return means.cpu()
+
+
+def position_means(
+    view: ModelView, batching: Batching, sequences: Sequence[Tokens], names: Sequence[str]
+) -> dict[str, Float[Tensor, "pos *rest"]]:
+    """The activations at those hooks, averaged over sequences that are all of one length."""
+    batching = batching.suited_to(view)
+    size = batching.batch_size or max(1, view.batch_tokens // len(sequences[0]))
+    totals: dict[str, Any] = dict.fromkeys(names, 0)
+    pieces: dict[str, list[Tensor]] = {}
+    hooks = savers(names, pieces, lambda x: x.float().sum(0))
+    for first in range(0, len(sequences), size):
+        some = sequences[first : first + size]
+        pieces.clear()
+        cached = CachedBatch.empty(view, batching, ablated=[()] * len(some))
+        with view.pinned(len(some[0])):
+            every = range(len(some[0]))  # with no column, a pass ends before the last MLP
+            cached.feed(some, every, edit=lambda _: hooks, unembed=False)
+        totals = {name: totals[name] + total for name, total in joined(pieces).items()}
+    return {name: total / len(sequences) for name, total in totals.items()}

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from locos_tl.errors import warn
+from locos_tl.model.intervening.readout import Readout
 from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.view.hook_points import attention_hook, block_hook, joined, savers
 from locos_tl.model.view.model_view import ModelView
@@ -40,61 +41,56 @@ def sites_of(view: ModelView, layer: int) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Edit:
-    """Overwrite a site with `value`: at some `positions`, and for z in one `head`; or else all."""
+    """Overwrite a site with `value`: at some `positions`, and for z in some `head`; or else all."""
 
     site: Site
     value: Float[Tensor, "pos *rest"]
-    head: int | None = None
+    head: int | list[int] | None = None
     positions: Bool[Tensor, " pos"] | None = None
 
     def apply(self, x: Float[Tensor, "pos *rest"], chunk: range) -> None:
         span = slice(chunk.start, chunk.stop)
         value = self.value[span].to(x)
-        if self.head is not None:
-            x = x[:, self.head]
-            value = value[:, self.head]
         at = slice(None) if self.positions is None else self.positions[span].to(x.device)
-        x[at] = value[at]
+        if self.head is None:
+            x[at] = value[at]
+            return
+        for head in [self.head] if isinstance(self.head, int) else self.head:
+            x[:, head][at] = value[:, head][at]
 
 
 class Replay:
-    """`tokens` after a one-row `prefix`. The metric at each of `columns` is the final norm's
-    output along that step's direction: a difference of logits, less biases and any soft-cap."""
+    """`tokens` after a one-row `prefix`, and the `readout` that gives their metric."""
 
-    def __init__(
-        self,
-        prefix: CachedBatch,
-        tokens: Tokens,
-        columns: Sequence[int],
-        directions: Float[Tensor, "step d_model"],
-    ) -> None:
+    def __init__(self, prefix: CachedBatch, tokens: Tokens, readout: Readout) -> None:
         self.prefix = prefix
         self.view = prefix.view
         self.tokens = tokens
-        self.columns = list(columns)
-        self.directions = directions
+        self.readout = readout
+        self.columns = readout.columns
 
     def from_column(self, column: int) -> "Replay":
         """The same run, with the tokens before `column` read once and for all."""
+        if not column:
+            return self
         prefix = self.prefix.repeat(1)
         prefix.feed([self.tokens[:column]])
-        columns = [c - column for c in self.columns]
-        return Replay(prefix, self.tokens[column:], columns, self.directions)
+        return Replay(prefix, self.tokens[column:], self.readout.after(column))
 
     def _name(self, site: Site) -> str:
         kind, layer = site
         return sites_of(self.view, layer)[kind]
 
-    def _along_directions(
-        self, normed: Float[Tensor, "*batch step d_model"]
-    ) -> Float[Tensor, "*batch step"]:
-        directions = self.directions.to(normed) * self.view.wiring.logit_scale
-        return (normed * directions).sum(-1)
+    def _names(self, kinds: Iterable[str]) -> dict[Site, str]:
+        every = product(kinds, range(self.view.n_layers))
+        return {site: self._name(site) for site in every if site[0] in sites_of(self.view, site[1])}
 
     def _read(self, cached: CachedBatch, hooks: Any, **options: Any) -> Float[Tensor, "batch step"]:
         fed = [self.tokens] * len(cached.real)
-        normed = cached.feed(fed, self.columns, edit=hooks, unembed=False, last=True, **options)
-        return self._along_directions(normed)
+        unembed = self.readout.needs_logits
+        edit: Any = hooks or (lambda chunk: [])  # under a user's hook, that makes it one pass
+        output = cached.feed(fed, self.columns, edit=edit, unembed=unembed, last=True, **options)
+        return self.readout.measure(output)
 
     def _editing(self, variants: Sequence[Sequence[Edit]], chunk: range) -> list[Hook]:
         by_site = defaultdict(list)
@@ -115,10 +111,7 @@ class Replay:
 
     def record(self, kinds: Iterable[str], edits: Sequence[Edit] = ()) -> Activations:
         """Those sites of every layer that has them, before any edit of the site itself."""
-        every = product(kinds, range(self.view.n_layers))
-        names = {
-            site: self._name(site) for site in every if site[0] in sites_of(self.view, site[1])
-        }
+        names = self._names(kinds)
         pieces: dict[str, list[Tensor]] = {}
         hooks = savers(names.values(), pieces, lambda x: x[0].clone())
         self._read(self.prefix.repeat(1), lambda chunk: hooks + self._editing([edits], chunk))
@@ -147,7 +140,7 @@ class Replay:
         changes = []
         for first in range(0, len(variants), size):
             batch = variants[first : first + size]
-            layer = min(edit.site[1] for edits in batch for edit in edits)
+            layer = min((edit.site[1] for edits in batch for edit in edits), default=0)
             start = None
             if layer and view.wiring.shortcuts.skip_layers:
                 start = (layer, self._unedited[1][layer].expand(len(batch), -1, -1))
@@ -172,7 +165,7 @@ class Replay:
         final = self._unedited[1][view.n_layers][:, self.columns].to(z)
 
         def metric(residual: Tensor) -> Tensor:
-            return self._along_directions(view.normed(view.wiring.final_norm, residual))
+            return self.readout.measure(view.normed(view.wiring.final_norm, residual))
 
         with view.hooks_set_aside(), view.inference():
             for layer in view.attention_layers:
@@ -197,24 +190,30 @@ class Replay:
         return self.view.by_layer(self.effects(variants).unflatten(0, (-1, self.view.n_heads)))
 
     def gradients(self) -> Float[Tensor, "layer pos head d_head"]:
-        """The gradient of the metric, summed over steps, at every head's z. One backward pass."""
+        """The gradient of the metric, summed over steps, at every head's z."""
+        return self.view.by_layer(self.gradients_at(["z"]).values())
+
+    def gradients_at(self, kinds: Iterable[str]) -> Activations:
+        """The same at any sites, from one backward pass."""
         view = self.view
+        names = self._names(kinds)
         with torch.inference_mode(False), torch.enable_grad():
-            shape = (len(self.tokens), view.n_heads, view.d_head)
-            zeros = [torch.zeros(shape, device=view.device) for _ in view.attention_layers]
+            zeros = []
+            for kind, _ in names:
+                shape = (view.n_heads, view.d_head) if kind == "z" else (view.model.cfg.d_model,)
+                zeros.append(torch.zeros(len(self.tokens), *shape, device=view.device))
 
             def adder(zero: Tensor) -> Callable[..., Tensor]:
-                return lambda z, hook: z + zero.to(z)
+                return lambda x, hook: x + zero.to(x)
 
             def hooks(chunk: range) -> list[Hook]:
                 parts = (zero.requires_grad_()[chunk.start : chunk.stop] for zero in zeros)
-                names = [attention_hook(layer, "z") for layer in view.attention_layers]
-                return list(zip(names, map(adder, parts), strict=True))
+                return list(zip(names.values(), map(adder, parts), strict=True))
 
             metric = self._read(self.prefix.repeat(1), hooks, gradients=True).sum()
-            result = view.by_layer(torch.autograd.grad(metric, zeros, materialize_grads=True))
-        view.require_finite(result, "gradients")
-        return result
+            gradients = torch.autograd.grad(metric, zeros, materialize_grads=True)
+        view.require_finite(torch.stack([x.sum() for x in gradients]), "gradients")
+        return dict(zip(names, gradients, strict=True))
 
 
 def warn_if_coarse(view: ModelView) -> None:

@@ -3,6 +3,7 @@
 We learn both by rendering made-up turns, so no template is known here by its name.
 """
 
+import re
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from locos_tl.model.view import internals
 _MESSAGE = "Lorem ipsum"
 _ANSWER = "Dolor sit"
 _TODAY = date(2024, 7, 26)  # for templates that state the date, so that a seed fixes the prompts
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Block(NamedTuple):
@@ -70,7 +72,7 @@ class Template:
             tokenize=False,
             add_generation_prompt=answer is None,
             enable_thinking=thinking,
-            strftime_now=_TODAY.strftime,
+            chat_template=_DATE_CALL.sub(_fixed_date, tokenizer.get_chat_template()),
             **options,
         )
         # `model.generate(text)` adds the BOS too, and would not notice that it is there already.
@@ -195,3 +197,7 @@ class Template:
                 if turn.end.lstrip().startswith(token):
                     return self._added[token]
         return None
+
+
+def _fixed_date(call: re.Match[str]) -> str:
+    return repr(_TODAY.strftime(call[2]))

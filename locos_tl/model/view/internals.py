@@ -120,7 +120,8 @@ def added_hooks(module: torch.nn.Module) -> dict[int, Any]:
 def _as_given(function: Any) -> Any:
     """The bridge's `hooks()` wraps a hook, to see whether it fires."""
     if inspect.isfunction(function) and function.__module__.startswith("transformer_lens"):
-        return inspect.getclosurevars(function).nonlocals.get("hook_fn", function)
+        wrapped = inspect.signature(function).parameters.get("_fn")
+        return wrapped.default if wrapped else function
     return function
 
 
@@ -230,6 +231,8 @@ def unbridged(part: Any) -> Iterator[None]:
         stack.enter_context(swapped(part, "forward", part.original_component.forward))
         if "qkv" in part.submodules:
             stack.enter_context(swapped(part.qkv, "forward", partial(_joint_projection, part)))
+        if "o" in part.submodules:  # GPT-2 keeps the bare projection, which has no hook on z
+            stack.enter_context(item_swapped(part.original_component._modules, part.o.name, part.o))
         yield
 
 

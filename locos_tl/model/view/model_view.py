@@ -30,7 +30,7 @@ small_caches: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
 
 
 class ModelView:
-    """Get one from `check.connect`, which verifies the model and fills in `wiring`."""
+    """Get one from `checked_view`, which verifies the model and fills in `wiring`."""
 
     def __init__(self, model: Model) -> None:
         self.backend = backend_of(model)
@@ -187,6 +187,11 @@ class ModelView:
         """Whether TransformerLens has folded or centred the weights."""
         return self.backend.is_processed()
 
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """A check of the model holds for as long as this stays the same."""
+        return self.dtype, self.device, self.processed, self.n_kv_heads, len(self.modules)
+
     def W_O(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         return self.model.blocks[layer].attn.W_O.detach()  # `model.W_O` would copy every layer
 
@@ -250,9 +255,23 @@ class ModelView:
         """Logits as the model gives them out, from the final norm's output times W_U."""
         return self.soft_capped(logits * self.wiring.logit_scale)
 
+    def logits_of(self, normed: Float[Tensor, "*pos d_model"]) -> Float[Tensor, "*pos d_vocab"]:
+        """From the final norm's output."""
+        logits = self.times_W_U(normed)
+        return self.given_out(logits + self.b_U.to(logits))
+
+    @property
+    def b_U(self) -> Float[Tensor, " d_vocab"]:
+        return self.model.unembed.b_U.detach().float()
+
+    @property
+    def soft_cap(self) -> float:
+        """On the logits; 0 for none."""
+        return max(0, getattr(self.model.cfg, "output_logits_soft_cap", None) or 0)
+
     def soft_capped(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-        cap = getattr(self.model.cfg, "output_logits_soft_cap", None) or 0
-        return cap * torch.tanh(logits / cap) if cap > 0 else logits
+        cap = self.soft_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
 
     # Rotary frequencies that depend on the length
 

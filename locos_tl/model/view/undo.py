@@ -69,19 +69,25 @@ def _lock_of(model: Any) -> threading.RLock:
     return _locks.setdefault(model, threading.RLock())
 
 
+@contextmanager
+def borrowed(model: Any) -> Iterator[None]:
+    with _lock_of(model):
+        earlier = set(_thread.pending)
+        had_gradients = torch.is_grad_enabled()
+        try:
+            yield
+        finally:
+            _run(_taken_since(earlier))
+            torch.set_grad_enabled(had_gradients)
+
+
 def borrows_model(function: Function) -> Function:
     """For a public function whose first argument is the model."""
 
     @wraps(function)
     def borrowing(model: Any, *arguments: Any, **options: Any) -> Any:
-        with _lock_of(model):
-            earlier = set(_thread.pending)
-            had_gradients = torch.is_grad_enabled()
-            try:
-                return function(model, *arguments, **options)
-            finally:
-                _run(_taken_since(earlier))
-                torch.set_grad_enabled(had_gradients)
+        with borrowed(model):
+            return function(model, *arguments, **options)
 
     return cast(Function, borrowing)
 

@@ -1,39 +1,59 @@
-"""Ablating heads while you run the model yourself."""
+"""Ablating heads and MLPs while you run the model yourself."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from locos_tl.heads import Head, HeadLike, head_mask
+from locos_tl.data.task import Task, token_indices
+from locos_tl.data.trial import Trial
+from locos_tl.errors import InputError, one_of
+from locos_tl.heads import Head, HeadLike
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.head_edits import Replacement
-from locos_tl.model.view.hook_points import EvenHook, HookSet
-from locos_tl.model.view.protocol import Model
+from locos_tl.model.intervening.head_edits import SITES, without_gates
+from locos_tl.model.intervening.means import position_means
+from locos_tl.model.intervening.stand_ins import StandIn
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
+from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Hook, Model
 from locos_tl.model.view.undo import borrows_model
-from locos_tl.retrieval.causal.calibration import Calibration, calibrate
+from locos_tl.retrieval.causal.calibration import Calibration, calibrate, tokenised
+from locos_tl.retrieval.causal.task_sweep import MODES
 from locos_tl.runs.runner import Runner
+
+_MLP = re.compile(r"MLP\s?(\d+)", re.IGNORECASE)
+
+Values = dict[str, Float[Tensor, "batch pos *rest"]]  # by hook
 
 
 class Ablation(HookSet):
-    """Hooks that ablate some heads: enter it, or pass its `fwd_hooks` to TransformerLens."""
+    """Hooks that ablate `heads` and `mlps`. Enter it, or pass `fwd_hooks` to TransformerLens."""
 
     def __init__(
-        self, model: Model, heads: list[Head], replacement: Replacement, mode: str
+        self,
+        model: Model,
+        hooks: list[Hook],
+        heads: list[Head],
+        mlps: list[int],
+        site: str,
+        mode: str,
     ) -> None:
-        factors = torch.ones(replacement.values.shape[:2])
-        if replacement.site == "output":
-            factors[head_mask(heads, factors.shape)] = 0
-        layers = sorted({head.layer for head in heads})
-        hooks = zip(layers, replacement.hooks([heads]), strict=True)
-        super().__init__(model, [(name, EvenHook(x, i, factors[i])) for i, (name, x) in hooks])
+        super().__init__(model, hooks)
         self.heads = heads
-        self.site = replacement.site
+        self.mlps = mlps
+        self.site = site
         self.mode = mode
 
     def __repr__(self) -> str:
-        return f"Ablation({self.mode} {self.site} of {self.heads})"
+        names = [*map(str, self.heads), *(f"MLP{layer}" for layer in self.mlps)]
+        return f"Ablation({self.mode} {self.site} of [{', '.join(names)}])"
 
 
 @borrows_model
@@ -41,24 +61,132 @@ def ablate(
     model: Model,
     heads: HeadLike | Iterable[HeadLike],
     *,
-    site: str = "query",
+    site: str | None = None,
     mode: str = "mean",
     calibrate_on: Calibration | None = None,
+    source: str | Trial | Sequence[str | Trial] | Task | None = None,
+    positions: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
 ) -> Ablation:
-    """Ablate heads at every position, inside a `with` block or through `.fwd_hooks`.
+    """Ablate heads and MLPs, inside a `with` block or through `.fwd_hooks`.
 
     Args:
+        heads: Such as `["L23H4", "MLP0"]`.
         site: "query", the paper's choice, edits `hook_q`: the head no longer chooses where to look,
-            but still writes. "output" edits `hook_z`: the head writes a constant.
-        mode: "mean" puts in the head's mean over `calibrate_on`; "zero" puts in zero.
+            but still writes. "output" edits `hook_z`, or an MLP's output. It is the default with an
+            MLP or a source, and "query" is otherwise.
+        mode: "mean" puts in a mean, "zero" zero, and "resample" the activation on `source`.
         calibrate_on: Trials or plain prompts. The mean is over tokens, then over prompts.
+        source: Prompts with as many tokens as the one that you will run; of a task, the corrupted
+            ones. Their mean is taken for each position. To resample, give one, or one for each row.
+        positions: Indices of the prompt's tokens. By default all; with a source, none of the reply.
     """
     runner = Runner(batch_size, chunk_size, progress)
     view = checked_view(model)
-    chosen = view.checked_heads(heads)
-    return Ablation(
-        model, chosen, calibrate(view, site, mode, calibrate_on, runner).replacement, mode
-    )
+    chosen, mlps = _components(view, heads)
+    site = site or ("output" if mlps or source is not None else "query")
+    _check_options(site, mode, bool(mlps), calibrate_on, source)
+    at = _checked_positions(positions)
+
+    targets: dict[str, tuple[int, list[int] | None]] = {}  # by hook: its layer, and any heads
+    for layer in sorted({head.layer for head in chosen}):
+        own = [head.head for head in chosen if head.layer == layer]
+        targets[attention_hook(layer, SITES[site])] = layer, own
+    targets |= {name: (layer, None) for layer in mlps for name in view.mlp_hooks(layer)}
+    if source is None:
+        values = _constants(view, targets, site, mode, calibrate_on, runner)
+    else:
+        values = _on_source(view, targets, source, mode, at, runner)
+
+    hooks: list[Hook] = []
+    for name, (layer, some) in targets.items():
+        hook = StandIn(values[name], some, view.n_heads, at, source is not None)
+        factors = torch.ones(view.n_heads)
+        if site == "output":
+            factors[some or []] = 0
+        is_even = at is None and source is None
+        hooks.append((name, EvenHook(hook, layer, factors) if is_even else hook))
+    return Ablation(model, hooks, chosen, mlps, site, mode)
+
+
+def _components(view: ModelView, given: Any) -> tuple[list[Head], list[int]]:
+    """The heads, and the layers of the MLPs."""
+    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    heads = []
+    mlps = []
+    for item in listed:
+        if isinstance(item, str) and (match := _MLP.fullmatch(item.strip())):
+            mlps.append(int(match[1]))
+        else:
+            heads.append(item)
+    for layer in mlps:
+        if layer >= view.n_layers or not view.mlp_hooks(layer):
+            raise InputError(f"There is no MLP{layer}: the layers are 0 to {view.n_layers - 1}.")
+    return view.checked_heads(heads), list(dict.fromkeys(mlps))
+
+
+def _check_options(site: str, mode: str, has_mlps: bool, calibrate_on: Any, source: Any) -> None:
+    one_of("site", site, SITES)
+    one_of("mode", mode, MODES)
+    if has_mlps and site == "query":
+        raise InputError("An MLP has no query: use site='output'.")
+    if mode == "resample" and source is None:
+        raise InputError("Resampling needs a source: the prompt whose activations are put in.")
+    if source is not None and (mode == "zero" or calibrate_on is not None):
+        raise InputError("A source goes with neither mode='zero' nor calibrate_on: drop one.")
+
+
+def _checked_positions(positions: Any) -> list[int] | None:
+    if positions is None:
+        return None
+    positions = positions.tolist() if hasattr(positions, "tolist") else positions
+    listed = list(positions) if isinstance(positions, Iterable) else [positions]
+    if not listed or not all(isinstance(position, Integral) for position in listed):
+        raise InputError(f"positions must be some indices of tokens, not {positions!r}.")
+    return listed
+
+
+def _constants(
+    view: ModelView,
+    targets: dict[str, Any],
+    site: str,
+    mode: str,
+    calibrate_on: Any,
+    runner: Runner,
+) -> Values:
+    values = {}
+    of_mlps = [name for name, (_, heads) in targets.items() if heads is None]
+    if len(of_mlps) < len(targets) or not targets:
+        means = calibrate(view, site, mode, calibrate_on, runner).replacement.values
+        values = {name: means[layer] for name, (layer, _) in targets.items()}
+    values |= {name: torch.zeros(view.model.cfg.d_model) for name in of_mlps}
+    if of_mlps and mode == "mean":
+        prompts = tokenised(Tokenizer(view), calibrate_on)
+        for prompt in prompts:
+            for name, x in position_means(view, runner.batching, [prompt.tokens], of_mlps).items():
+                values[name] += x.mean(0).cpu() / len(prompts)
+    return {name: value[None, None] for name, value in values.items()}
+
+
+def _on_source(
+    view: ModelView, targets: dict[str, Any], source: Any, mode: str, at: Any, runner: Runner
+) -> Values:
+    sequences = [prompt.tokens for prompt in tokenised(Tokenizer(view), source, "Source")]
+    length = len(sequences[0])
+    for index, tokens in enumerate(sequences):
+        if len(tokens) != length:
+            raise InputError(
+                f"Source {index} has {len(tokens)} tokens and source 0 has {length}: they must all "
+                "have the same length."
+            )
+    if at is not None:
+        token_indices("positions", at, length)
+    rows = [sequences] if mode == "mean" else [[tokens] for tokens in sequences]
+    means = [position_means(view, runner.batching, some, list(targets)) for some in rows]
+    values = {}
+    for name, (_, heads) in targets.items():
+        stacked = torch.stack([row[name] for row in means])
+        values[name] = stacked if heads is None else without_gates(stacked, view.n_heads)
+    return values

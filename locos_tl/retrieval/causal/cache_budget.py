@@ -10,6 +10,10 @@ from numbers import Real
 import numpy as np
 import torch
 
+from locos_tl.curves.curve import Axis, Curve, Design
+from locos_tl.data.prompts import tokenise
+from locos_tl.data.trial import Trial, own_seed
+from locos_tl.data.trials import data_name, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, RECENT, SINK, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, whole_number
 from locos_tl.model.checking.self_check import checked_view, require_window
@@ -24,12 +28,8 @@ from locos_tl.model.view.undo import borrows_model
 from locos_tl.rankings.fit import require_fit
 from locos_tl.rankings.head_scores import HeadScores, without_layers
 from locos_tl.rankings.ranking import ranking_of, tie_notes
-from locos_tl.retrieval.causal.curve import Axis, Curve, Design
 from locos_tl.retrieval.causal.rankings import held_out, named
 from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table, kept_trials
-from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.trial import Trial, own_seed
-from locos_tl.retrieval.data.trials import data_name, some_trials
 from locos_tl.runs.runner import Runner
 
 KEEP = (0.0, 0.1, 0.25, 0.5, 0.75, 1.0)

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from locos_tl.data.task import Task
+from locos_tl.data.trial import Trial
 from locos_tl.errors import InputError, ModelError, one_of
 from locos_tl.io.files import digest
 from locos_tl.model.intervening.head_edits import SITES, Replacement
 from locos_tl.model.intervening.means import token_means
 from locos_tl.model.running.cached_batch import Batching
-from locos_tl.model.text.prompt import encode_prompt
+from locos_tl.model.text.prompt import Prompt, encode_prompt
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.retrieval.data.trial import Trial
 from locos_tl.runs.runner import Runner
 
 MODES = ("mean", "zero")
@@ -56,10 +57,7 @@ def calibrate(
     if not bos:
         tokenizer.bos = None
     items = _items(calibrate_on)
-    prompts = []
-    for index, item in enumerate(items):
-        text = item if isinstance(item, str) else item.prompt
-        prompts.append(encode_prompt(tokenizer, f"Calibration prompt {index}", text))
+    prompts = tokenised(tokenizer, items)
 
     def take_means(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
         return token_means(view, batching, {i: prompts[i].tokens for i in indices}, site)
@@ -75,7 +73,16 @@ def calibrate(
     return Calibrated(Replacement(site, (total / len(prompts)).float(), origin), items)
 
 
+def tokenised(
+    tokenizer: Tokenizer, calibrate_on: Any, name: str = "Calibration prompt"
+) -> list[Prompt]:
+    texts = [item if isinstance(item, str) else item.prompt for item in _items(calibrate_on)]
+    return [encode_prompt(tokenizer, f"{name} {index}", text) for index, text in enumerate(texts)]
+
+
 def _items(calibrate_on: Any) -> list[Trial | str]:
+    if isinstance(calibrate_on, Task):
+        return [*calibrate_on.corrupted]
     single = isinstance(calibrate_on, (str, Trial)) or not isinstance(calibrate_on, Iterable)
     items = [calibrate_on] if single else list(calibrate_on)
     if not items or not all(isinstance(x, (str, Trial)) and x != "" for x in items):

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from locos_tl.data.trial import Trial
 from locos_tl.errors import ModelError, counted
 from locos_tl.heads import Head
 from locos_tl.io.display import Result, Summary, with_origin
@@ -22,7 +23,6 @@ from locos_tl.rankings.fit import require_fit
 from locos_tl.rankings.head_scores import HeadScores, origins_of
 from locos_tl.rankings.ranking import layers_of, ranked_values, ranking_of, seed_of
 from locos_tl.retrieval.causal import effects
-from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.scoring import detectors
 from locos_tl.retrieval.scoring.by_method import Scores
 from locos_tl.retrieval.scoring.score_heads import score_heads

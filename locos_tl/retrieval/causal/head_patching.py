@@ -1,24 +1,23 @@
 """Activation patching: corrupt the needle, restore one head's clean output, see what returns."""
 
 from collections.abc import Iterable
-from itertools import product
 
-from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.data.corruption import Corruption, pairs
+from locos_tl.data.pair import Pair
+from locos_tl.data.trial import Trial
+from locos_tl.data.trials import some_trials
 from locos_tl.errors import checked_seed, one_of
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.replay import Edit, Replay, warn_if_coarse
+from locos_tl.model.intervening.replay import warn_if_coarse
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.rankings.head_scores import HeadScores, from_sample
 from locos_tl.rankings.sample import Sample
 from locos_tl.retrieval.causal.pairs import Measurement, measure_pairs
-from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
-from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
@@ -61,29 +60,16 @@ def patch_heads(
     if positions == "all":
         method += "_all"
 
-    def start(pair: Pair) -> int:
-        return pair.steps[0] if positions == "answer" else pair.changed[0]
+    def places(pair: Pair) -> list[list[int]]:
+        return [pair.named["answer"] if positions == "answer" else list(range(len(pair.clean)))]
 
-    measurement = Measurement(method, start, _exact if exact else _from_a_gradient)
+    def as_grid(effects: Float[Tensor, "1 head"]) -> Float[Tensor, "layer head"]:
+        return tokenizer.view.by_layer(effects.reshape(-1, tokenizer.view.n_heads))
+
+    measurement = Measurement(method, "heads", exact, places, as_grid)
     both = pairs(tokenizer, trials, corruption, seed)
     per_trial, records, notes = measure_pairs(tokenizer, trials, both, measurement, runner)
     meta = provenance(tokenizer.view, trials, seed, notes)
     meta["positions"] = positions
     meta["corruption"] = ", ".join(sorted({pair.kind for pair in both}))
     return from_sample(Sample(per_trial, records, "trials"), method, meta)
-
-
-def _exact(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer head"]:
-    view = clean.view
-    z = clean.record(["z"])
-    edits = [[Edit(site, z[site], head)] for site, head in product(z, range(view.n_heads))]
-    return view.by_layer(corrupted.effects(edits).mean(-1).unflatten(0, (-1, view.n_heads)))
-
-
-def _from_a_gradient(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "layer head"]:
-    gradients = corrupted.gradients()
-    restored = clean.record(["z"])
-    before = corrupted.record(["z"])
-    change = clean.view.by_layer(z.float() - before[site] for site, z in restored.items())
-    total = einsum(gradients, change, "layer pos head d, layer pos head d -> layer head")
-    return total / len(clean.columns)

@@ -1,33 +1,33 @@
-"""`inspect_head`: what one head writes, and which earlier heads feed it."""
+"""`inspect_head`: what one head writes, and what feeds it."""
 
-from collections.abc import Iterable
-from statistics import fmean
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from plotly.graph_objects import Figure
+from torch import Tensor
 
-from locos_tl.errors import checked_seed, counted, whole_number
-from locos_tl.heads import Head, HeadLike, as_head, head_mask
+from locos_tl.circuits.gap import about
+from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import forcing_note
+from locos_tl.data.task import Task, TaskLike, as_task
+from locos_tl.errors import checked_seed, whole_number
+from locos_tl.heads import Head, HeadLike, as_head
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
+from locos_tl.model.checking.check_graph import checked_graph
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.edges import PATHS, Receiver
+from locos_tl.model.intervening.edges import require_a_sum
+from locos_tl.model.intervening.pair_batch import PairBatch, Twins
+from locos_tl.model.intervening.receiver import PATHS, Receiver
 from locos_tl.model.intervening.replay import warn_if_coarse
 from locos_tl.model.running.cached_batch import Batching
-from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots.circuit import circuit
-from locos_tl.retrieval.data.groups import group_names
-from locos_tl.retrieval.data.prompts import forcing_note, tokenise
-from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import require_needles, some_trials
-from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
-from locos_tl.retrieval.scoring.capture import Capture
-from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
 _TOKENS_A_TRIAL = 5
@@ -35,7 +35,8 @@ _PATH_NAMES = {"q": "query", "k": "keys", "v": "values"}
 
 
 class Inspection(Result):
-    """One head, taken apart. Effects are on its φ from the needle, in logits."""
+    """One head, taken apart. An effect is what the head no longer adds to the metric directly, when
+    an edge into it carries its sender's corrupted write. By default that is in logits."""
 
     def __init__(self, head: Head, frames: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
         self.head = head
@@ -43,17 +44,27 @@ class Inspection(Result):
         self.meta = meta
 
     def writes(self) -> pd.DataFrame:
-        """`token, logit, trial, answer`, strongest first: for each trial, the five tokens that the
-        head's output from the needle raises most above the mean token."""
+        """`token, logit, trial, answer`, strongest first: for each pair, the five tokens that the
+        head's clean output raises most above the mean token; on trials, its output from the needle.
+        """
         return self._frames["writes"].copy()
 
+    def senders(self) -> pd.DataFrame:
+        """`sender, q, k, v`, a row for the embedding and each earlier head and MLP: the effect of
+        its edge into the head's query, keys and values. An integrated gradient estimates it."""
+        return self._frames["senders"].copy()
+
+    def totals(self) -> pd.DataFrame:
+        """A row for each `path`: the sums over `embed`, `MLPs` and `heads`; the exact `total` of
+        swapping that whole input; and what is `left_over`, which the estimates miss."""
+        return self._frames["totals"].copy()
+
     def inputs(self) -> pd.DataFrame:
-        """`layer, head, q, k, v`, a row for each earlier head: what this head's write would lose if
-        its query, its keys or its values lacked that head's output. A gradient estimates it."""
+        """`layer, head, q, k, v`: the heads among the `senders`."""
         return self._frames["inputs"].copy()
 
     def verified(self) -> pd.DataFrame:
-        """`sender, path, estimate, effect, low, high`: the strongest inputs by path patching."""
+        """`sender, path, estimate, effect, low, high`: the strongest edges, each really swapped."""
         return self._frames["verified"].copy()
 
     def to_frame(self) -> pd.DataFrame:
@@ -71,21 +82,21 @@ class Inspection(Result):
         writes = self.writes()
         tokens = ", ".join(map(repr, list(dict.fromkeys(writes["token"]))[:6]))
         notes = [
-            f"It writes most toward {tokens}.",
-            "effect: the logits that its write from the needle loses when one path (q, k or v) "
-            "lacks the sender's output. estimate: the same from a gradient.",
+            "effect: what the head no longer adds to the metric when one path (q, k or v) gets the "
+            "sender's corrupted write. estimate: the same from a gradient."
         ]
-        count = counted(writes["trial"].nunique(), "teacher-forced trial")
-        return Summary(
-            f"What feeds {self.head}, on {count}", self.verified(), notes + self.meta["notes"]
-        )
+        for row in self.totals().set_index("path").rename(_PATH_NAMES).itertuples():
+            parts = [f"{x.replace('_', ' ')} {getattr(row, x):.2f}" for x in row._fields[1:-1]]
+            notes.append(f"All of its {row.Index}: {row.total:.2f}, of which {', '.join(parts)}.")
+        notes.append(f"It writes most toward {tokens}.")
+        return Summary(f"What feeds {self.head}", self.verified(), notes + self.meta["notes"])
 
 
 @borrows_model
 def inspect_head(
     model: Model,
     head: HeadLike,
-    trials: Iterable[Trial],
+    trials: TaskLike,
     *,
     verify: int = 2,
     seed: int = 0,
@@ -93,89 +104,101 @@ def inspect_head(
     chunk_size: int | None = None,
     progress: bool = True,
 ) -> Inspection:
-    """Take a head apart at the steps of each trial's expected answer.
+    """Take a head apart on a task, or on trials, whose needle is then corrupted.
 
-    Only direct edges count: a sender that acts through an MLP or another head is not among them.
+    Only direct edges count: a head that acts through an MLP shows as that MLP.
 
     Args:
-        verify: How many of the strongest senders of each path are checked by path patching.
+        verify: How many of the strongest senders of each path are checked by really swapping them.
     """
     runner = Runner(batch_size, chunk_size, progress)
     verify = whole_number("verify", verify)
     seed = checked_seed(seed)
-    trials = some_trials(trials)
-    require_needles(trials)
     view = checked_view(model)
     receiver = as_head(head, view.shape, view.headless_layers)
     warn_if_coarse(view)
     tokenizer = Tokenizer(view)
-    prompts = tokenise(tokenizer, trials)
-    recorder = AnswerRecorder(tokenizer, Limits(), prompts, StepsToCapture(teacher_force=True))
+    task = as_task(tokenizer, trials, seed)
+    pairs = task.pairs(tokenizer)
+    prompts = [pair.prompt for pair in pairs]
+    graph = checked_graph(view)
 
-    def captured(index: int, batching: Batching) -> Capture:
-        [(_, outcome)] = recorder.answer([index], batching)
-        assert outcome.capture is not None
-        return outcome.capture
+    def receivers(index: int, batching: Batching) -> Iterator[tuple[Pair, Receiver]]:
+        for part in pairs[index].by_pass(view):
+            needle = _needle(task, part)
+            twins = Twins(part.clean, part.corrupted, part.readout(view), needle and needle[0])
+            batch = PairBatch(view, batching, [twins])
+            require_a_sum(graph, batch)
+            yield part, Receiver(graph, batch, receiver)
 
     def look(index: int, batching: Batching) -> dict[str, Any]:
-        capture = captured(index, batching)
-        estimates = torch.stack([x.estimates() for x in _receivers(capture, receiver)]).mean(0)
-        return {"writes": _top_tokens(tokenizer, capture, receiver), "estimates": estimates}
+        found = [
+            (
+                one.logits(_needle(task, x), len(x.steps)),
+                one.estimates(),
+                torch.tensor(one.totals()),
+            )
+            for x, one in receivers(index, batching)
+        ]
+        logits, estimates, totals = (torch.stack(x).mean(0) for x in zip(*found, strict=True))
+        return {"writes": _top_tokens(tokenizer, logits), "estimates": estimates, "totals": totals}
 
     looked, notes = runner.map(f"inspection_{receiver}", view, prompts, look)
-    estimates = torch.stack([torch.as_tensor(x["estimates"]) for x in looked.values()]).mean(0)
-    senders = [sender for sender in view.heads if sender.layer < receiver.layer]
+    estimates = torch.stack([x["estimates"] for x in looked.values()]).mean(0)
+    totals = torch.stack([x["totals"] for x in looked.values()]).mean(0)
+    senders = pd.DataFrame(estimates.double().numpy(), columns=list(PATHS))
+    senders.insert(0, "sender", graph.sender_names[: len(senders)])
     edges = []
-    for number, path in enumerate(PATHS):
-        sizes = {sender: abs(float(estimates[sender][number])) for sender in senders}
-        strongest = sorted(senders, key=sizes.__getitem__, reverse=True)[:verify]
-        edges += [(sender, path) for sender in strongest if sizes[sender] > 0]
+    for path in PATHS:
+        strongest = senders[path].abs().nlargest(verify)
+        edges += [(int(number), path) for number in strongest.index[strongest > 0]]
 
-    def patch(index: int, batching: Batching) -> list[float]:
-        passes = _receivers(captured(index, batching), receiver) if edges else []
-        return [fmean(one.patched(*edge) for one in passes) for edge in edges]
+    def swap(index: int, batching: Batching) -> Tensor:
+        passes = [one.swapped(edges) for _, one in receivers(index, batching)] if edges else [[]]
+        return torch.tensor(passes).mean(0)
 
-    patched, lost = runner.map(f"edges_{receiver}", view, prompts, patch, inputs=lambda _: edges)
-    effects = torch.tensor(list(patched.values()))
-    groups = numbered_groups(group_names([trials[index] for index in patched]))
+    swapped, lost = runner.map(f"edges_{receiver}", view, prompts, swap)
+    effects = torch.stack(list(swapped.values()))
+    names = task.groups
+    groups = numbered_groups([names[index] for index in swapped])
     verified = []
-    for (sender, path), per_trial in zip(edges, effects.T, strict=True):
-        estimate = float(estimates[sender][PATHS.index(path)])
-        low, high = bootstrap_interval(per_trial, None, seed, groups).tolist()
-        verified.append((str(sender), path, estimate, float(per_trial.mean()), low, high))
+    for (number, path), per_pair in zip(edges, effects.T, strict=True):
+        low, high = bootstrap_interval(per_pair, None, seed, groups).tolist()
+        sender, estimate = senders.loc[number, ["sender", path]]
+        verified.append((sender, path, estimate, float(per_pair.mean()), low, high))
     writes = [
-        (token, logit, prompts[index].label, prompts[index].answers[0])
+        (token, logit, prompts[index].label, prompts[index].answer.text.strip())
         for index, result in looked.items()
         for token, logit in result["writes"]
     ]
-    inputs = [(*sender, *estimates[sender].tolist()) for sender in senders]
+    by_name = senders.set_index("sender")
+    inputs = [(*x, *by_name.loc[str(x)]) for x in view.heads if x.layer < receiver.layer]
     frames = {
         "writes": _strongest_first(writes, "token logit trial answer", "logit"),
+        "senders": senders,
+        "totals": _totals(by_name, totals.tolist()),
         "inputs": pd.DataFrame(inputs, columns=["layer", "head", *PATHS]),
         "verified": _strongest_first(verified, "sender path estimate effect low high", "effect"),
     }
     notes = list(dict.fromkeys(notes + lost)) + forcing_note(prompts)
-    return Inspection(receiver, frames, provenance(view, trials, seed, notes))
+    return Inspection(receiver, frames, about(view, task, seed, notes))
 
 
-def _receivers(c: Capture, head: Head) -> list[Receiver]:
-    """One for each pass."""
-    view = c.view
-    receivers = []
-    for one in c.passes:
-        directions = one.rows.through_norms(one.unembedding - view.mean_unembedding)[head.layer]
-        directions = directions * one.rows.factors[head][:, None].to(directions)
-        tokens = c.tokens[: len(one.needle)].tolist()
-        positions = one.rows.positions[one.steps]
-        receivers.append(Receiver(view, head, tokens, positions, one.needle, directions[one.steps]))
-    return receivers
+def _needle(task: Task, pair: Pair) -> Any:
+    """Its positions, if the task was made from trials."""
+    return pair.named["needle"] if task.items[0].trial else None
 
 
-def _top_tokens(tokenizer: Tokenizer, c: Capture, head: Head) -> list[tuple[str, float]]:
-    view = tokenizer.view
-    write = c.by_step(lambda one: one.rows.write_from(one.needle, head_mask(head, view.shape)).T)
-    write = write.mean(-1)
-    logits = view.times_W_U(write) * view.wiring.logit_scale
+def _totals(senders: pd.DataFrame, totals: list[float]) -> pd.DataFrame:
+    """A hybrid's mixers get a column too."""
+    prefixes = {"embed": "embed", "MLPs": "MLP", "heads": "L", "mixers": "mixer"}
+    parts = {kind: senders[senders.index.str.startswith(x)] for kind, x in prefixes.items()}
+    table = pd.DataFrame({kind: x.sum() for kind, x in parts.items() if len(x) or kind != "mixers"})
+    table["left_over"] = totals - table.sum(axis=1)
+    return table.assign(total=totals).reset_index(names="path")
+
+
+def _top_tokens(tokenizer: Tokenizer, logits: Float[Tensor, " d_vocab"]) -> list[tuple[str, float]]:
     values, tokens = (logits - logits.mean()).topk(_TOKENS_A_TRIAL)
     texts = [tokenizer.decode_reply([token]) for token in tokens.tolist()]
     return list(zip(texts, values.tolist(), strict=True))

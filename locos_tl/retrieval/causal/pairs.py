@@ -1,24 +1,20 @@
-"""What both kinds of patching share: a clean run and a corrupted one of each trial."""
+"""Patching on trials, with a record of each trial's corruption."""
 
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.circuits.restoring import Restoring
+from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import forcing_note
+from locos_tl.data.trial import Trial
 from locos_tl.errors import warn
-from locos_tl.model.intervening.replay import Replay
 from locos_tl.model.running.cached_batch import Batching
-from locos_tl.model.running.prefill import prefill
-from locos_tl.model.running.whole import by_pass
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.sample import TrialRecord
-from locos_tl.retrieval.data.corruption import Pair
-from locos_tl.retrieval.data.prompts import forcing_note
-from locos_tl.retrieval.data.trial import Trial
 from locos_tl.retrieval.scoring.gathering import unscored_records
 from locos_tl.runs.runner import Runner
 
@@ -29,32 +25,19 @@ NOTHING_TO_RECOVER = (
 
 
 class Measurement(NamedTuple):
-    """One kind of patching."""
+    """One kind of patching. Its metric is from before any soft-cap, as the direct path's is."""
 
     name: str
-    start: Callable[[Pair], int]  # the first position that it may edit
-    measure: Callable[[Pair, Replay, Replay], Tensor]  # of the clean and the corrupted run
+    over: str
+    exact: bool
+    places: Callable[[Pair], list[list[int]]]  # sets of positions, each restored at once
+    shaped: Callable[[Float[Tensor, "place component"]], Tensor]
 
 
 class Measured(NamedTuple):
     per_trial: Float[Tensor, "trial *shape"]
     records: list[TrialRecord]  # each with its corruption, and the `gap` that it opened
     notes: list[str]
-
-
-def replays(view: ModelView, batching: Batching, pair: Pair, start: int) -> tuple[Replay, Replay]:
-    """The clean run and the corrupted one, from position `start` on."""
-    if pair.rival is None:
-        against = view.mean_unembedding
-    else:
-        against = view.unembedding(torch.tensor(pair.rival))
-    directions = view.unembedding(torch.tensor(pair.targets)) - against
-    columns = [step - start for step in pair.steps]
-    clean, corrupted = prefill(view, batching, [pair.clean[:start], pair.corrupted[:start]])
-    return (
-        Replay(clean, pair.clean[start:], columns, directions),
-        Replay(corrupted, pair.corrupted[start:], columns, directions),
-    )
 
 
 def measure_pairs(
@@ -66,14 +49,9 @@ def measure_pairs(
 ) -> Measured:
     def measure(index: int, batching: Batching) -> dict[str, Any]:
         pair = pairs[index]
-        gaps = []
-        values = []
-        for steps in by_pass(tokenizer.view, pair.steps):
-            part = pair.at_steps(steps)
-            clean, corrupted = replays(tokenizer.view, batching, part, measurement.start(pair))
-            gaps.append(float((clean.metric - corrupted.metric).mean()))
-            values.append(measurement.measure(pair, clean, corrupted).cpu())
-        return {"gap": fmean(gaps), "value": torch.stack(values).mean(0)}
+        restoring = Restoring(measurement.over, measurement.exact, Pair.before_the_cap)
+        found = restoring.measure(tokenizer.view, batching, pair, measurement.places(pair))
+        return found | {"value": measurement.shaped(found["value"]).cpu()}
 
     prompts = [pair.prompt for pair in pairs]
     results, notes = runner.map(
@@ -82,7 +60,7 @@ def measure_pairs(
     records = unscored_records(trials, prompts)
     for index, (record, pair) in enumerate(zip(records, pairs, strict=True)):
         record["corrupted"] = tokenizer.decode(
-            [pair.corrupted[i] for i in pair.prompt.needle]
+            [pair.corrupted[i] for i in pair.named["needle"]]
         ).strip()
         record["against"] = (
             "the mean logit" if pair.rival is None else tokenizer.decode([pair.rival])

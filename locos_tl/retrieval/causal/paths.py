@@ -10,6 +10,10 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from locos_tl.data.groups import group_names
+from locos_tl.data.prompts import forcing_note, tokenise
+from locos_tl.data.trial import Trial
+from locos_tl.data.trials import require_needles, some_trials
 from locos_tl.errors import checked_seed
 from locos_tl.heads import Head, HeadLike, as_head
 from locos_tl.io.display import Result, Summary, with_origin
@@ -25,10 +29,6 @@ from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.effects import without_needle
-from locos_tl.retrieval.data.groups import group_names
-from locos_tl.retrieval.data.prompts import forcing_note, tokenise
-from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import require_needles, some_trials
 from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
 from locos_tl.retrieval.scoring.capture import Pass
 from locos_tl.retrieval.scoring.gathering import provenance

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from locos_tl.data.groups import leak_note, related, ties
+from locos_tl.data.trial import Trial
 from locos_tl.errors import InputError, warn, whole_number
 from locos_tl.heads import Head, HeadLike
 from locos_tl.model.view.model_view import ModelView
@@ -10,8 +12,6 @@ from locos_tl.rankings.fit import require_fit
 from locos_tl.rankings.head_scores import HeadScores, without_layers
 from locos_tl.rankings.ranking import ranking_of, tie_notes
 from locos_tl.retrieval.causal.controls import CONTROLS
-from locos_tl.retrieval.data.groups import related, ties
-from locos_tl.retrieval.data.trial import Trial
 
 DEFAULT_K = (0, 5, 10, 20)
 Rankings = HeadScores | Mapping[str, HeadScores | Sequence[HeadLike]]
@@ -89,10 +89,3 @@ def held_out(
     if leaked:
         warn(leak_note(len(leaked), len(trials)))
     return [index not in leaked for index in range(len(trials))]
-
-
-def leak_note(count: int, total: int) -> str:
-    return (
-        f"{count} of {total} trials are not held out: they share a needle, passage, fact or name "
-        "with those used for scoring or calibration. Trials.split() gives two sets that do not."
-    )

@@ -6,23 +6,21 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
 from plotly.graph_objects import Figure
-from torch import Tensor
 
+from locos_tl.circuits.gap import shares
+from locos_tl.data.corruption import Corruption, pairs
+from locos_tl.data.pair import Pair
+from locos_tl.data.trial import Trial
+from locos_tl.data.trials import some_trials
 from locos_tl.errors import checked_seed
 from locos_tl.io.display import Result, Summary, with_origin
-from locos_tl.maths.statistics import interval, numbered_groups, resampled_means
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.replay import Edit, Replay
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.pairs import NOTHING_TO_RECOVER, Measured, Measurement, measure_pairs
-from locos_tl.retrieval.data.corruption import Corruption, Pair, pairs
-from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import some_trials
 from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
@@ -49,12 +47,8 @@ class ResidualPatching(Result):
         `gap` is in logits: unless it is positive, there is nothing to recover."""
         effects = self._measured.per_trial  # trial × site × layer
         records = [record for record in self._measured.records if record["steps"]]
-        groups = numbered_groups([record["group"] for record in records])
-        gaps = torch.tensor([record["gap"] for record in records])[:, None, None]
-        resampled_effects = resampled_means(effects, self.meta["seed"], None, groups)
-        resampled_gaps = resampled_means(gaps, self.meta["seed"], None, groups)
-        recovered = effects.mean(0) / gaps.mean()
-        table = torch.cat([recovered[None], interval(resampled_effects / resampled_gaps)])
+        gaps = torch.tensor([record["gap"] for record in records])
+        table = shares(effects, gaps, [record["group"] for record in records], self.meta["seed"])
         rows = [
             (site, layer, *table[:, i, layer].tolist())
             for i, site in enumerate(_SITES)
@@ -114,22 +108,11 @@ def patch_residual(
     seed = checked_seed(seed)
     trials = some_trials(trials)
     tokenizer = Tokenizer(checked_view(model))
-    measurement = Measurement("residual_patching", _first_change, _restore)
+    measurement = Measurement("residual_patching", "resid", True, _places, lambda effects: effects)
     both = pairs(tokenizer, trials, corruption, seed)
     measured = measure_pairs(tokenizer, trials, both, measurement, runner)
     return ResidualPatching(measured, provenance(tokenizer.view, trials, seed, measured.notes))
 
 
-def _first_change(pair: Pair) -> int:
-    return pair.changed[0]
-
-
-def _restore(pair: Pair, clean: Replay, corrupted: Replay) -> Float[Tensor, "site layer"]:
-    inputs = clean.record(["input"])
-    positions = torch.arange(len(clean.tokens)) + _first_change(pair)
-    needle = torch.isin(positions, torch.tensor(pair.prompt.needle))
-    at_needle = corrupted.effects([[Edit(site, x, positions=needle)] for site, x in inputs.items()])
-    skip = pair.steps[0] - _first_change(pair)
-    from_answer = corrupted.from_column(skip)
-    at_answer = from_answer.effects([[Edit(site, x[skip:])] for site, x in inputs.items()])
-    return torch.stack([at_needle, at_answer]).mean(-1)
+def _places(pair: Pair) -> list[list[int]]:
+    return [pair.named[site] for site in _SITES]

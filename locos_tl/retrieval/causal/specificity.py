@@ -10,6 +10,13 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from locos_tl.curves.curve import Curve, rows_of
+from locos_tl.curves.estimates import groups_of
+from locos_tl.data import side_tasks
+from locos_tl.data.prompts import tokenise
+from locos_tl.data.tasks import make_trials
+from locos_tl.data.trial import Trial, meta_of
+from locos_tl.data.trials import Trials, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, one_of
 from locos_tl.io.display import Result, Summary, with_interval, with_origin
@@ -22,14 +29,7 @@ from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.retrieval.causal.ablation_curve import ablation_curve
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate
-from locos_tl.retrieval.causal.curve import Curve, rows_of
-from locos_tl.retrieval.causal.estimates import groups_of
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, named, rank_heads
-from locos_tl.retrieval.data import side_tasks
-from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.tasks import make_trials
-from locos_tl.retrieval.data.trial import Trial, meta_of
-from locos_tl.retrieval.data.trials import Trials, some_trials
 from locos_tl.runs.runner import Runner
 
 RETRIEVAL = "retrieval"

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
+from locos_tl.data.groups import group_names
+from locos_tl.data.prompts import TrialPrompt
+from locos_tl.data.trial import Trial
 from locos_tl.heads import Head
 from locos_tl.io.files import digest
 from locos_tl.model.intervening.head_edits import HeadSet, Intervention
@@ -20,9 +23,6 @@ from locos_tl.model.running.decode import finish
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.reply import Limits, Reply
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.retrieval.data.groups import group_names
-from locos_tl.retrieval.data.prompts import TrialPrompt
-from locos_tl.retrieval.data.trial import Trial
 from locos_tl.runs.runner import Cell, Done, Runner
 
 Conditions = dict[tuple[str, int], Sequence[HeadSet]]  # (method, k) → the heads of each trial

@@ -16,7 +16,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from locos_tl.data.judge import Verdict
+from locos_tl.data.prompts import TrialPrompt, question_span
 from locos_tl.errors import InputError
+from locos_tl.model.intervening.readout import along
 from locos_tl.model.intervening.replay import Replay
 from locos_tl.model.observing.recording import Recording, recording_of
 from locos_tl.model.running.cached_batch import Batching, CachedBatch
@@ -26,8 +29,6 @@ from locos_tl.model.running.whole import by_pass
 from locos_tl.model.text.reply import Limits, Reply
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Tokens
-from locos_tl.retrieval.data.judge import Verdict
-from locos_tl.retrieval.data.prompts import TrialPrompt, question_span
 from locos_tl.retrieval.scoring.capture import PROMPT_ROWS, Capture, Pass, PerKey, joined_rows
 
 _NO_TOKEN = -1  # as the target of the step that stops a reply
@@ -192,7 +193,9 @@ class AnswerRecorder:
                 directions = view.unembedding(targets(so_far)) - view.mean_unembedding
                 directions[: measured.start] = 0
                 columns = [position - first for position in rows.positions]
-                return Replay(recording.cached.row(row, first), fed, columns, directions)
+                return Replay(
+                    recording.cached.row(row, first), fed, along(view, columns, directions)
+                )
 
             return Pass(rows, measured, needle[: keys_at(own[-1])], targets(so_far), replay)
 

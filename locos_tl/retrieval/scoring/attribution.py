@@ -8,6 +8,9 @@ from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from locos_tl.data.prompts import TrialPrompt, tokenise
+from locos_tl.data.trial import Trial
+from locos_tl.data.trials import Trials, require_needles
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, counted, excerpt, whole_number
 from locos_tl.heads import Head, HeadLike, as_heads, head_mask
@@ -23,9 +26,6 @@ from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.tokens import Menus, explorer, page
-from locos_tl.retrieval.data.prompts import TrialPrompt, tokenise
-from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import Trials, require_needles
 from locos_tl.retrieval.scoring.answering import AnswerRecorder, Outcome, StepsToCapture
 from locos_tl.retrieval.scoring.detectors import locos
 

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from locos_tl.data.prompts import tokenise
+from locos_tl.data.trial import Trial, marked
+from locos_tl.data.trials import Trials
 from locos_tl.errors import InputError, ModelError
 from locos_tl.heads import head_mask
 from locos_tl.io.sentences import sentence_spans
@@ -10,9 +13,6 @@ from locos_tl.io.spans import Span
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.retrieval.data.prompts import tokenise
-from locos_tl.retrieval.data.trial import Trial, marked
-from locos_tl.retrieval.data.trials import Trials
 from locos_tl.retrieval.scoring.tracing import Tracer, sum_by_span
 from locos_tl.runs.runner import Runner
 

@@ -5,17 +5,18 @@ from typing import Any, TypedDict
 
 import torch
 
+from locos_tl.data.groups import group_names, ties
+from locos_tl.data.judge import unanswered
+from locos_tl.data.prompts import TrialPrompt
+from locos_tl.data.trial import Trial, meta_of
+from locos_tl.data.trials import data_name
 from locos_tl.errors import InputError, ModelError, counted, excerpt, warn
 from locos_tl.io.versions import library_versions
+from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.view.identity import describe
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.head_scores import from_sample
 from locos_tl.rankings.sample import Sample, TrialRecord
-from locos_tl.retrieval.data.groups import group_names, ties
-from locos_tl.retrieval.data.judge import unanswered
-from locos_tl.retrieval.data.prompts import TrialPrompt
-from locos_tl.retrieval.data.trial import Trial, meta_of
-from locos_tl.retrieval.data.trials import data_name
 from locos_tl.retrieval.scoring.by_method import Scores
 
 _FEW = 10
@@ -49,7 +50,7 @@ def provenance(
     }
 
 
-def unscored_records(trials: Sequence[Trial], prompts: Sequence[TrialPrompt]) -> list[TrialRecord]:
+def unscored_records(trials: Sequence[Trial], prompts: Sequence[Prompt]) -> list[TrialRecord]:
     """A record of each trial as it would be if memory had not held it."""
     return [
         TrialRecord(

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from locos_tl.data.prompts import TrialPrompt, forcing_note, tokenise
+from locos_tl.data.trial import Trial
+from locos_tl.data.trials import require_needles, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import checked_seed, counted, one_of, warn
 from locos_tl.model.checking.self_check import checked_view
@@ -16,9 +19,6 @@ from locos_tl.model.view.memory import out_of_memory
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.rankings.sample import DELTANET_HEAD
-from locos_tl.retrieval.data.prompts import TrialPrompt, forcing_note, tokenise
-from locos_tl.retrieval.data.trial import Trial
-from locos_tl.retrieval.data.trials import require_needles, some_trials
 from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
 from locos_tl.retrieval.scoring.by_method import Scores
 from locos_tl.retrieval.scoring.cited_needles import NEEDLES, with_cited_needles

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from locos_tl.io.spans import Span
 from locos_tl.maths.contribution import phi, weighted_values
+from locos_tl.model.intervening.readout import along
 from locos_tl.model.intervening.replay import Replay
 from locos_tl.model.observing.recording import recording_of
 from locos_tl.model.observing.rows import Rows
@@ -59,7 +60,9 @@ class Tracer:
         total = torch.zeros(len(self.prompt))
         for own in by_pass(view, range(len(steps))):
             count = own[-1] + 1
-            gradients = Replay(cached, fed[:count], own, directions[own]).gradients()
+            gradients = Replay(
+                cached, fed[:count], along(cached.view, own, directions[own])
+            ).gradients()
             total += self._traced(cached.repeat(1), steps[:count], gradients).sum(0)
         return total
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from locos_tl.data.trial import is_span, is_text, locate
 from locos_tl.errors import InputError
 from locos_tl.io.spans import Span
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.retrieval.data.trial import is_span, is_text, locate
 
 Context = str | Span | Sequence[str | Span]
 

@@ -5,6 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from locos_tl.curves.curve import Axis, Curve, Design
+from locos_tl.data import matching
+from locos_tl.data.groups import group_names
+from locos_tl.data.prompts import TrialPrompt, tokenise
+from locos_tl.data.trial import Trial, meta_of, own_seed
+from locos_tl.data.trials import data_name, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, finite_number, one_of
 from locos_tl.io.files import digest
@@ -18,13 +24,7 @@ from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.controls import control_heads
-from locos_tl.retrieval.causal.curve import Axis, Curve, Design
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, held_out, named, rank_heads
-from locos_tl.retrieval.data import matching
-from locos_tl.retrieval.data.groups import group_names
-from locos_tl.retrieval.data.prompts import TrialPrompt, tokenise
-from locos_tl.retrieval.data.trial import Trial, meta_of, own_seed
-from locos_tl.retrieval.data.trials import data_name, some_trials
 from locos_tl.retrieval.uses.steerer import Steerer, Steering, pasted_share, repeated_share
 from locos_tl.runs.runner import Cell, Runner
 

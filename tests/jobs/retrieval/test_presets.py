@@ -10,11 +10,10 @@ from cases import FIT, assert_close, ending, write_nolima
 from oracle import Plain
 
 import locos_tl as lt
+from locos_tl.data.judge import Judge
 from locos_tl.jobs.retrieval.grids import sets_on_grids
 from locos_tl.jobs.retrieval.presets import preset_for
 from locos_tl.jobs.retrieval.request import Request
-from locos_tl.retrieval.data.judge import Judge
-from locos_tl.retrieval.scoring import detectors
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only . of . trials")
 PAPER = preset_for("paper")
@@ -111,7 +110,7 @@ def test_headkv_counts_every_trial_and_wu_every_step(scripted, checkpoint):
     assert [len(scores[name].per_trial) for name in ("locos", "wu", "headkv")] == [1, 1, 2]
     assert_close(scores["headkv"].values, plain.pooled(trials)["headkv"])
     with scripted.hooks([("blocks.2.attn.hook_pattern", look_at_the_full_stop)]):
-        methods = ["wu", detectors.wu_at_every_step]
+        methods = {"wu": "wu", "wu_at_every_step": PAPER.variants["wu"]}
         scores = lt.score_heads(scripted, trials[:1], methods=methods)
     assert scores["wu"]["L2H0"] == 0  # the full stop is no part of the answer
     assert scores["wu_at_every_step"]["L2H0"] == pytest.approx(1 / len(needle))

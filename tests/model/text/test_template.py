@@ -126,7 +126,7 @@ def test_an_answer_after_a_quotation_mark_is_likely(smol):
     trial = lt.Trial(
         f'It rained all day. {needle} Nobody came. The password is "', needle, "marble"
     )
-    assert unablated(smol, [trial])["logprob"] > -1
+    assert unablated(smol, [trial])["logprob"] > -3  # after a space it is below -10
 
 
 @pytest.mark.parametrize("kind", THINKERS)

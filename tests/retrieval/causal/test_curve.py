@@ -6,8 +6,8 @@ import pytest
 from scipy.stats import binomtest
 
 import locos_tl as lt
+from locos_tl.curves.curve import Axis, Curve
 from locos_tl.retrieval.causal.ablation_curve import ablation_design
-from locos_tl.retrieval.causal.curve import Axis, Curve
 
 
 def curve(a, b, groups):

@@ -1,10 +1,10 @@
-"""Taking a head apart, sufficiency, and the newer detectors."""
+"""Taking a head apart."""
 
 import pytest
 import tiny
-from cases import FIT, HELD_OUT, assert_close, hooks_on
+from cases import FIT, HELD_OUT, assert_close, hooks_on, task_for
 from conftest import BACKENDS
-from oracle import Plain
+from oracle import Plain, PlainPair
 
 import locos_tl as lt
 
@@ -15,8 +15,9 @@ def test_the_planted_inputs_are_found_each_on_its_own_path(tmp_path, kind):
     model = lt.load(folder, device="cpu")
     if kind == "hooked":
         model = tiny.hooked_transformer(folder, "llama")
-    trials = [lt.Trial(f"!{'x' * count}#yzy?\n", "#yz", "A") for count in (2, 3, 4)]
-    found = lt.inspect_head(model, "L2H1", trials)
+    clean = [f"!{'x' * count}#yzy?\n" for count in (2, 3, 4)]
+    corrupted = [prompt.translate(str.maketrans("!#?", "xxx")) for prompt in clean]
+    found = lt.inspect_head(model, "L2H1", lt.Task(clean, corrupted, ["A"] * 3, ["B"] * 3))
     inputs = found.inputs().set_index(["layer", "head"])
     assert len(inputs) == 8
     assert {path: inputs.index[inputs[path].abs() > 1e-3].tolist() for path in "qkv"} == {
@@ -40,45 +41,45 @@ def test_an_edge_against_plain_hooks(checkpoint, family):
     model = lt.load(checkpoint(family), device="cpu")
     plain = Plain(checkpoint(family))
     first, *_, last = plain.attention_layers
+    task = task_for(model, [1])
+    pair = PlainPair(plain, task)
+
+    def write():
+        z = plain.run(pair.ids["clean"])[1][plain.output(last)][0][0, -1].unflatten(-1, (4, -1))
+        vector = z[2] @ plain.W_O(last)[2]
+        a, b = plain.in_logits(vector, pair.seen["clean"], -1, pair.tokens, last)
+        return float(a - b)
+
+    found = lt.inspect_head(model, (last, 2), task, verify=20)
+    verified = found.verified().set_index(["sender", "path"])
+    got, want = [], []
+    for sender in ("embed", f"L{first}H1", "MLP0"):
+        for path, index in (("q", 2), ("k", 1), ("v", 1)):
+            with pair.moved("clean", sender, last, path, index, -1):
+                swapped = write()
+            want.append(write() - swapped)
+            got.append(verified["effect"].get((sender, path), 0.0))
+    assert_close(got, want, 1e-3)
+    totals = found.totals().set_index("path")
+    assert totals["left_over"].abs().max() < 0.05 * totals["total"].abs().max()
+    sums = found.senders().set_index("sender").sum()
+    assert_close((sums + totals["left_over"]).tolist(), totals["total"].tolist())
+
+
+def test_what_a_head_writes_from_a_trials_needle(llama, checkpoint):
+    plain = Plain(checkpoint("llama"))
     trial = lt.Trial(HELD_OUT[1].prompt, HELD_OUT[1].needle, "the")
     ids, needle = plain.encode(trial)
-    [token] = plain.forced(trial)[0]
-    _, clean = plain.run(ids)
-    block = plain.layers[last]
-
-    def write(out, seen):
-        module, part = plain.projection(last, "v")
-        z = out.attentions[-1][0, 2, -1, needle] @ part(seen[module][1])[needle, 1]
-        vector = z * plain.gate(seen, last, -1)[2] @ plain.W_O(last)[2]
-        return plain.in_logits(vector, clean, -1, slice(None), last)
-
-    def lost(head, path, share):
-        """With that share of the sender's output taken from one projection's input."""
-        z = clean[plain.output(first)][0].clone()
-        z.unflatten(-1, (4, -1))[:, :, head] *= 1 - share
-        outputs = [plain.output(first)(x) for x in (z, clean[plain.output(first)][0])]
-        if plain.post_norms:
-            outputs = [plain.layers[first].post_attention_layernorm(x) for x in outputs]
-        x = clean[block][0] + (outputs[0] - outputs[1]) * plain.write_scale
-        projection = getattr(block.self_attn, f"{path}_proj")
-        with projection.register_forward_pre_hook(lambda *_: block.input_layernorm(x)):
-            patched = write(*plain.run(ids))
-        change = write(*plain.run(ids)) - patched
-        return float(change[token] - change.mean())
-
-    found = lt.inspect_head(model, (last, 2), [trial], verify=8)
-    verified = found.verified().set_index(["sender", "path"])
-    size = verified["effect"].abs().max()
-    for path in "qkv":
-        row = verified.loc[f"L{first}H1", path]
-        slope = (lost(1, path, 0.02) - lost(1, path, -0.02)) / 0.04
-        assert row["effect"] == pytest.approx(lost(1, path, 1), abs=1e-3 * size)
-        assert row["estimate"] == pytest.approx(slope, abs=0.02 * size)
-    logits = write(*plain.run(ids))
+    out, seen = plain.run(ids)
+    module, part = plain.projection(2, "v")
+    z = out.attentions[2][0, 2, -1, needle] @ part(seen[module][1])[needle, 1]
+    logits = plain.in_logits(z @ plain.W_O(2)[2], seen, -1, slice(None), 2)
+    found = lt.inspect_head(llama, "L2H2", [trial])
     assert_close(found.writes()["logit"].tolist(), (logits - logits.mean()).topk(5).values)
 
 
-def test_a_head_of_the_first_layer_has_no_inputs(llama):
+def test_a_head_of_the_first_layer_reads_the_embedding_alone(llama):
     found = lt.inspect_head(llama, "L0H0", FIT[:2])
-    assert (len(found.inputs()), len(found.verified()), len(found.writes())) == (0, 0, 10)
+    assert (len(found.inputs()), len(found.writes())) == (0, 10)
+    assert found.senders()["sender"].tolist() == ["embed"]
     assert "writes" in found.plot().layout.annotations[-1].text

@@ -8,12 +8,12 @@ import torch
 from cases import FIT, MILL, ROAD, assert_close, hooks_on
 
 import locos_tl as lt
+from locos_tl.circuits.restoring import replays
+from locos_tl.data.corruption import pairs
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.intervening.replay import Edit
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.retrieval.causal.pairs import replays
-from locos_tl.retrieval.data.corruption import pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Corrupting the needle")
 FAMILIES = ["llama", "gemma3_text", "olmo3", "gpt2", "gpt_neox"]
@@ -68,7 +68,9 @@ def test_exact_patching_is_a_loop_of_hooks(models, checkpoint, family, positions
 def test_every_head_at_every_position_restores_the_clean_logits(models, family):
     view = checked_view(models(family))
     [pair] = pairs(Tokenizer(view), FIT[1:2], "filler", 0)
-    clean, corrupted = replays(view, Batching(chunk_size=7), pair, pair.changed[0])
+    clean, corrupted = replays(
+        view, Batching(chunk_size=7), pair, pair.first_change, pair.readout(view)
+    )
     everything = [Edit(site, z) for site, z in clean.record(["z"]).items()]
     assert (clean.metric - corrupted.metric).abs().min() > 1e-3
     assert_close(corrupted.metric + corrupted.effects([everything])[0], clean.metric)

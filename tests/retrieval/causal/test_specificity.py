@@ -6,11 +6,11 @@ import torch
 from cases import FIT, HELD_OUT, ending
 
 import locos_tl as lt
+from locos_tl.curves.curve import Axis, Curve
+from locos_tl.data import side_tasks
+from locos_tl.data.judge import Judge
 from locos_tl.retrieval.causal.ablation_curve import ablation_design
-from locos_tl.retrieval.causal.curve import Axis, Curve
 from locos_tl.retrieval.causal.specificity import Specificity
-from locos_tl.retrieval.data import side_tasks
-from locos_tl.retrieval.data.judge import Judge
 
 SCORES = lt.HeadScores(torch.tensor([[1.0, 1, 5, 5], [0, 9, 2, 2], [3, 3, 0, 0]]))
 

@@ -164,7 +164,7 @@ def test_the_bridges_own_generate(bridge, plain):
 def test_steering_is_that_of_the_masked_model(checkpoint, family, monkeypatch):
     model = lt.load(checkpoint(family), device="cpu")
     heads = [(1, 0), (1, 3)]
-    monkeypatch.setattr(steerer.Decoder, "guarded", lambda *given: int(given[-1].argmax()))
+    monkeypatch.setattr(steerer.Steerer, "guarded", lambda *given: int(given[-1].argmax()))
 
     def replies():
         how = {"context": ROME, "heads": heads, "max_new_tokens": 6}

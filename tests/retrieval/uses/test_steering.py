@@ -56,7 +56,7 @@ def test_the_boost_adds_what_the_heads_write_from_the_context(checkpoint, family
     unsteered = decoded(plain, boosted(plain, 0))
     assert lt.generate(model, PROMPT, max_new_tokens=6) == unsteered
     assert lt.generate(model, PROMPT, strength=0, **options) == unsteered
-    monkeypatch.setattr(steerer.Decoder, "guarded", lambda *given: int(given[-1].argmax()))
+    monkeypatch.setattr(steerer.Steerer, "guarded", lambda *given: int(given[-1].argmax()))
     monkeypatch.setattr(steerer, "_USUAL_REPLY", 4)
     assert lt.generate(model, PROMPT, strength=30, **options) == decoded(plain, boosted(plain, 30))
     assert decoded(plain, boosted(plain, 30)) != unsteered

@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from locos_tl.curves.curve import rows_of
 from locos_tl.jobs.retrieval.stage import Findings, Stage, StageInputs
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.ranking import ranking_of
 from locos_tl.retrieval.causal.ablation_curve import ablation_curve
 from locos_tl.retrieval.causal.calibration import check_options
-from locos_tl.retrieval.causal.curve import rows_of
 from locos_tl.retrieval.causal.rankings import checked_counts, counts_for
 from locos_tl.runs.report import Section
 

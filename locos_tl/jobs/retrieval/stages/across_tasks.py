@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from locos_tl.data.trials import Trials
 from locos_tl.jobs.retrieval.stage import Findings, Stage, StageInputs
 from locos_tl.jobs.retrieval.stages.ablate import AblationConfig, sweep_options
 from locos_tl.retrieval.causal.specificity import Specificity, specificity
-from locos_tl.retrieval.data.trials import Trials
 from locos_tl.runs.report import Section
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from locos_tl.data.corruption import KINDS
 from locos_tl.errors import counted, one_of, whole_number
 from locos_tl.jobs.retrieval.stage import Findings, Stage, StageInputs
 from locos_tl.rankings.ranking import ranking_of
 from locos_tl.retrieval.causal.head_patching import POSITIONS, patch_heads
 from locos_tl.retrieval.causal.residual_patching import patch_residual
-from locos_tl.retrieval.data.corruption import KINDS
 from locos_tl.runs.report import Section
 
 _TITLE = "Patching"

@@ -1,0 +1,1 @@
+"""The one curve that every sweep gives, and its intervals."""

@@ -1,0 +1,334 @@
+"""`Curve`: how replies change along an axis, such as the number of heads that are ablated."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from locos_tl.curves import estimates
+from locos_tl.data.groups import leak_note
+from locos_tl.data.judge import unanswered
+from locos_tl.data.trial import Trial, meta_of
+from locos_tl.errors import one_of
+from locos_tl.io.display import Result, Summary, origin_of, with_interval, with_origin
+from locos_tl.plots import figures
+
+
+class Metric(NamedTuple):
+    name: str  # in a table or a sentence
+    label: str  # on a figure's axis
+    limits: estimates.Limits = (0, 1)
+    of_the_gap: bool = False
+
+
+METRICS = {
+    "score": Metric("ROUGE-L", "ROUGE-L F1"),
+    "accuracy": Metric("accuracy", "accuracy"),
+    "logprob": Metric("log-probability", "log-probability of the answer", None),
+    "memory": Metric("memory", "replies that follow memory"),
+    "repeated": Metric("repeated", "share of a reply that is repeated"),
+    "pasted": Metric("pasted", "share of a reply that is pasted"),
+}
+# Of a task, whose rows also have the metric of the `clean` and of the `corrupted` prompt.
+TASK_METRICS = {
+    "score": Metric("metric", "the task's metric", None),
+    "share": Metric("share of the gap", "share of the gap that is left", None, of_the_gap=True),
+    "faithfulness": Metric("faithfulness", "faithfulness", None, of_the_gap=True),
+}
+_LEVELS = ("none", "no_needle")  # lines with one condition, which serves at every point
+
+
+@dataclass(frozen=True)
+class Axis:
+    """What a curve varies.
+
+    Attributes:
+        column: Its column in the frames, and `label` its name in a figure.
+        untouched: The point at which the model is left as it is, if no line "none" has that.
+        drawn_as: The column that a figure shows in its place, if any.
+    """
+
+    column: str
+    label: str
+    untouched: float | None = None
+    drawn_as: str | None = None
+
+
+@dataclass(frozen=True)
+class Design:
+    """What an experiment's curve is of.
+
+    Attributes:
+        metrics: Keys of `METRICS`. The first leads the frame, and `printed` are in the table.
+        means: Other columns of the trials, of which the frame has the plain mean.
+        settings: Keys of `meta`, which the frame repeats in every row.
+        rival: The line that the findings set the leading ranking against first.
+    """
+
+    title: str
+    axis: Axis
+    metrics: tuple[str, ...]
+    printed: tuple[str, ...]
+    rival: str
+    means: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
+    of_a_task: bool = False
+
+    def metric(self, key: str) -> Metric:
+        return (TASK_METRICS if self.of_a_task else METRICS)[key]
+
+
+def own_metric(trials: Sequence[Trial]) -> str:
+    """Accuracy for a data set that is judged by it, and else the paper's ROUGE-L."""
+    metrics = {meta_of(trial).get("metric") for trial in trials}
+    return "score" if metrics & {None, "ROUGE-1 recall"} else "accuracy"
+
+
+def rows_of(trials: pd.DataFrame, method: str) -> pd.DataFrame:
+    return trials[trials["method"] == method]
+
+
+class Curve(Result):
+    """A line for each method, along an axis, in several metrics.
+
+    Attributes:
+        trials: A row for each method, point and trial, with its `generation`, its metrics and its
+            `verdict`. `held_out` says that the rankings do not rest on that trial, and rows with
+            the same `id` and `run` are one run of the model.
+        meta: The model and the settings. `reference` is the leading ranking, `controls` are the
+            lines that are not rankings, and `metric` is the one that `plot` shows.
+    """
+
+    def __init__(self, trials: pd.DataFrame, meta: dict[str, Any], design: Design) -> None:
+        self.trials = trials
+        self.meta = meta
+        self.design = design
+        self._axis = design.axis.column
+        self._keys = list(dict.fromkeys(x for x in ("method", "k", self._axis) if x in trials))
+
+    # Lines and conditions
+
+    def _line_names(self, frame: pd.DataFrame) -> pd.Series:
+        """Where k is not the axis, a method that was run with several k is as many lines."""
+        if self._axis == "k" or "k" not in frame:
+            return frame["method"]
+        several = frame.groupby("method")["k"].transform("nunique") > 1
+        return frame["method"].mask(several, frame["method"] + ", k=" + frame["k"].astype(str))
+
+    @property
+    def _lines(self) -> dict[str, pd.DataFrame]:
+        lines = dict(list(self.trials.groupby(self._line_names(self.trials), sort=False)))
+        for rows in lines.values():
+            untouched = rows[rows[self._axis] == self.design.axis.untouched]
+            if len(untouched):
+                return {"none": untouched} | lines
+        return lines
+
+    @property
+    def _one_condition(self) -> pd.DataFrame:
+        return next(iter(self.trials.groupby(self._keys, sort=False)))[1]
+
+    def _pairs(self, a: str, b: str) -> Iterator[tuple[Any, pd.DataFrame, pd.DataFrame]]:
+        """Each point that both lines have, and their rows there."""
+        lines = self._lines
+        one_of("method", a, lines)
+        one_of("method", b, lines)
+        for point in sorted({*lines[a][self._axis], *lines[b][self._axis]}):
+            first, second = (
+                lines[x] if x in _LEVELS else lines[x][lines[x][self._axis] == point]
+                for x in (a, b)
+            )
+            if len(first) and len(second):
+                yield point, first, second
+
+    def _checked_metric(self, metric: str | None) -> str:
+        metric = metric or self.meta["metric"]
+        one_of("metric", metric, self.design.metrics)
+        return metric
+
+    def _with_shares(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """One condition's rows, with a value for each pair of any metric that is a ratio."""
+        names = [name for name in self.design.metrics if self.design.metric(name).of_the_gap]
+        return (
+            rows.assign(**dict.fromkeys(names, estimates.shares_of_the_gap(rows)))
+            if names
+            else rows
+        )
+
+    # Numbers
+
+    @property
+    def no_needle(self) -> dict[str, float] | None:
+        """Each metric of the untouched model with the needle cut out: what guessing achieves."""
+        rows = rows_of(self.trials, "no_needle")
+        return rows[list(self.design.metrics)].mean().to_dict() if len(rows) else None
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each method and point. Every metric has a 95% interval, as `<metric>_low` and
+        `<metric>_high`; `low` and `high` are the first metric's.
+
+        `change` is the first metric's paired difference from the untouched model. `empty` and
+        `cut_off` count the replies that gave no answer at all, and `not_held_out` the trials that
+        the rankings rest on.
+        """
+        untouched = self._lines.get("none")
+        swept = self.trials[~self.trials["method"].isin(_LEVELS)]
+        table = []
+        for keys, rows in swept.groupby(self._keys, sort=False):
+            row = dict(zip(self._keys, keys, strict=True))
+            row |= self._estimates(rows, untouched)
+            row |= {name: rows[name].mean() for name in self.design.means}
+            row |= {name: self.meta[name] for name in self.design.settings}
+            if "verdict" in rows:
+                row["empty"] = int((rows["verdict"] == "empty").sum())
+                row["cut_off"] = int(rows["verdict"].isin(["cut off", "still thinking"]).sum())
+            row["not_held_out"] = int((~rows["held_out"]).sum())
+            table.append(row)
+        return pd.DataFrame(table)
+
+    def _estimates(self, rows: pd.DataFrame, untouched: pd.DataFrame | None) -> dict[str, float]:
+        lead = self.design.metrics[0]
+        rows = self._with_shares(rows)
+        columns = {x: (rows[x], self.design.metric(x).limits) for x in self.design.metrics}
+        if untouched is not None:
+            can_vary = self.design.metric(lead).limits and not estimates.is_one_run(rows, untouched)
+            columns["change"] = (
+                rows[lead] - self._with_shares(untouched)[lead].to_numpy(),
+                (-1, 1) if can_vary else None,
+            )
+        found = {}
+        for name, (values, limits) in columns.items():
+            found[name], low, high = estimates.estimate(values, rows, self.meta["seed"], limits)
+            if name == lead:
+                found |= {"low": low, "high": high}
+            found |= {f"{name}_low": low, f"{name}_high": high}
+        return found
+
+    def test(self, a: str, b: str, *, metric: str | None = None) -> pd.DataFrame:
+        """At each point, `difference, low, high, p`: line a less line b, paired over the trials.
+
+        Trials that share a needle or a passage count as one. "none" is the untouched model. No p
+        is corrected for the number of tests. The default metric is that of `plot`.
+        """
+        metric = self._checked_metric(metric)
+        table = [
+            (point, *self._difference(first, second, metric))
+            for point, first, second in self._pairs(a, b)
+            if self._with_shares(first)[metric].notna().any()
+        ]
+        return pd.DataFrame(table, columns=[self._axis, *estimates.Difference._fields])
+
+    def _difference(self, a: pd.DataFrame, b: pd.DataFrame, metric: str) -> estimates.Difference:
+        a, b = self._with_shares(a), self._with_shares(b)
+        return estimates.difference(
+            a, b, metric, self.meta["seed"], self.design.metric(metric).limits
+        )
+
+    # Words
+
+    def reading(self) -> list[str]:
+        """A sentence for each line that the leading ranking is set against, over the whole axis."""
+        lines = self._lines
+        ranked = [
+            x for x in lines if x not in _LEVELS and x.split(",")[0] not in self.meta["controls"]
+        ]
+        lead = [x for x in ranked if x.split(", k=")[0] == self.meta["reference"]][-1]
+        rivals = [name for name in lines if name.startswith(self.design.rival)][:1]
+        sentences = [self._compared(lead, other) for other in rivals + ranked if other != lead]
+        return [sentence for sentence in sentences if sentence]
+
+    def _compared(self, a: str, b: str) -> str:
+        metric = "accuracy" if "accuracy" in self.design.metrics else self.design.metrics[0]
+        points: dict[str, list[str]] = {"lower": [], "higher": [], "unclear": []}
+        for point, first, second in self._pairs(a, b):
+            if not estimates.is_one_run(first, second):
+                first, second = self._with_shares(first), self._with_shares(second)
+                test = self._difference(first, second, metric)
+                verdict = "lower" if test.high < 0 else "higher" if test.low > 0 else "unclear"
+                both = f"{first[metric].mean():.2f} against {second[metric].mean():.2f}"
+                gap = f"{test.difference:+.2f} [{test.low:+.2f}, {test.high:+.2f}]"
+                points[verdict].append(f"{self._axis}={point:g} ({both}, by {gap})")
+        name = self.design.metric(metric).name
+        other = "the untouched model" if b == "none" else b
+        claims = {
+            "lower": f"{name.capitalize()} is lower with {a} than with {other}",
+            "higher": f"{name.capitalize()} is higher with {a} than with {other}",
+            "unclear": f"It is unclear whether {name} differs between {a} and {other}",
+        }
+        return " ".join(f"{claims[x]} at {', '.join(at)}." for x, at in points.items() if at)
+
+    def levels(self) -> list[str]:
+        """A sentence on the untouched model, and on guessing."""
+        untouched = self._lines.get("none")
+        if untouched is None:
+            return []
+        untouched = self._with_shares(untouched)
+        shown = [name for name in self.design.printed if untouched[name].notna().any()]
+        parts = [f"{self.design.metric(name).name} {untouched[name].mean():.2f}" for name in shown]
+        sentence = f"The untouched model has {' and '.join(parts)}."
+        if guessing := self.no_needle:
+            sentence += f" With no needle: {' and '.join(f'{guessing[x]:.2f}' for x in shown)}."
+        return [" ".join([sentence, *unanswered(list(untouched.get("verdict", [])))])]
+
+    # Showing it
+
+    def _origin(self) -> str:
+        leaks = int((~self._one_condition["held_out"]).sum())
+        return origin_of(self.meta) + (f", {leaks} of them not held out" if leaks else "")
+
+    @with_origin
+    def plot(self, metric: str | None = None) -> Figure:
+        """The lines with their bands. The default metric is the one that the data is judged by."""
+        metric = self._checked_metric(metric)
+        axis = self.design.axis
+        frame = self.to_frame()
+        frame["line"] = self._line_names(frame)
+        guessing = self.no_needle
+        figure = figures.curves(
+            frame[
+                ["line", axis.drawn_as or axis.column, metric, f"{metric}_low", f"{metric}_high"]
+            ],
+            self.design.title,
+            "Bands: 95% intervals",
+            axis.label,
+            self.design.metric(metric).label,
+            controls=frame.loc[frame["method"].isin(self.meta["controls"]), "line"].tolist(),
+            levels={"no needle": guessing[metric]} if guessing else {},
+        )
+        return figure.update_xaxes(tickformat=".0%") if axis.drawn_as else figure
+
+    def _summary(self) -> Summary:
+        frame = self.to_frame()
+        frame["method"] = self._line_names(frame)
+        cells = {}
+        for metric in self.design.printed:
+            found = frame[[metric, f"{metric}_low", f"{metric}_high"]].itertuples(index=False)
+            cells[self.design.metric(metric).name] = [
+                with_interval(*estimate) for estimate in found
+            ]
+        if drawn := self.design.axis.drawn_as:
+            cells[self.design.axis.label] = frame[drawn].map("{:.0%}".format).tolist()
+        blocks = [self._block(frame.assign(cell=x), name) for name, x in cells.items() if any(x)]
+        return Summary(f"{self.design.title} [95% interval]", pd.concat(blocks), self._notes(frame))
+
+    def _block(self, frame: pd.DataFrame, name: str) -> pd.DataFrame:
+        block = frame.pivot(index="method", columns=self._axis, values="cell")
+        block = block.loc[frame["method"].unique()].rename(columns=f"{self._axis}={{:g}}".format)
+        block = block.rename_axis(columns=None).reset_index()
+        block.insert(0, "metric", [name] + [""] * (len(block) - 1))
+        return block
+
+    def _notes(self, frame: pd.DataFrame) -> list[str]:
+        notes = [*self.levels(), *self.reading()]
+        causes = {"empty": "empty", "cut_off": "cut off by max_new_tokens (--max-new-tokens)"}
+        for column, cause in causes.items():
+            if column in frame and (most := frame[column].max()):
+                notes.append(
+                    f"Up to {most} of a condition's replies were {cause}, and so not correct."
+                )
+        rows = self._one_condition
+        if leaks := int((~rows["held_out"]).sum()):
+            notes.append(leak_note(leaks, len(rows)))
+        return notes + estimates.resampling_note(rows) + self.meta["notes"]

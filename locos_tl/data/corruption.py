@@ -1,0 +1,132 @@
+"""A second prompt for patching: the same tokens, but for the needle."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from locos_tl.data import filler
+from locos_tl.data.facts import catalogue
+from locos_tl.data.matching import find_answer
+from locos_tl.data.pair import Pair, measured_at, paired
+from locos_tl.data.prompts import TrialPrompt, tokenise
+from locos_tl.data.trial import Trial, meta_of, own_seed
+from locos_tl.data.trials import require_needles, some_trials
+from locos_tl.errors import InputError, one_of
+from locos_tl.model.text.tokenizer import Tokenizer
+
+KINDS = ("fact", "filler")
+Corruption = str | Sequence[Trial]
+
+
+def pairs(
+    tokenizer: Tokenizer, trials: Sequence[Trial], corruption: Corruption, seed: int
+) -> list[Pair]:
+    """A trial's corruption follows from its text and the seed, not from the other trials."""
+    require_needles(trials)
+    prompts = tokenise(tokenizer, trials)
+    if not isinstance(corruption, str):
+        return _given(prompts, tokenise(tokenizer, some_trials(corruption, "corruption")))
+    one_of("corruption", corruption, KINDS)
+    result = []
+    for trial, prompt in zip(trials, prompts, strict=True):
+        rng = random.Random(own_seed(trial, seed))
+        others = _other_facts(trial, rng) if corruption == "fact" else iter(())
+        other = next((p for p in _tokenised(tokenizer, others) if _aligned(prompt, p)), None)
+        if other is None:
+            result.append(_pair(prompt, _filled(tokenizer, prompt, rng), "filler"))
+        else:
+            result.append(_pair(prompt, other, "fact"))
+    return result
+
+
+def _tokenised(tokenizer: Tokenizer, trials: Iterator[Trial]) -> Iterator[TrialPrompt]:
+    for trial in trials:
+        try:
+            yield from tokenise(tokenizer, [trial])
+        except InputError:  # too long for the context, so not of the same length either
+            continue
+
+
+def _given(prompts: list[TrialPrompt], others: list[TrialPrompt]) -> list[Pair]:
+    if len(others) != len(prompts):
+        raise InputError(
+            f"Got {len(others)} corrupted trials for {len(prompts)}: give one for each."
+        )
+    for prompt, other in zip(prompts, others, strict=True):
+        if not _aligned(prompt, other):
+            raise InputError(
+                f"Trial {prompt.label} has {len(prompt.tokens)} tokens and its corruption "
+                f"{len(other.tokens)}: they must be as many, and differ in the needle and only "
+                "there."
+            )
+    return [_pair(*both, "given") for both in zip(prompts, others, strict=True)]
+
+
+def _aligned(prompt: TrialPrompt, other: TrialPrompt) -> bool:
+    if len(prompt.tokens) != len(other.tokens):
+        return False
+    changed = {i for i, token in enumerate(prompt.tokens) if token != other.tokens[i]}
+    return bool(changed) and changed <= set(prompt.needle)
+
+
+def _pair(prompt: TrialPrompt, other: TrialPrompt, kind: str) -> Pair:
+    pair = paired(prompt, other.tokens, *measured_at(prompt, other), kind)
+    named = {
+        "needle": prompt.needle,
+        "after": list(range(prompt.needle[-1] + 1, pair.steps[0])),
+        "answer": list(range(pair.steps[0], len(pair.clean))),
+    }
+    return replace(pair, named=named)
+
+
+def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
+    """A built-in trial with another fact, code or person in its needle. Its own phrasing first."""
+    meta = meta_of(trial)
+    task = meta.get("task")
+    cue = meta.get("fact")
+    name = meta.get("name")
+    known = catalogue()
+    start, end = trial.spans[0]
+    needle = trial.prompt[start:end]
+    if not (isinstance(cue, str) and isinstance(name, str) and cue in needle and name in needle):
+        return
+    options: list[tuple[str, str | list[str]]] = []
+    if task == "association":
+        options = [(needle.replace(name, other), other) for other in known["names"]]
+    elif task == "literal":
+        codes = [*known["literal"]["words"], *map(str, rng.sample(range(1000, 10000), 20))]
+        options = [(code.join(needle.rsplit(cue, 1)), code) for code in codes]
+    elif task == "inference" and (entry := known["relations"].get(meta.get("relation"))):
+        options = [
+            (phrasing.format(name=name, cue=other), answer)
+            for phrasing in entry["needles"]
+            for other, answer in entry["facts"].items()
+        ]
+    rng.shuffle(options)
+    before, _, after = needle.partition(cue)
+    options.sort(key=lambda x: not (x[0].startswith(before) and x[0].endswith(after)))
+    for text, answer in options:
+        answers = [answer] if isinstance(answer, str) else answer
+        if set(answers).isdisjoint(trial.answers) and not any(x in trial.prompt for x in answers):
+            prompt = trial.prompt[:start] + text + trial.prompt[end:]
+            yield Trial(prompt, (start, start + len(text)), answer, meta=trial.meta)
+
+
+def _filled(tokenizer: Tokenizer, prompt: TrialPrompt, rng: random.Random) -> TrialPrompt:
+    """The needle's tokens overwritten with prose that does not hold the answer."""
+    words: list[int] = []
+    for sentence in islice(filler.sentences(None, rng.randrange(2**32)), 100 + len(prompt.needle)):
+        if find_answer(prompt.answers, sentence) is None:
+            words += tokenizer.plain(" " + sentence.strip()).tokens
+        if len(words) >= len(prompt.needle):
+            break
+    tokens = list(prompt.tokens)
+    for position, word in zip(prompt.needle, words, strict=False):
+        tokens[position] = word
+    if len(words) < len(prompt.needle) or tokens == list(prompt.tokens):
+        raise InputError(
+            f"Trial {prompt.label}: filler cannot replace its needle. Pass corrupted trials of "
+            "your own."
+        )
+    return replace(prompt, tokens=tokens)

@@ -1,0 +1,172 @@
+"""A user's subject-object facts as a task whose answer is implied by the needle.
+
+From "Pizza originates from Italy", the needle is "Noor's favourite food is Pizza.", and the model
+must complete "Noor's favourite food originates from".
+"""
+
+import os
+import random
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from locos_tl.data.facts import Fact, Task, two_pools
+from locos_tl.data.haystack import gives_away
+from locos_tl.errors import InputError, counted, excerpt, warn
+from locos_tl.io.assembly import asking, assemble
+from locos_tl.io.containers import SUFFIXES
+from locos_tl.io.fields import Fields, as_list, as_texts, required, structured, text_of
+from locos_tl.io.rows import Expected, Row
+from locos_tl.io.sources import ReadOptions, open_rows
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.decode import finish
+from locos_tl.model.running.prefill import prefill
+from locos_tl.model.text.prompt import encode_prompt
+from locos_tl.model.text.reply import Limits, Reply
+from locos_tl.model.text.tokenizer import Tokenizer
+
+_TEMPLATE_FIELDS = ("template", "templates", "prompt_template", "prompt_templates", "prompt")
+_SLOT = re.compile(r"\{(subject)?\}", re.IGNORECASE)
+_EXPECTED = Expected(
+    lambda names: {"subject", "object"} <= names or "samples" in names,
+    "subject, object and template",
+)
+_BATCH = 128
+_SOMEONE = "Sam"
+_SLACK = 3  # tokens that may come before the object, such as "the"
+
+
+@dataclass(frozen=True)
+class OwnFact(Fact):
+    template: str  # with {} for the subject, and ending where the object comes
+
+    def cloze(self, subject: str) -> str:
+        return self.template.replace("{}", subject)
+
+
+def read_facts(source: Any, encoding: str | None = None) -> list[OwnFact]:
+    """From a table, a relation file, or a folder of either."""
+    if isinstance(source, list) and source and all(isinstance(x, OwnFact) for x in source):
+        return source  # a command reads them before it loads the model
+    sources = [source]
+    if isinstance(source, (str, os.PathLike)) and Path(source).expanduser().is_dir():
+        files = sorted(Path(source).expanduser().iterdir())
+        sources = [file for file in files if file.suffix.lower() in SUFFIXES]
+    opened = (open_rows(one, _EXPECTED, ReadOptions(encoding)) for one in sources)
+    facts: list[OwnFact] = []
+    for row in chain.from_iterable(one.rows for one in opened):
+        try:
+            facts += _facts_in(row)
+        except InputError as error:
+            raise InputError(f"{row.where}: {error}") from None
+        except (LookupError, TypeError, AttributeError) as error:  # in a nested field
+            raise InputError(f"{row.where} is not laid out as a relation is ({error!r}).") from None
+    if not facts:
+        raise InputError(f"{source!s:.200} holds no facts: each needs {_EXPECTED.fields}.")
+    return list(dict.fromkeys(facts))
+
+
+def _facts_in(row: Row) -> Iterator[OwnFact]:
+    fields = row.fields
+    template = _template(fields)
+    properties = structured(fields.get("properties")) or fields
+    domain = str(properties.get("domain_name") or fields.get("domain") or "thing").strip()
+    relation = str(fields.get("relation") or template)
+    samples = [fields]
+    if "samples" in fields:
+        samples = structured(fields["samples"])
+        relation = str(fields.get("name") or relation)
+    for sample in samples:
+        objects = tuple(as_texts(required(sample, "object"), "object"))
+        if not objects or not all(objects):
+            raise InputError("The object is empty: fill it in, or remove the row.")
+        yield OwnFact(relation, domain, text_of(sample, "subject"), objects, template)
+
+
+def _template(fields: Fields) -> str:
+    given = (as_list(fields.get(name), name) for name in _TEMPLATE_FIELDS)
+    template = next(chain.from_iterable(given), None)
+    if template is None:
+        raise InputError(
+            "No template: add one that ends where the object comes, such as "
+            "'{} is in the country of'."
+        )
+    template = _SLOT.sub("{}", re.sub(r"\s*\{object\}\W*$", "", template))
+    if template.count("{}") != 1 or "{object}" in template:
+        raise InputError(
+            f"The template {excerpt(template)} must hold {{}} once, for the subject, and end "
+            "where the object comes."
+        )
+    return template
+
+
+def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> Task:
+    """The task over those facts that the model knows. It says how many they are."""
+    implied = [fact for fact in facts if not _is_literal(fact)]
+    known = _completed(tokenizer, implied, lambda fact: fact.cloze(fact.cue))
+    known = _completed(tokenizer, known, _with_its_needle_alone)
+    count = f"{tokenizer.view.name} knows {len(known):,} of {counted(len(implied), 'fact')}"
+    if len({fact.answers for fact in known}) < 2:
+        raise InputError(
+            f"{count}, and trials need known facts with at least two different objects: give "
+            "better-known facts, other templates or a larger model."
+        )
+    remark = f"{count}, and only those are used."
+    if literal := len(facts) - len(implied):
+        remark += f" Left out {counted(literal, 'other')} whose own words give the answer away."
+    warn(remark)
+
+    def pools(rng: random.Random) -> list[list[Fact]]:
+        by_relation: dict[str, list[Fact]] = {}
+        for fact in known:
+            by_relation.setdefault(fact.relation, []).append(fact)
+        sides = two_pools(by_relation.values(), rng)
+        # A relation with a single object falls wholly to the first pool.
+        return sides if all(sides) else two_pools([list(known)], rng)
+
+    return Task("facts", pools, _state, _ask)
+
+
+def _is_literal(fact: OwnFact) -> bool:
+    return gives_away(f"{fact.domain}: {fact.cloze(fact.cue)}", fact.answers)
+
+
+def _with_its_needle_alone(fact: OwnFact) -> str:
+    """A small model can know a fact, and still fail to apply it to a person's favourite thing."""
+    question, answer_start = _ask(fact, _SOMEONE, random.Random())
+    prompt = assemble(_state(fact, _SOMEONE, random.Random()), asking(question))
+    return f"{prompt.text} {answer_start}"
+
+
+def _completed(
+    tokenizer: Tokenizer, facts: list[OwnFact], text_for: Callable[[OwnFact], str]
+) -> list[OwnFact]:
+    """The facts whose text the model completes with the object."""
+    known = []
+    for first in range(0, len(facts), _BATCH):
+        batch = facts[first : first + _BATCH]
+        prompts = []
+        replies = []
+        for fact in batch:
+            label = f"The fact about {excerpt(fact.cue)}"
+            prompt = encode_prompt(tokenizer, label, text_for(fact), fact.answers[0])
+            prompts.append(prompt.tokens[:-1])
+            replies.append(Reply(tokenizer, Limits(len(prompt.forced) + _SLACK), prompt))
+        finish(prefill(tokenizer.view, Batching(), prompts), replies)
+        for fact, reply in zip(batch, replies, strict=True):
+            if gives_away(reply.text, fact.answers):
+                known.append(fact)
+    return known
+
+
+def _state(fact: Fact, name: str, rng: random.Random) -> str:
+    return f"{name}'s favourite {fact.domain} is {fact.cue}."
+
+
+def _ask(fact: Fact, name: str, rng: random.Random) -> tuple[str, str]:
+    assert isinstance(fact, OwnFact)
+    subject = f"{name}'s favourite {fact.domain}"
+    return f"What do we know about {subject}?", fact.cloze(subject)

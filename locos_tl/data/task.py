@@ -1,0 +1,276 @@
+"""`Task`: pairs of a clean and a corrupted prompt, and a metric that tells them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from locos_tl.data import corruption, groups
+from locos_tl.data.pair import Metric, Pair, measured_at, paired
+from locos_tl.data.trial import Trial
+from locos_tl.data.trials import Trials, data_name, some_trials
+from locos_tl.errors import InputError, counted, excerpt, warn
+from locos_tl.io.display import Result, Summary
+from locos_tl.model.text.prompt import Prompt, encode_prompt
+from locos_tl.model.text.spacing import space_between
+from locos_tl.model.text.tokenizer import Tokenizer
+
+_ROWS_SHOWN = 6
+
+
+class Item(NamedTuple):
+    """One pair, as text."""
+
+    label: str
+    clean: str
+    corrupted: str
+    answer: str
+    rival: str | None
+    positions: Mapping[str, Any]
+    ties: Sequence[str]  # labels for what it must not share with a held-out pair
+    trial: Trial | None = None  # that it was made from
+
+
+class Task(Result):
+    """Pairs of prompts with equally many tokens: one that gives the answer, and one that does not.
+
+    The metric is the answer's logit less the rival's, at the first token where they differ. With no
+    rival it is the answer's logit less the mean logit, averaged over the answer's tokens. The *gap*
+    is the metric on the clean prompts less that on the corrupted ones.
+
+    Args:
+        clean: A prompt for each pair; `corrupted`, `answer` and `rival` are such lists too.
+        answer: It follows the prompt as written, so begin it with its space.
+        positions: Names tokens, for pairs that do not line up, as in `{"subject": ["Ann", "Bo"],
+            "last": -1}`. Give one item for all pairs, or a list with one for each. An item is a
+            token's index, a list of those, a piece of the clean prompt, or a slice of its text.
+        metric: Replaces the default. It gets one prompt's logits, 1 × position × vocabulary, and
+            gives one number; if it gives one for each position, the last counts. Parameters named
+            `answer` and `rival` get the id of each one's first token.
+    """
+
+    def __init__(
+        self,
+        clean: Sequence[str],
+        corrupted: Sequence[str],
+        answer: Sequence[str],
+        rival: Sequence[str] | None = None,
+        *,
+        positions: Mapping[str, Any] | None = None,
+        metric: Metric | None = None,
+    ) -> None:
+        clean = _texts("clean", clean, None)
+        count = len(clean)
+        corrupted = _texts("corrupted", corrupted, count)
+        answer = _texts("answer", answer, count)
+        rivals = [None] * count if rival is None else _texts("rival", rival, count)
+        if metric is not None and not callable(metric):
+            raise InputError(f"metric must be a function of the logits, not {metric!r:.40}.")
+        self.metric = metric
+        self.name = ""
+        self.seed = 0  # of the corruption, where the pairs are made from trials
+        self.items = []
+        for i, named in enumerate(_by_pair(positions or {}, count)):
+            both = " | ".join(sorted([clean[i], corrupted[i]]))  # which a reversed pair has too
+            ties = [groups.text_label(clean[i]), groups.text_label(both)]
+            texts = clean[i], corrupted[i], answer[i], rivals[i]
+            self.items.append(Item(str(i), *texts, named, ties))
+
+    @property
+    def clean(self) -> list[str]:
+        return [item.clean for item in self.items]
+
+    @property
+    def corrupted(self) -> list[str]:
+        return [item.corrupted for item in self.items]
+
+    @property
+    def answer(self) -> list[str]:
+        return [item.answer for item in self.items]
+
+    @property
+    def rival(self) -> list[str | None]:
+        return [item.rival for item in self.items]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int | slice) -> Task:
+        """Some of the pairs, or one, as a task."""
+        return self._with(self.items[index] if isinstance(index, slice) else [self.items[index]])
+
+    def _with(self, items: list[Item]) -> Task:
+        task = copy(self)
+        task.items = items
+        return task
+
+    def split(self) -> tuple[Task, Task]:
+        """Two halves with no prompt in common; for a built-in task, no name or word either."""
+        sets = groups.sharing([item.ties for item in self.items]).subsets()
+        first, second = groups.two_sides(sets, counted(len(self), "pair"))
+        return self._with([self.items[i] for i in first]), self._with(
+            [self.items[i] for i in second]
+        )
+
+    @property
+    def groups(self) -> list[str]:
+        """For each pair, the group that it is resampled with."""
+        if trials := [item.trial for item in self.items if item.trial]:
+            return groups.group_names(trials)
+        return [item.ties[1] for item in self.items]
+
+    @property
+    def data_name(self) -> str:
+        """What a caption calls it."""
+        if trials := [item.trial for item in self.items if item.trial]:
+            return data_name(trials).replace(" trial", " pair", 1)
+        return counted(len(self), "pair") + (f" of {self.name}" if self.name else "")
+
+    def pairs(self, tokenizer: Tokenizer) -> list[Pair]:
+        """Check and tokenise every pair before any is run."""
+        if not self.items:
+            raise InputError("The task has no pairs: give at least one.")
+        if trials := [item.trial for item in self.items if item.trial]:
+            return corruption.pairs(tokenizer, trials, "fact", self.seed)
+        if unspaced := [x for x in self.items if space_between(x.clean, x.answer)]:
+            warn(
+                f"Pair {unspaced[0].label}: the answer {excerpt(unspaced[0].answer)} follows its "
+                "prompt with no space, as written. If it is a new word, begin it with a space."
+            )
+        return [_tokenised(tokenizer, item, self.metric) for item in self.items]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row a pair: `id, clean, corrupted, answer, rival`."""
+        columns = ["id", "clean", "corrupted", "answer", "rival"]
+        return pd.DataFrame([item[:5] for item in self.items], columns=columns)
+
+    def _summary(self) -> Summary:
+        table = self[:_ROWS_SHOWN].to_frame().fillna("")
+        table[["clean", "corrupted"]] = table[["clean", "corrupted"]].map(excerpt)
+        return Summary(self.data_name, table, ["…"] if len(self) > _ROWS_SHOWN else [])
+
+
+TaskLike = Task | Iterable[Trial]
+
+
+def as_task(tokenizer: Tokenizer, task: TaskLike, seed: int) -> Task:
+    """Trials become pairs whose needle is corrupted."""
+    if isinstance(task, Task):
+        return task
+    trials = Trials(some_trials(task))
+    items = []
+    for trial, pair in zip(trials, corruption.pairs(tokenizer, trials, "fact", seed), strict=True):
+        prompt = pair.prompt
+        start, end = pair.named["needle"][0], pair.named["needle"][-1] + 1
+        needle = tokenizer.decode_reply(pair.corrupted[start:end])
+        before, after = (
+            prompt.text[: prompt.offsets[start, 0]],
+            prompt.text[prompt.offsets[end - 1, 1] :],
+        )
+        if (
+            before[-1:] == needle[:1] == " "
+        ):  # some tokenizers leave a token's space out of its span
+            before = before[:-1]
+        rival = None
+        if pair.rival is not None:
+            rival = tokenizer.decode_reply([*pair.clean[len(prompt.tokens) :], pair.rival])
+        texts = prompt.text, before + needle + after, prompt.answer.text, rival
+        items.append(Item(prompt.label, *texts, {}, groups.ties(trial), trial))
+    made = Task([x.clean for x in items], [x.corrupted for x in items], [x.answer for x in items])
+    made.items = items
+    made.seed = seed
+    return made
+
+
+def _texts(name: str, texts: Any, count: int | None) -> list[Any]:
+    listed = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
+    if not listed or (count is not None and len(listed) != count):
+        raise InputError(
+            f"{name} has {counted(len(listed), 'item')}: give one for each of "
+            f"{'at least one pair' if count is None else counted(count, 'pair')}."
+        )
+    for index, text in enumerate(listed):
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"Pair {index}: {name} must be some text, not {text!r:.40}.")
+    return listed
+
+
+def _by_pair(positions: Any, count: int) -> list[dict[str, Any]]:
+    if not isinstance(positions, Mapping):
+        raise InputError('positions must map names to tokens, as in {"subject": [3, 4]}.')
+    named: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, given in positions.items():
+        is_one = isinstance(given, str) or not isinstance(given, Iterable)
+        items = (
+            [given] * count
+            if is_one
+            else list(given.tolist() if hasattr(given, "tolist") else given)
+        )
+        if len(items) != count:
+            raise InputError(
+                f"The position {name!r} has {counted(len(items), 'item')} for "
+                f"{counted(count, 'pair')}: give one for each pair, or a single one for all."
+            )
+        for own, item in zip(named, items, strict=True):
+            own[str(name)] = item
+    return named
+
+
+def _tokenised(tokenizer: Tokenizer, item: Item, metric: Metric | None) -> Pair:
+    where = f"Pair {item.label}"
+
+    def encoded(text: str, answer: str) -> Prompt:
+        return replace(
+            encode_prompt(tokenizer, where, text, answer, as_written=True), label=item.label
+        )
+
+    prompt = encoded(item.clean, item.answer)
+    corrupted = encoded(item.corrupted, item.answer).tokens
+    if len(corrupted) != len(prompt.tokens):
+        raise InputError(
+            f"{where}: the clean prompt has {len(prompt.tokens)} tokens and the corrupted one "
+            f"{len(corrupted)}, and they must have the same length: {excerpt(item.clean)} and "
+            f"{excerpt(item.corrupted)}. Choose words with equally many tokens."
+        )
+    if corrupted == prompt.tokens:
+        raise InputError(f"{where}: its two prompts are the same, so there is no gap between them.")
+    other = None if item.rival is None else encoded(item.clean, item.rival)
+    steps, rival = measured_at(prompt, other)
+    if metric is not None:
+        steps, rival = [0], other.forced[0] if other else None
+    elif other and rival is None:
+        raise InputError(
+            f"{where}: the answer {item.answer!r} and its rival {item.rival!r} differ in no token "
+            "that both have. Choose another rival, or add what follows the shorter one."
+        )
+    named = {name: _positions(prompt, name, given) for name, given in item.positions.items()}
+    return replace(paired(prompt, corrupted, steps, rival, "given"), named=named, metric=metric)
+
+
+def _positions(prompt: Prompt, name: str, given: Any) -> list[int]:
+    where = f"Pair {prompt.label}, position {name!r}"
+    if isinstance(given, str):
+        if (count := prompt.text.count(given)) != 1:
+            raise InputError(
+                f"{where}: {given!r} occurs {counted(count, 'time')} in the clean prompt. Give a "
+                "piece that occurs once, or a token's index."
+            )
+        given = slice(prompt.text.index(given), prompt.text.index(given) + len(given))
+    if isinstance(given, slice):
+        given = prompt.overlapping(given.indices(len(prompt.text))[:2])
+    return token_indices(where, given, len(prompt.tokens))
+
+
+def token_indices(where: str, given: Any, length: int) -> list[int]:
+    """One index or several, in order. A negative one counts from the end."""
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed or not all(
+        isinstance(i, Integral) and -length <= int(i) < length for i in listed
+    ):
+        raise InputError(f"{where}: {given!r} is not among the prompt's {length} tokens.")
+    return sorted({int(index) % length for index in listed})

@@ -1,0 +1,149 @@
+"""The edges into one head: what it no longer writes if a sender's write is the corrupted one."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from locos_tl.heads import Head
+from locos_tl.model.intervening.edges import changes_of
+from locos_tl.model.intervening.graph import (
+    Graph,
+    by_receiver,
+    head_writes,
+    taken_in,
+    through_norm,
+)
+from locos_tl.model.intervening.pair_batch import PairBatch
+from locos_tl.model.view.hook_points import attention_hook
+from locos_tl.model.view.protocol import Hook
+
+PATHS = ("q", "k", "v")
+_POINTS = 5  # of the integrated gradient
+
+Stream = Float[Tensor, "pos d_model"]
+Z = Float[Tensor, "pos head d_head"]
+
+
+class _LayerDone(Exception):
+    """Ends a pass once the head has attended."""
+
+
+class Receiver:
+    """One head on one pair. Its *write* is what it adds to the metric directly, with the scales of
+    the norms after it frozen as they are in the clean run."""
+
+    def __init__(self, graph: Graph, batch: PairBatch, head: Head) -> None:
+        self.view = batch.view
+        self.head = head
+        self._graph = graph
+        self._batch = batch
+        self._groups = {x.input: x for x in graph.receivers if x.layer == head.layer and x.input}
+        self._clean = batch.record(graph, batch.clean)
+        self._corrupted = batch.record(graph, batch.corrupted)
+        self._stream = self._clean.seen[self._groups["q"].stream]
+        self._final = self._clean.seen[graph.receivers[-1].stream]
+        self._z = self._clean.seen[attention_hook(head.layer, "z")]
+        [self._readout] = batch.readouts
+
+    # What it writes
+
+    def _normed(self, z: Z) -> Float[Tensor, "column d_model"]:
+        """Its part of the final norm's output."""
+        columns = self._readout.columns
+        which = torch.tensor([self.head.head])
+        [write] = head_writes(self.view, self.head.layer, z[columns], self._z[columns], which)
+        return through_norm(self.view, self.view.wiring.final_norm, write, self._final[columns])
+
+    @cached_property
+    def _directions(self) -> Float[Tensor, "column d_model"]:
+        """The metric's gradient at the final norm's output."""
+        view = self.view
+        with view.hooks_set_aside(), view.inference():
+            normed = view.normed(view.wiring.final_norm, self._final[None, self._readout.columns])
+        with torch.inference_mode(False), torch.enable_grad():
+            normed = normed.clone().requires_grad_()
+            output = view.logits_of(normed) if self._readout.needs_logits else normed
+            return torch.autograd.grad(self._readout.measure(output).mean(), normed)[0][0]
+
+    def _write(self, z: Z) -> Float[Tensor, ""]:
+        return (self._normed(z) * self._directions).sum()
+
+    def logits(self, keys: list[int] | None, steps: int) -> Float[Tensor, " d_vocab"]:
+        """What its output from those keys, or all of it, adds to the logits at the last `steps`."""
+        normed = self._normed(self._z)
+        if keys is not None:
+            positions = torch.arange(len(self._stream)) + self._batch.start
+            outside = torch.isin(positions, torch.tensor(keys), invert=True)[None, :, None, None]
+            mute = attention_hook(self.head.layer, "v"), lambda v, hook: v * outside.to(v)
+            normed = normed - self._normed(self._attend([mute], []))
+        return self.view.times_W_U(normed[-steps:].mean(0)) * self.view.wiring.logit_scale
+
+    # What feeds it
+
+    def _changes(self) -> Float[Tensor, "sender pos d_model"]:
+        earlier = [x for x in self._graph.senders if x.numbers.start < self._groups["q"].n_senders]
+        return changes_of(self.view, earlier, self._clean.seen, self._corrupted.seen)
+
+    @property
+    def _whole_change(self) -> Stream:
+        return self._stream - self._corrupted.seen[self._groups["q"].stream]
+
+    def totals(self) -> list[float]:
+        """For each path, what the write loses if all of that input is the corrupted one."""
+        return [self._loss(path, self._whole_change) for path in PATHS]
+
+    def swapped(self, edges: list[tuple[int, str]]) -> list[float]:
+        """The same for single edges, each a sender's number and a path."""
+        changes = self._changes()
+        return [self._loss(path, changes[sender]) for sender, path in edges]
+
+    def _loss(self, path: str, change: Stream) -> float:
+        return float(self._write(self._z) - self._write(self._reading(path, self._stream - change)))
+
+    def estimates(self) -> Float[Tensor, "sender path"]:
+        """Each total, shared out among the senders by its gradient along the way."""
+        gradients = torch.zeros(len(PATHS), *self._stream.shape, device=self.view.device)
+        for number, path in enumerate(PATHS):
+            for point in range(_POINTS):
+                with torch.inference_mode(False), torch.enable_grad():
+                    x = self._stream - self._whole_change * (point + 0.5) / _POINTS
+                    write = self._write(self._reading(path, x.requires_grad_(), gradients=True))
+                    [gradient] = torch.autograd.grad(write, x, materialize_grads=True)
+                gradients[number] += gradient / _POINTS
+        self.view.require_finite(gradients, "gradients")
+        return einsum(self._changes(), gradients, "sender pos d, path pos d -> sender path").cpu()
+
+    def _reading(self, path: str, stream: Stream, gradients: bool = False) -> Z:
+        """The layer's z if one of the head's inputs reads another stream."""
+        view = self.view
+        group = self._groups[path]
+        which = torch.tensor([self.head.head * len(group.numbers) // view.n_heads])
+
+        def give(x: Tensor, hook: object) -> Tensor:
+            normed = [through_norm(view, group.norm, y) for y in (stream, self._stream)]
+            value = by_receiver(group, x[0]).clone()
+            value[which] += taken_in(view, group, (normed[0] - normed[1])[None], which).to(value)
+            return value.transpose(0, 1).reshape(x.shape)
+
+        return self._attend([], [(group.hooks[0], give)], gradients)
+
+    def _attend(self, hooks: list[Hook], input_hooks: list[Hook], gradients: bool = False) -> Z:
+        """The clean run up to the head's z. Where it can, it starts at the head's layer."""
+        layer = self.head.layer
+        kept = []
+
+        def stop(z: Tensor, hook: object) -> None:
+            kept.append(z[0].to(self.view.device, torch.float32))
+            raise _LayerDone
+
+        start = None
+        if layer and self.view.wiring.shortcuts.skip_layers:
+            start = layer, self._stream[None].to(self.view.dtype)
+        hooks = [*hooks, (attention_hook(layer, "z"), stop)]
+        with suppress(_LayerDone):
+            self._batch.run(self._batch.clean, hooks, input_hooks, gradients=gradients, start=start)
+        return kept[0]

@@ -1,0 +1,129 @@
+"""A circuit as a graph, with a row for each depth that it uses."""
+
+import re
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from locos_tl.plots.figures import SERIES, blank
+
+_INPUTS = {
+    "q": "into a query",
+    "k": "into keys",
+    "v": "into values",
+    "": "into an MLP or the logits",
+}
+_COLOURS = dict(zip(_INPUTS, (*SERIES[:3], "#555555"), strict=True))
+_STRONG = 40  # edges that are drawn in full colour
+_ROW_PIXELS = 30
+_PER_ROW = 9  # nodes, so that their names fit a narrow page
+_LISTED = 5  # edges, each way, when one points at a node
+
+Places = dict[str, tuple[float, float]]
+
+
+def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
+    """`edges` has `sender, receiver, input, score`, strongest first. A score is a share."""
+    subtitle = f"The {_STRONG} strongest are bold. Dashed: negative. Point at a name for its edges"
+    figure = blank(title, subtitle, "", "")
+    places = _places(edges)
+    _draw_edges(figure, edges, places)
+    _draw_nodes(figure, edges, places)
+    rows = max((y for _, y in places.values()), default=0) + 1
+    figure.update_xaxes(visible=False, range=[-0.1, 1.08])
+    figure.update_yaxes(visible=False, range=[-0.8, rows - 0.2])
+    legend = {"orientation": "h", "y": 0, "yanchor": "top"}
+    return figure.update_layout(
+        height=max(380, 160 + _ROW_PIXELS * rows), legend=legend, margin_l=10
+    )
+
+
+def _depth(name: str) -> tuple[float, int]:
+    """A layer's KV groups, then its heads, then its MLP."""
+    if name in ("embed", "logits"):
+        return (-1 if name == "embed" else np.inf), 0
+    layer = int(re.findall(r"\d+", name)[0])
+    return layer, 2 if name.startswith("MLP") else 0 if "KV" in name else 1
+
+
+def _places(edges: pd.DataFrame) -> Places:
+    """MLPs stand in a column on the left, beside their layer's heads."""
+    by_layer = defaultdict(list)
+    for name in dict.fromkeys([*edges["sender"], *edges["receiver"]]):
+        by_layer[_depth(name)[0]].append(name)
+    places = {}
+    row = 0.0
+    for turn, layer in enumerate(sorted(by_layer)):
+        names = sorted(by_layer[layer], key=lambda x: (_depth(x), len(x), x))
+        mlps = [name for name in names if name.startswith("MLP")]
+        others = [name for name in names if name not in mlps]
+        for first in range(0, max(1, len(others)), _PER_ROW):
+            some = others[first : first + _PER_ROW]
+            shift = 0.5 if layer in (-1, np.inf) else (0.3, 0.7, 0.5)[turn % 3]
+            for place, name in enumerate(some):
+                places[name] = 0.12 + 0.92 * (place + shift) / len(some), row
+            row += 1
+        places |= dict.fromkeys(mlps, (0.0, row - 0.7))
+        row += 0.5
+    return places
+
+
+def _arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
+    """It leaves upward and arrives from below. Between MLPs it swings out of their column."""
+    a, d = np.array(start), np.array(end)
+    rise = d[1] - a[1]
+    swing = -min(0.12, 0.02 * rise) if a[0] == d[0] else 0
+    b, c = a + np.array([swing, rise / 3]), d + np.array([swing, -rise / 3])
+    t = np.linspace(0, 1, 14)[:, None]
+    return ((1 - t) ** 3 * a + 3 * (1 - t) ** 2 * t * b + 3 * (1 - t) * t**2 * c + t**3 * d).round(
+        3
+    )
+
+
+def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
+    """Those that look alike share a trace, and the strong ones lie on top."""
+    largest = max(edges["score"].abs(), default=0) or 1
+    styles: dict[tuple[int, str, bool], list[list[float | None]]] = defaultdict(list)
+    for rank, edge in enumerate(edges.itertuples()):
+        width = 1 + round(5 * (abs(edge.score) / largest) ** 0.5) if rank < _STRONG else 0
+        arc = _arc(places[edge.sender], places[edge.receiver])
+        styles[width, edge.input, edge.score < 0] += [*arc.tolist(), [None, None]]
+    for (width, path, is_negative), points in sorted(styles.items()):
+        x, y = zip(*points, strict=True)
+        line = {
+            "color": _COLOURS[path],
+            "width": width or 0.8,
+            "dash": "dash" if is_negative else None,
+        }
+        style = {"opacity": 0.8 if width else 0.14, "hoverinfo": "skip", "showlegend": False}
+        figure.add_scatter(x=x, y=y, mode="lines", line=line, legendgroup=f"to {path}", **style)
+    for path, name in _INPUTS.items():
+        line = {"color": _COLOURS[path], "width": 3}
+        figure.add_scatter(
+            x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=f"to {path}"
+        )
+
+
+def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
+    strong = {*edges["sender"][:_STRONG], *edges["receiver"][:_STRONG]}
+    for name, (x, y) in places.items():
+        own = [edges[edges[end] == name][:_LISTED] for end in ("receiver", "sender")]
+        lines = [
+            f"{edge.sender} → {edge.receiver} {edge.input}: {edge.score:+.1%} of the gap"
+            for edge in pd.concat(own).itertuples()
+        ]
+        figure.add_annotation(
+            x=x,
+            y=y,
+            text=f"<b>{name}</b>" if name in strong else name,
+            hovertext="<br>".join(lines),
+            font={
+                "size": 11 if name in strong else 10,
+                "color": "black" if name in strong else "#666",
+            },
+            bgcolor="white",
+            bordercolor="black" if name in strong else "#ccc",
+            showarrow=False,
+        )

@@ -1,0 +1,227 @@
+"""Edges against plain hooks and against TransformerLens, and faithfulness at its two ends."""
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+from cases import FIT, assert_close, hooks_on, task_for
+from conftest import BACKENDS
+from oracle import Plain, PlainPair
+
+import locos_tl as lt
+from locos_tl.model.checking import check_graph
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*not held out")
+REFUSED = {"mamba", "olmo"} | ({"cohere2", *tiny.HYBRIDS} if "hooked" in BACKENDS else set())
+OTHERS = [x for x in tiny.OTHERS | tiny.SCALED | tiny.HYBRIDS if x not in REFUSED]
+
+
+def assert_has_both_ends(model):
+    task = task_for(model)
+    circuit = lt.find_circuit(model, task, edges="all", steps=2)
+    frame = circuit.curve(task, edges=[0, len(circuit)]).to_frame()
+    assert frame["faithfulness"].tolist() == pytest.approx([0, 1, 0, 1], abs=2e-3)
+    assert hooks_on(model) == {}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_all_edges_give_one_and_none_zero(models, family):
+    assert_has_both_ends(models(family))
+
+
+@pytest.mark.parametrize("family", OTHERS)
+def test_the_same_on_the_other_families(checkpoint, family):
+    assert_has_both_ends(lt.load(checkpoint(family), device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("family", "count"),
+    # Senders before each layer: 1, 6 and 11. Each has 8 or 12 attention inputs, and an MLP.
+    [("llama", 18 * 8 + 30 + 16), ("gpt2", 18 * 12 + 30 + 16), ("gpt_neox", 18 * 12 + 18 + 16)],
+)
+def test_which_edges_there_are(models, family, count):
+    model = models(family)
+    frame = lt.find_circuit(model, task_for(model), edges="all", steps=1).to_frame()
+    assert list(frame) == ["sender", "receiver", "input", "score"]
+    assert len(frame) == len(frame.drop_duplicates(["sender", "receiver", "input"])) == count
+    assert frame["score"].abs().is_monotonic_decreasing
+    assert ("L2KV1" in set(frame["receiver"])) == (family == "llama")
+    is_serial = len(frame.query("sender == 'L1H0' and receiver == 'MLP1'")) == 1
+    assert is_serial == (family != "gpt_neox")
+
+
+def assert_scores_are_slopes(model, plain):
+    task = task_for(model, [1])
+    pair = PlainPair(plain, task)
+    frame = lt.find_circuit(model, task, edges="all", steps=1).to_frame()
+    scores = frame.set_index(["sender", "receiver", "input"])["score"]
+    first, *_, last = plain.attention_layers
+    got, want = [], []
+    for sender in ("embed", f"L{first}H1", "MLP1"):
+        for path, receiver, index in (("q", "H2", 2), ("k", "KV1", 1), ("v", "KV0", 0)):
+            ends = []
+            for share in (0.02, -0.02):
+                with pair.moved("corrupted", sender, last, path, index, share):
+                    ends.append(pair.metric("corrupted"))
+            want.append((ends[0] - ends[1]) / 0.04)
+            got.append(scores[sender, f"L{last}{receiver}", path])
+    assert_close(got, want, 0.01)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo3"])
+def test_a_score_is_the_slope_of_moving_one_input(models, checkpoint, family):
+    assert_scores_are_slopes(models(family), Plain(checkpoint(family)))
+
+
+@pytest.mark.skipif("hooked" in BACKENDS, reason="hybrids need TransformerLens 4")
+@pytest.mark.parametrize("family", ["granite", "cohere", "qwen3_5_text"])
+def test_the_same_with_multipliers_parallel_blocks_and_gates(checkpoint, family):
+    assert_scores_are_slopes(lt.load(checkpoint(family), device="cpu"), Plain(checkpoint(family)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_neox"])
+def test_with_many_steps_the_embeddings_edges_add_up_to_the_gap(models, family):
+    """The completeness of integrated gradients, which also covers the MLPs and the logits."""
+    model = models(family)
+    circuit = lt.find_circuit(model, task_for(model, [0]), edges="all", steps=60)
+    from_the_embedding = circuit.to_frame().query("sender == 'embed'")["score"].sum()
+    assert from_the_embedding == pytest.approx(circuit.gap, rel=0.05)
+
+
+def test_leaving_out_one_edge_is_a_plain_swap(llama, checkpoint):
+    task = task_for(llama, [1])
+    pair = PlainPair(Plain(checkpoint("llama")), task)
+    circuit = lt.find_circuit(llama, task, edges="all", steps=1)
+
+    frame = circuit.to_frame()
+    row = frame.query("sender == 'MLP0' and receiver == 'L2KV1' and input == 'v'").index.item()
+    ranked = vars(circuit)["_ranked"]
+    ranked[[row, -1]] = ranked[[-1, row]]  # that edge is now the weakest
+    with pair.moved("clean", "MLP0", 2, "v", 1, -1):
+        want = pair.metric("clean")
+    got = circuit.curve(task, edges=[len(circuit) - 1]).to_frame()["score"][0]
+    assert abs(want - pair.metric("clean")) > 5e-3
+    assert got == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.skipif("hooked" in BACKENDS, reason="TransformerLens 3.9 has no edges")
+def test_scores_agree_with_transformer_lens(models):
+    from transformer_lens.tools.analysis import attribution_patching as theirs
+
+    model = models("gpt2")
+    task = task_for(model, [0])
+    clean, corrupted = (
+        torch.tensor([model.tokenizer.encode(x[0])]) for x in (task.clean, task.corrupted)
+    )
+    a, b = model.tokenizer.convert_tokens_to_ids([task.answer[0], task.rival[0]])
+    config = theirs.EdgeAttributionConfig(granularity="edge")
+    found = theirs.attribution_patch(
+        model, clean, corrupted, lambda x: x[0, -1, a] - x[0, -1, b], config
+    )
+
+    def name(node):
+        plain = node.kind if node.kind in ("embed", "logits") else f"MLP{node.layer}"
+        return plain if node.head is None else f"L{node.layer}H{node.head}"
+
+    rows = [
+        (name(sender), name(receiver), receiver.kind[0] * receiver.kind.endswith("_input"), score)
+        for (sender, receiver), score in found.edge_scores.items()
+    ]
+    keys = ["sender", "receiver", "input"]
+    want = pd.DataFrame(rows, columns=[*keys, "score"]).groupby(keys)["score"].sum()
+    got = lt.find_circuit(model, task, edges="all", steps=1).to_frame().set_index(keys)["score"]
+    assert set(got.index) == set(want.index)
+    assert_close(got[want.index].tolist(), want.tolist())
+
+
+def test_batches_and_blocks_change_nothing(llama):
+    keys = ["sender", "receiver", "input"]
+    task = task_for(llama, [0, 1, 2] * 3)
+
+    def scores(pairs, **options):
+        frame = lt.find_circuit(llama, pairs, edges="all", steps=2, **options).to_frame()
+        return frame.set_index(keys)["score"].sort_index().tolist()
+
+    alone = torch.tensor([scores(task[i]) for i in range(3)]).mean(0)
+    assert_close(scores(task), alone)
+    assert_close(scores(task, batch_size=2), alone)
+
+
+def test_the_two_planted_routes_are_the_circuit(models):
+    model = models("hand_set")
+    task = lt.Task(["7#7 is:\n", "#1 so:\n"], ["7%7 is:\n", "%1 so:\n"], ["A"] * 2, ["B"] * 2)
+    circuit = lt.find_circuit(model, task[0], edges=5)
+    assert {tuple(row) for row in circuit.to_frame().to_numpy()[:, :3]} == {
+        ("embed", "L0KV0", "v"),
+        ("L0H1", "MLP1", ""),
+        ("MLP1", "logits", ""),
+        ("embed", "L2KV1", "v"),
+        ("L2H2", "logits", ""),
+    }
+    assert sorted(circuit.heads) == [(0, 1), (2, 2)]
+    assert circuit.faithfulness(task[1]) == pytest.approx(1, abs=0.02)
+    assert {"L0H1", "MLP1"} <= {x.text.strip("<b/>") for x in circuit.plot().layout.annotations}
+    assert "L2H2" in circuit.to_latex()
+
+
+def test_a_users_hooks_stay_in_force(llama):
+    def nudge(x, hook):
+        x[:, -1] += torch.linspace(-1, 1, x.shape[-1])
+
+    def halve(z, hook):
+        z[0, 1:, 1] *= 0.5
+
+    hooks = [("blocks.1.hook_resid_pre", nudge), ("blocks.0.attn.hook_z", halve)]
+    with llama.hooks(hooks):
+        task = task_for(llama, [0])
+        ids = llama.tokenizer.convert_tokens_to_ids([*task.answer, *task.rival])
+        logits = [
+            llama(torch.tensor([llama.tokenizer.encode(x)]))[0, -1, ids].detach()
+            for x in (*task.clean, *task.corrupted)
+        ]
+        circuit = lt.find_circuit(llama, task, edges="all", steps=40)
+        assert circuit.faithfulness(task) == pytest.approx(1, abs=1e-3)
+    gap = float((logits[0] - logits[1]) @ torch.tensor([1.0, -1.0]))
+    assert circuit.gap == pytest.approx(gap, abs=1e-4)
+    assert circuit.to_frame().query("sender == 'embed'")["score"].sum() == pytest.approx(
+        gap, rel=0.05
+    )
+
+
+def test_a_hook_that_leaves_no_sum_of_writes_is_named(llama):
+    task = task_for(llama, [0])
+    with (
+        llama.hooks([("blocks.1.hook_resid_pre", lambda x, hook: x.tanh())]),
+        pytest.raises(ValueError, match="no longer a sum of writes"),
+    ):
+        lt.find_circuit(llama, task)
+
+
+def test_a_model_whose_graph_is_wrong_is_refused_by_name(checkpoint, monkeypatch):
+    model = lt.load(checkpoint("llama"), device="cpu")
+    monkeypatch.setattr(check_graph, "_MLPS", ("shared_mlp",))
+    with pytest.raises(ValueError, match=r"LlamaForCausalLM .* has no edges that we can vouch for"):
+        lt.find_circuit(model, task_for(model))
+
+
+@pytest.mark.filterwarnings("error")
+def test_pairs_that_were_not_held_out_are_named(llama):
+    task = task_for(llama)
+    circuit = lt.find_circuit(llama, task[:2], edges=20, steps=1)
+    assert circuit.faithfulness(task[2]) == circuit.curve(task[2]).to_frame()["faithfulness"][5]
+    with pytest.warns(UserWarning, match="2 of 3 pairs are not held out"):
+        circuit.faithfulness(task)
+
+
+def test_trials_serve_as_a_task(llama):
+    gaps = lt.patch_heads(llama, FIT, exact=False).trials["gap"]
+    trials = [trial for trial, gap in zip(FIT, gaps, strict=True) if gap > 0]
+    circuit = lt.find_circuit(llama, trials, edges="all", steps=1)
+    assert circuit.gap == pytest.approx(gaps[gaps > 0].mean(), abs=1e-4)
+    assert circuit.faithfulness(trials) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"edges": -1}, {"edges": "most"}, {"steps": 0}])
+def test_bad_options(llama, options):
+    with pytest.raises(ValueError, match="whole number"):
+        lt.find_circuit(llama, task_for(llama), **options)
