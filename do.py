@@ -1,8 +1,9 @@
 """Set up a private environment in this folder if there is none yet, then work in it.
 
     python3 do.py run [OPTIONS]     the main job: `locos-tl run`
-    python3 do.py test [OPTIONS]    the tests: `pytest`
+    python3 do.py test [OPTIONS]    the tests: `pytest`, on every core
     python3 do.py lint              ruff and mypy
+    python3 do.py docs              the manual as a site, in site/
     python3 do.py bench [OPTIONS]   the benchmarks
     python3 do.py setup             only the environment
 
@@ -20,7 +21,8 @@ ROOT = Path(__file__).resolve().parent
 TORCH = "torch==2.13.0"  # the release that the tests and the documented figures ran on
 COMMANDS = {
     "run": [["-m", "locos_tl", "run"]],
-    "test": [["-m", "pytest"]],
+    "test": [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]],
+    "docs": [["-m", "mkdocs", "build", "--strict", "--quiet"]],
     "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
     "bench": [["benchmarks/run.py"]],
     "setup": [],
@@ -37,7 +39,7 @@ def environment() -> Path:
     if not stamp.exists() or stamp.read_text() != wanted.hexdigest():
         print(f"Installing into {folder}. This takes a few minutes, once.", flush=True)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-        packages = [TORCH, f"transformer-lens=={line}.*", "--editable", f"{ROOT}[test,lint]"]
+        packages = [TORCH, f"transformer-lens=={line}.*", "--editable", f"{ROOT}[test,lint,docs]"]
         if line == "3.9":  # whose bridge ignores the KV cache of later releases
             packages.append("transformers<5.24")
         subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)

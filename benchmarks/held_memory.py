@@ -21,7 +21,7 @@ from locos_tl.retrieval.scoring import detectors
 _TOKENS = 4096
 
 
-class _LiveBytes(TorchDispatchMode):
+class LiveBytes(TorchDispatchMode):
     """Counts each storage from the operation that makes it until it is freed."""
 
     def __init__(self) -> None:
@@ -77,6 +77,6 @@ def report() -> None:
     }
     print(f"\n| {_TOKENS:,} tokens | peak / KV cache |\n|---|---|")
     for name, method in methods.items():
-        with _LiveBytes() as live:
+        with LiveBytes() as live:
             lt.score_heads(model, trials, methods=[method], teacher_force=True, progress=False)
         print(f"| {name} | {live.peak / cache:.2f} |", flush=True)

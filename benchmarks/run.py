@@ -14,9 +14,12 @@ from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
+import edges
+import exploring
 import held_memory
 import small_cache
 import transformers
+import worth
 from cases import CASES, Entry, one
 from common import MODEL
 from meters import ProductTimer, watching_memory
@@ -24,6 +27,13 @@ from meters import ProductTimer, watching_memory
 import locos_tl as lt
 from locos_tl.model.view import shortcuts
 
+_REPORTS = {
+    "held": held_memory,
+    "compress": small_cache,
+    "edges": edges,
+    "shortcuts": worth,
+    "explorer": exploring,
+}
 _COLUMNS = ("case", "contender", "trials", "seconds", "ratio", "products alone", "peak MB")
 
 
@@ -57,7 +67,7 @@ def _measure(entry: Entry, warm_up: lt.Trials, trials: lt.Trials, repeats: int) 
 
 
 def _options() -> argparse.Namespace:
-    known = [*CASES, "held", "compress"]
+    known = [*CASES, *_REPORTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(known)}")
     parser.add_argument("--authors", metavar="DIR", help="a checkout of the paper's code")
@@ -108,10 +118,9 @@ def main() -> None:
     for case in options.cases:
         if case in CASES:
             _run_case(case, model, options)
-    if "held" in options.cases:
-        held_memory.report()
-    if "compress" in options.cases:
-        small_cache.report()
+    for case, module in _REPORTS.items():
+        if case in options.cases:
+            module.report()
 
 
 if __name__ == "__main__":

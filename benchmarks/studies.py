@@ -14,7 +14,7 @@ import locos_tl as lt
 from locos_tl.maths.spectra import transport_operator
 from locos_tl.sudoku import training
 from locos_tl.sudoku.board import board_of
-from locos_tl.sudoku.generator import cached
+from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.presets import PRESETS
 
 _BATCH = {"small": 96, "search": 96, "paper": 16}
@@ -47,7 +47,7 @@ def sudoku_step(preset: str) -> Timed:
     recipe = PRESETS[preset]
     board = board_of(recipe.size)
     model = recipe.untrained()
-    traces, _ = training.round_of_traces(recipe, board, _BATCH[preset], cached(0))
+    traces, _ = training.round_of_traces(recipe, board, _BATCH[preset], stream(0))
     optimisers = training.make_optimisers(recipe, model)
     return lambda _: training.take_step(recipe, board, model, optimisers, traces, 0)
 
@@ -56,7 +56,7 @@ def sudoku_traces(preset: str) -> Timed:
     """For one round of steps."""
     recipe = PRESETS[preset]
     count = training.ROUND * _BATCH[preset]
-    return lambda _: training.round_of_traces(recipe, board_of(recipe.size), count, cached(0))
+    return lambda _: training.round_of_traces(recipe, board_of(recipe.size), count, stream(0))
 
 
 def reading(count: int) -> Timed:

@@ -10,6 +10,7 @@ from .data.tasks import make_trials as make_trials
 from .data.trial import Trial as Trial
 from .data.trial_files import read_trials as read_trials
 from .data.trials import Trials as Trials
+from .explorer.widget import explore as explore
 from .heads import Head as Head
 from .io.versions import __version__ as __version__
 from .model.loading.load import load as load

@@ -91,20 +91,25 @@ def shared_data():
 
 
 @pytest.fixture
-def page():
-    """A real browser, with no network."""
+def browser():
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    if not (browser := next(filter(None, map(shutil.which, names)), None)):
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("needs Chromium on the PATH, or named by CHROMIUM")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page(offline=True)
-        trouble = []
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
-        yield page
-        assert (trouble, page.evaluate("window.ran")) == ([], None)
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser):
+    """In a real browser, with no network."""
+    page = browser.new_page(offline=True)
+    trouble = []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+    yield page
+    assert (trouble, page.evaluate("window.ran")) == ([], None)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ LEVELS = [  # a module may import from its own part, and from the levels before 
     {"curves"},
     {"circuits"},
     {"retrieval", "transport", "sudoku"},
-    {"jobs"},
+    {"jobs", "explorer"},
     {"cli"},
     {"__init__", "__main__"},
 ]

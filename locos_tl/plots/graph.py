@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,14 @@ import plotly.graph_objects as go
 
 from locos_tl.plots.figures import SERIES, blank
 
-_INPUTS = {
+INPUTS = {
     "q": "into a query",
     "k": "into keys",
     "v": "into values",
     "": "into an MLP or the logits",
 }
-_COLOURS = dict(zip(_INPUTS, (*SERIES[:3], "#555555"), strict=True))
-_STRONG = 40  # edges that are drawn in full colour
+COLOURS = dict(zip(INPUTS, (*SERIES[:3], "#555555"), strict=True))
+STRONG = 40  # edges that are drawn in full colour
 _ROW_PIXELS = 30
 _PER_ROW = 9  # nodes, so that their names fit a narrow page
 _LISTED = 5  # edges, each way, when one points at a node
@@ -24,11 +25,18 @@ _LISTED = 5  # edges, each way, when one points at a node
 Places = dict[str, tuple[float, float]]
 
 
+class Stroke(NamedTuple):
+    width: float
+    opacity: float
+    input: str
+    is_negative: bool
+
+
 def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
     """`edges` has `sender, receiver, input, score`, strongest first. A score is a share."""
-    subtitle = f"The {_STRONG} strongest are bold. Dashed: negative. Point at a name for its edges"
+    subtitle = f"The {STRONG} strongest are bold. Dashed: negative. Point at a name for its edges"
     figure = blank(title, subtitle, "", "")
-    places = _places(edges)
+    places = places_of(edges)
     _draw_edges(figure, edges, places)
     _draw_nodes(figure, edges, places)
     rows = max((y for _, y in places.values()), default=0) + 1
@@ -48,7 +56,7 @@ def _depth(name: str) -> tuple[float, int]:
     return layer, 2 if name.startswith("MLP") else 0 if "KV" in name else 1
 
 
-def _places(edges: pd.DataFrame) -> Places:
+def places_of(edges: pd.DataFrame) -> Places:
     """MLPs stand in a column on the left, beside their layer's heads."""
     by_layer = defaultdict(list)
     for name in dict.fromkeys([*edges["sender"], *edges["receiver"]]):
@@ -70,7 +78,7 @@ def _places(edges: pd.DataFrame) -> Places:
     return places
 
 
-def _arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
+def arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
     """It leaves upward and arrives from below. Between MLPs it swings out of their column."""
     a, d = np.array(start), np.array(end)
     rise = d[1] - a[1]
@@ -82,32 +90,42 @@ def _arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
     )
 
 
-def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
-    """Those that look alike share a trace, and the strong ones lie on top."""
+def strokes(edges: pd.DataFrame, places: Places) -> dict[Stroke, list[np.ndarray]]:
+    """The arcs of the edges that look alike. The strong ones come last, and so lie on top."""
     largest = max(edges["score"].abs(), default=0) or 1
-    styles: dict[tuple[int, str, bool], list[list[float | None]]] = defaultdict(list)
+    arcs = defaultdict(list)
     for rank, edge in enumerate(edges.itertuples()):
-        width = 1 + round(5 * (abs(edge.score) / largest) ** 0.5) if rank < _STRONG else 0
-        arc = _arc(places[edge.sender], places[edge.receiver])
-        styles[width, edge.input, edge.score < 0] += [*arc.tolist(), [None, None]]
-    for (width, path, is_negative), points in sorted(styles.items()):
-        x, y = zip(*points, strict=True)
-        line = {
-            "color": _COLOURS[path],
-            "width": width or 0.8,
-            "dash": "dash" if is_negative else None,
-        }
-        style = {"opacity": 0.8 if width else 0.14, "hoverinfo": "skip", "showlegend": False}
-        figure.add_scatter(x=x, y=y, mode="lines", line=line, legendgroup=f"to {path}", **style)
-    for path, name in _INPUTS.items():
-        line = {"color": _COLOURS[path], "width": 3}
+        width = 1 + round(5 * (abs(edge.score) / largest) ** 0.5) if rank < STRONG else 0.8
+        stroke = Stroke(width, 0.8 if rank < STRONG else 0.14, edge.input, edge.score < 0)
+        arcs[stroke].append(arc(places[edge.sender], places[edge.receiver]))
+    return dict(sorted(arcs.items()))
+
+
+def strong_nodes(edges: pd.DataFrame) -> set[str]:
+    return {*edges["sender"][:STRONG], *edges["receiver"][:STRONG]}
+
+
+def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
+    for stroke, arcs in strokes(edges, places).items():
+        x, y = np.concatenate([np.vstack([points, [np.nan, np.nan]]) for points in arcs]).T
+        dash = "dash" if stroke.is_negative else "solid"
         figure.add_scatter(
-            x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=f"to {path}"
+            x=x,
+            y=y,
+            mode="lines",
+            line={"color": COLOURS[stroke.input], "width": stroke.width, "dash": dash},
+            opacity=stroke.opacity,
+            legendgroup=INPUTS[stroke.input],
+            showlegend=False,
+            hoverinfo="skip",
         )
+    for path, name in INPUTS.items():
+        line = {"color": COLOURS[path], "width": 3}
+        figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=name)
 
 
 def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
-    strong = {*edges["sender"][:_STRONG], *edges["receiver"][:_STRONG]}
+    strong = strong_nodes(edges)
     for name, (x, y) in places.items():
         own = [edges[edges[end] == name][:_LISTED] for end in ("receiver", "sender")]
         lines = [

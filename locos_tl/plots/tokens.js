@@ -1,5 +1,9 @@
-// Wakes every view on the page that is not awake yet.
-for (const view of document.querySelectorAll(".locos-view[data-values]")) {
+// Wakes every view under `root` that is not awake yet.
+function wakeTokenViews(root) {
+  root.querySelectorAll(".locos-view[data-values]").forEach(wakeTokenView);
+}
+
+function wakeTokenView(view) {
   const { colours, measures, signed } = JSON.parse(view.dataset.values);
   delete view.dataset.values;
   const part = (selector) => view.querySelector(selector);

@@ -55,7 +55,13 @@ def page(title: str, views: Sequence[str]) -> str:
     return str(_PAGE.format(title, Markup("<br>\n".join(views))))
 
 
-def explorer(tokens: Sequence[str], needle: Sequence[bool], menus: Menus, note: str) -> str:
+def script() -> str:
+    return files(__package__).joinpath("tokens.js").read_text(encoding="utf-8")
+
+
+def token_view(
+    tokens: Sequence[str], needle: Sequence[bool], menus: Menus, note: str, with_script: bool = True
+) -> str:
     """Opens on the first measure and head, at the chosen step or else averaged over steps.
 
     The colour scale leaves out the first token, which is a sink in most models.
@@ -87,6 +93,6 @@ def explorer(tokens: Sequence[str], needle: Sequence[bool], menus: Menus, note: 
             (as_html_text(text), colour(x), inside, not text.strip("\r\n") and bool(text))
             for text, x, inside in zip(tokens, values.tolist(), needle, strict=True)
         ],
-        script=Markup(folder.joinpath("tokens.js").read_text(encoding="utf-8")),
+        script=Markup(script() if with_script else ""),
     )
     return in_ascii(html)

@@ -141,7 +141,7 @@ def inspect_head(
             for x, one in receivers(index, batching)
         ]
         logits, estimates, totals = (torch.stack(x).mean(0) for x in zip(*found, strict=True))
-        return {"writes": _top_tokens(tokenizer, logits), "estimates": estimates, "totals": totals}
+        return {"writes": top_tokens(tokenizer, logits), "estimates": estimates, "totals": totals}
 
     looked, notes = runner.map(f"inspection_{receiver}", view, prompts, look)
     estimates = torch.stack([x["estimates"] for x in looked.values()]).mean(0)
@@ -198,7 +198,7 @@ def _totals(senders: pd.DataFrame, totals: list[float]) -> pd.DataFrame:
     return table.assign(total=totals).reset_index(names="path")
 
 
-def _top_tokens(tokenizer: Tokenizer, logits: Float[Tensor, " d_vocab"]) -> list[tuple[str, float]]:
+def top_tokens(tokenizer: Tokenizer, logits: Float[Tensor, " d_vocab"]) -> list[tuple[str, float]]:
     values, tokens = (logits - logits.mean()).topk(_TOKENS_A_TRIAL)
     texts = [tokenizer.decode_reply([token]) for token in tokens.tolist()]
     return list(zip(texts, values.tolist(), strict=True))

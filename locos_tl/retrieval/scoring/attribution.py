@@ -25,8 +25,9 @@ from locos_tl.model.view.identity import describe_briefly, warn_if_processed
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
-from locos_tl.plots.tokens import Menus, explorer, page
+from locos_tl.plots.tokens import Menus, page, token_view
 from locos_tl.retrieval.scoring.answering import AnswerRecorder, Outcome, StepsToCapture
+from locos_tl.retrieval.scoring.capture import Capture
 from locos_tl.retrieval.scoring.detectors import locos
 
 Heads = HeadLike | Iterable[HeadLike] | None
@@ -135,7 +136,13 @@ class Attribution(Result):
         It opens on the sum of `heads`, by default this trial's ten best by LOCOS. It offers those,
         then the others: all in a short prompt, and as many as a few megabytes hold in a long one.
         """
-        asked = self._checked(heads, step)
+        return self._view(self._checked(heads, step), step, embedded=False)
+
+    def embedded(self, head: Head | None) -> str:
+        """The same view for the explorer, which has the script, and its own choice of heads."""
+        return self._view([head] if head else None, None, embedded=True)
+
+    def _view(self, asked: list[Head] | None, step: int | None, embedded: bool) -> str:
         ranked = sorted(self._heads, key=lambda head: -float(self._scores[head]))
         if asked is None:
             asked = ranked[:_OPENING_HEADS]
@@ -147,6 +154,9 @@ class Attribution(Result):
             note += f" The chosen heads are {', '.join(map(str, asked))}."
             opening = f"sum of {len(asked)} chosen heads"
         room = max(len(asked), _VIEW_VALUES // self.phi[0, 0].numel())
+        if embedded:
+            room = 0
+            opening = str(asked[0]) if len(asked) == 1 else opening
         offered = list(dict.fromkeys([*asked, *ranked]))[:room]
 
         def choices(x: Tensor) -> Float[Tensor, "choice step key"]:
@@ -164,11 +174,11 @@ class Attribution(Result):
             answer=self._toward(None),
             step=step,
         )
-        if len(offered) < len(ranked):
+        if len(offered) < len(ranked) and not embedded:
             note += (
                 f" {len(offered)} of {len(ranked)} heads are listed; to_html(heads=…) adds others."
             )
-        return explorer(self.tokens, self.needle.tolist(), menus, note)
+        return token_view(self.tokens, self.needle.tolist(), menus, note, not embedded)
 
     def save(self, path: PathLike, *, heads: Heads = None, step: int | None = None) -> None:
         """Write that view as a page of its own."""
@@ -197,7 +207,12 @@ def attribute(
     If the model does not give the answer, the answer is teacher-forced and the result says so.
     """
     limits = Limits(max_new_tokens, thinking_budget)
-    tokenizer = Tokenizer(checked_view(model))
+    return attributed(Tokenizer(checked_view(model)), trial, limits, teacher_force)[0]
+
+
+def attributed(
+    tokenizer: Tokenizer, trial: Trial, limits: Limits, teacher_force: bool = False
+) -> tuple[Attribution, Capture]:
     warn_if_processed(tokenizer.view)
     trials = Trials([trial])
     require_needles(trials)
@@ -214,4 +229,5 @@ def attribute(
     shown = own
     if teacher_force and own.verdict == "correct":
         shown = outcome(StepsToCapture(teacher_force=True))
-    return Attribution(tokenizer, prompts[0], shown, own.generation)
+    assert shown.capture is not None
+    return Attribution(tokenizer, prompts[0], shown, own.generation), shown.capture

@@ -1,0 +1,1 @@
+"""`explore`: a live widget for Jupyter."""

@@ -1,0 +1,73 @@
+"""One trial, worked out for all heads at once, so that choosing a head needs no pass."""
+
+import pandas as pd
+import torch
+
+from locos_tl.circuits.circuit import STEPS
+from locos_tl.circuits.on_edges import scores_and_gaps
+from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import tokenise
+from locos_tl.data.trial import Trial
+from locos_tl.errors import ModelError
+from locos_tl.heads import Head, KVGroup, head_mask
+from locos_tl.model.checking.check_graph import checked_graph
+from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.text.reply import Limits
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.retrieval.causal.inspection import top_tokens
+from locos_tl.retrieval.scoring.attribution import attributed
+from locos_tl.runs.runner import Runner
+
+REPLY_TOKENS = 16
+_SHORT = 256  # tokens, past which the edges are scored at one point alone
+_FEEDS_SHOWN = 6
+
+
+class Case:
+    """`pair` is the trial with its corruption, against which the edges are scored."""
+
+    def __init__(self, tokenizer: Tokenizer, trial: Trial, pair: Pair) -> None:
+        self.trial = trial
+        self.steps = STEPS if len(pair.clean) <= _SHORT else 1
+        self._tokenizer = tokenizer
+        self.attribution, self._capture = attributed(tokenizer, trial, Limits(REPLY_TOKENS))
+        self.no_edges = ""  # the cause, if there are none
+        view = tokenizer.view
+        try:
+            self._graph = checked_graph(view)
+            quiet = Runner(None, None, False)
+            self._scores, _ = scores_and_gaps(view, self._graph, [pair], self.steps, quiet)
+        except ModelError as error:
+            self.no_edges = str(error)
+
+    def writes(self, head: Head) -> list[tuple[str, float]]:
+        """The tokens that its output from the needle raises most, in logits above the mean."""
+        view = self._tokenizer.view
+        mask = head_mask(head, view.shape)
+        write = self._capture.by_step(lambda one: one.rows.write_from(one.needle, mask).T).mean(-1)
+        return top_tokens(self._tokenizer, view.times_W_U(write) * view.wiring.logit_scale)
+
+    def feeds(self, head: Head) -> pd.DataFrame:
+        """`sender, input, score`: the strongest edges into its query and its KV group."""
+        view = self._tokenizer.view
+        group = KVGroup(head.layer, head.head * view.n_kv_heads // view.n_heads)
+        rows = []
+        for number, (name, path) in enumerate([] if self.no_edges else self._graph.receiver_names):
+            if name in (str(head), str(group)):
+                for sender in self._graph.edges[number].nonzero()[:, 0].tolist():
+                    score = float(self._scores[number, sender])
+                    rows.append((self._graph.sender_names[sender], path, score))
+        rows.sort(key=lambda row: -abs(row[2]))
+        return pd.DataFrame(rows[:_FEEDS_SHOWN], columns=["sender", "input", "score"])
+
+
+def answer_probability(tokenizer: Tokenizer, trial: Trial) -> float:
+    """Of the whole expected answer, from one pass."""
+    [prompt] = tokenise(tokenizer, [trial])
+    steps = range(prompt.answer_start, len(prompt.forced))
+    columns = [len(prompt.tokens) - 1 + step for step in steps]
+    with tokenizer.view.pinned(prompt.length):
+        cached = CachedBatch.empty(tokenizer.view, Batching())
+        logits = cached.feed([[*prompt.tokens, *prompt.forced[:-1]]], columns)[0]
+    logprobs = logits.log_softmax(-1)[torch.arange(len(steps)), prompt.answer.tokens]
+    return float(logprobs.sum().exp())
