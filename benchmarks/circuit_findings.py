@@ -1,4 +1,4 @@
-"""The figures of docs/circuits.md. The arguments are `ioi`, `circuit [MODEL]` or `heads [MODEL]`."""
+"""The figures of docs/circuits.md. Give it `ioi`, `circuit [MODEL]` or `heads [MODEL]`."""
 
 import sys
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import typer
-from cases import ROOT, SAMPLES, assert_close, ending, hooks_on
+from cases import ROOT, SAMPLES, assert_close, ending, hooks_on, task_for
 from oracle import Plain
 
 import locos_tl as lt
 from locos_tl.cli.main import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
+PAGES.append(ROOT / "CONTRIBUTING.md")
 
 
 def examples(text):
@@ -41,6 +42,7 @@ def test_examples_run(program, scripted, checkpoint, monkeypatch, tmp_path):
     load = lt.load
     monkeypatch.setattr(lt, "load", lambda name: load(name) if "t5" in name else scripted)
     monkeypatch.setattr(lt, "make_trials", trials, raising=False)
+    monkeypatch.setattr(lt, "make_task", lambda model, *_, **__: task_for(model, [0, 2]))
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
     folder = checkpoint("scripted")
     names = {}
@@ -86,3 +88,12 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
+
+
+def test_the_architecture_names_files_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text)
+    package = ROOT / "locos_tl"
+    homes = (ROOT, package, package / "retrieval")
+    assert len(paths) > 30
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []

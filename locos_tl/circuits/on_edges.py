@@ -20,7 +20,7 @@ from locos_tl.runs.runner import Done, Runner
 
 _MOST_BLOCKS = 8  # whose sums are held and saved, however many pairs there are
 _SMALLEST_BLOCK = 8
-_WRITE_NUMBERS = 2**25  # of all senders' writes in a batch
+_WRITE_NUMBERS = 2**27  # of all senders' writes in a batch
 
 
 def batches(

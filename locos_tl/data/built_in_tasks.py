@@ -43,8 +43,8 @@ def make_task(
         name_or_trials: "ioi" is "When Mary and John went to the store, John gave a drink to", with
             the second John turned into Mary. "induction" is a list of random words that is repeated
             in part, with the first list reversed. "inference" is "Noor was born in Rome", and a
-            question on her language, with another city. Trials get their needle corrupted, as in
-            `patch_heads`.
+            question on her language, with another fact in the needle. Trials get their needle
+            corrupted, as in `patch_heads`.
         n: 32 by default. Of trials, it takes a seeded sample; by default, all.
     """
     seed = checked_seed(seed)

@@ -17,7 +17,7 @@ _EXPECTED = Expected(
 
 
 def read_pairs(path: str, options: ReadOptions, n: int | None, seed: int) -> Task:
-    """A cell cannot be trusted with the space before an answer, so that is put in where needed."""
+    """The spaces at a cell's ends cannot be trusted, so an answer gets one where it needs one."""
     name, rows, _ = open_rows(path, _EXPECTED, options)
     pairs: list[tuple[str | None, ...]] = []
     for where, fields in rows:
@@ -26,7 +26,7 @@ def read_pairs(path: str, options: ReadOptions, n: int | None, seed: int) -> Tas
             rival = None if is_blank(fields.get("rival")) else text_of(fields, "rival")
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        clean, corrupted = (as_text(fields[field], field) for field in ("clean", "corrupted"))
+        clean, corrupted = (as_text(fields[x], x).strip(" \t") for x in ("clean", "corrupted"))
         spaced = [text and space_between(clean, text) + text for text in (answer, rival)]
         if pairs and (rival is None) != (pairs[0][3] is None):
             raise InputError(f"{where}: give every row a rival, or none.")

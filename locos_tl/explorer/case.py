@@ -2,6 +2,8 @@
 
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from locos_tl.circuits.circuit import STEPS
 from locos_tl.circuits.on_edges import scores_and_gaps
@@ -16,6 +18,7 @@ from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.causal.inspection import top_tokens
 from locos_tl.retrieval.scoring.attribution import attributed
+from locos_tl.retrieval.scoring.capture import Pass
 from locos_tl.runs.runner import Runner
 
 REPLY_TOKENS = 16
@@ -28,6 +31,7 @@ class Case:
 
     def __init__(self, tokenizer: Tokenizer, trial: Trial, pair: Pair) -> None:
         self.trial = trial
+        self.has_needle = pair.kind != "given"  # a task's pair has none
         self.steps = STEPS if len(pair.clean) <= _SHORT else 1
         self._tokenizer = tokenizer
         self.attribution, self._capture = attributed(tokenizer, trial, Limits(REPLY_TOKENS))
@@ -41,11 +45,15 @@ class Case:
             self.no_edges = str(error)
 
     def writes(self, head: Head) -> list[tuple[str, float]]:
-        """The tokens that its output from the needle raises most, in logits above the mean."""
+        """The tokens that its output, from any needle, raises most: in logits above the mean."""
         view = self._tokenizer.view
-        mask = head_mask(head, view.shape)
-        write = self._capture.by_step(lambda one: one.rows.write_from(one.needle, mask).T).mean(-1)
-        return top_tokens(self._tokenizer, view.times_W_U(write) * view.wiring.logit_scale)
+
+        def write(one: Pass) -> Float[Tensor, "d_model step"]:
+            keys = one.needle if self.has_needle else torch.ones_like(one.needle)
+            return one.rows.write_from(keys, head_mask(head, view.shape)).T
+
+        logits = view.times_W_U(self._capture.by_step(write).mean(-1)) * view.wiring.logit_scale
+        return top_tokens(self._tokenizer, logits)
 
     def feeds(self, head: Head) -> pd.DataFrame:
         """`sender, input, score`: the strongest edges into its query and its KV group."""

@@ -12,6 +12,7 @@ from locos_tl.plots import graph
 from locos_tl.plots.figures import DIVERGING, Grid
 
 _WIDTH = 860
+_NARROWEST = 620  # that a caption needs
 _LEFT = 44
 _TOP = 20
 _ROW = 26  # of the graph
@@ -61,7 +62,12 @@ def head_map(
     for number, line in enumerate(lines, 1):
         at = f'x="{_LEFT}" y="{bottom + 15 * number:.0f}"'
         parts.append(f'<text {at} text-anchor="start" fill="#444">{escape(line)}</text>')
-    return _svg(_WIDTH, bottom + 15 * len(lines) + 6, "The map of heads", parts)
+    return _svg(
+        max(_NARROWEST, _LEFT + n_layers * cell),
+        bottom + 15 * len(lines) + 6,
+        "The map of heads",
+        parts,
+    )
 
 
 def circuit_graph(edges: pd.DataFrame) -> str:

@@ -1,5 +1,6 @@
 // The explorer's page. Python holds all state: this draws it, and asks for changes by message.
 const PAGE = `
+<style></style>
 <div class="bar">
   <span role="radiogroup" aria-label="What a click does">A click
     <label><input type="radio" value="head" checked> shows a head</label>
@@ -14,7 +15,7 @@ const PAGE = `
 <div class="columns">
   <div class="reads"><b class="title"></b><div class="tokens"></div></div>
   <div class="side">
-    <b>It writes, from the needle</b><table class="writes"></table>
+    <b class="what"></b><table class="writes"></table>
     <b>It is fed by</b><table class="feeds"></table><div class="help why"></div>
   </div>
 </div>
@@ -86,8 +87,9 @@ function render({ model, el }) {
   };
 
   const draw = {
-    fixed({ map: picture, graph, names }) {
-      map.innerHTML = picture;
+    fixed({ map: cells, graph, names, picture }) {
+      part("style").textContent = `.${picture} { display: none !important; }`;
+      map.innerHTML = cells;
       map.querySelector("[data-head]").tabIndex = 0;
       part(".graph").innerHTML = graph;
       part(".circuit").hidden = !graph;
@@ -98,13 +100,14 @@ function render({ model, el }) {
       editor.value = prompt;
       part(".answer").value = answer;
     },
-    reading({ head, tokens, writes = [], feeds = [], no_edges: noEdges }) {
+    reading({ head, tokens, writes = [], feeds = [], no_edges: noEdges, from_needle: narrow }) {
       const measure = part("select[name=measure]")?.selectedIndex ?? 0;
       part(".title").textContent = head ? `Where ${head} reads, unablated` : "Click a head";
       part(".tokens").innerHTML = tokens;
       part("select[name=measure]").selectedIndex = measure;
       wakeTokenViews(el);
       part(".side").hidden = !head;
+      part(".what").textContent = narrow ? "It writes, from the needle" : "It writes";
       fillTable(part(".writes"), writes.map(([text, x]) => [JSON.stringify(text), x.toFixed(2)]));
       fillTable(part(".feeds"), feeds.map(([name, to, x]) => [name, INPUTS[to], x.toFixed(3)]));
       part(".why").textContent = noEdges || EDGES;

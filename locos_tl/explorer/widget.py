@@ -1,5 +1,6 @@
 """The explorer's state. The page shows the traits, and asks for every change by a message."""
 
+from base64 import b64encode
 from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import anywidget
 import pandas as pd
 import traitlets
+from IPython.display import display
 
 from locos_tl.circuits.circuit import Circuit, find_circuit
 from locos_tl.circuits.patching import patch
@@ -66,6 +68,7 @@ class Explorer(anywidget.AnyWidget):
         self._head: Head | None = None
         self._ablated: list[Head] = []
         self._index = 0
+        self._pictures: list[Any] = []
         tokenizer = Tokenizer(checked_view(model))
         self._view = tokenizer.view
         self._means = calibrate(self._view, "query", "mean", given, runner)
@@ -77,7 +80,12 @@ class Explorer(anywidget.AnyWidget):
             names = [f"{item.label}: {excerpt(item.clean)}" for item in given.items]
         else:
             names = [f"{x.id or i}: {excerpt(needle_text(x))}" for i, x in enumerate(given)]
-        self.fixed = {"map": drawing.head_map(values, caption), "graph": picture, "names": names}
+        self.fixed = {
+            "map": drawing.head_map(values, caption),
+            "graph": picture,
+            "names": names,
+            "picture": f"locos-picture-{self.model_id}",
+        }
         self.index = 0
         self.on_msg(self._on_message)
 
@@ -93,6 +101,7 @@ class Explorer(anywidget.AnyWidget):
         view = self._view
         self._head = None if head is None else as_head(head, view.shape, view.headless_layers)
         self._show_the_head()
+        self._update_the_pictures()
 
     @property
     def ablated(self) -> list[Head]:
@@ -149,6 +158,7 @@ class Explorer(anywidget.AnyWidget):
         if head:
             reading["head"] = str(head)
             reading["writes"] = self._case.writes(head)
+            reading["from_needle"] = self._case.has_needle
             reading["feeds"] = self._case.feeds(head).to_numpy().tolist()
             reading["no_edges"] = self._case.no_edges
         self.reading = reading
@@ -169,6 +179,7 @@ class Explorer(anywidget.AnyWidget):
             }
             self.reply = generate(model, self.trial.prompt, max_new_tokens=REPLY_TOKENS)
         self.outcome = self.outcome | {"reply": self.reply}
+        self._update_the_pictures()
 
     def _code(self) -> str:
         given = "task" if isinstance(self._given, Task) else "trials"
@@ -191,12 +202,25 @@ class Explorer(anywidget.AnyWidget):
         lines.append(f"    reply = lt.generate(model, trial.prompt, max_new_tokens={REPLY_TOKENS})")
         return "\n".join(lines)
 
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        """With a picture, for wherever the notebook is read without its kernel."""
-        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        caption = f"{self._caption}\n{self!r}"
-        picture = drawing.head_map(self._values, caption, self._head, self._ablated)
-        return {**data, "image/svg+xml": picture, "text/plain": repr(self)}, metadata
+    # A picture, for wherever the notebook is read without its kernel
+
+    def _picture(self) -> dict[str, str]:
+        svg = drawing.head_map(
+            self._values, f"{self._caption}\n{self!r}", self._head, self._ablated
+        )
+        source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
+        html = f'<img class="{self.fixed["picture"]}" alt="The map of heads" src="{source}">'
+        return {"text/html": html, "image/svg+xml": svg, "text/plain": repr(self)}
+
+    def _ipython_display_(self) -> None:
+        """The picture is an output of its own, which the live widget hides and keeps up to date."""
+        live, _ = self._repr_mimebundle_() or ({}, {})
+        display(live | {"text/plain": ""}, raw=True)
+        self._pictures.append(display(self._picture(), raw=True, display_id=True))
+
+    def _update_the_pictures(self) -> None:
+        for handle in filter(None, self._pictures):
+            handle.update(self._picture(), raw=True)
 
     def __repr__(self) -> str:
         ablated = ", ".join(map(str, self._ablated)) or "no head"

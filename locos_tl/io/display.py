@@ -140,9 +140,8 @@ def with_interval(value: float, low: float, high: float) -> str:
     """`0.52 [0.40, 0.64]`, or as much of it as is defined."""
     if pd.isna(value):
         return ""
-    if pd.isna(low):
-        return f"{value:.2f}"
-    return f"{value:.2f} [{low:.2f}, {high:.2f}]"
+    shown = f"{value:.2f}" if pd.isna(low) else f"{value:.2f} [{low:.2f}, {high:.2f}]"
+    return shown.replace("-0.00", "0.00")
 
 
 def _as_latex(cell: Any) -> str:

@@ -4,6 +4,8 @@ import pytest
 from cases import FIT
 
 import locos_tl as lt
+from locos_tl.data.task_files import read_pairs
+from locos_tl.io.sources import ReadOptions
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer
 
@@ -85,3 +87,9 @@ def test_what_is_refused(llama, arguments, options, message):
 def test_an_answer_with_no_space_is_named(llama):
     with pytest.warns(UserWarning, match="Pair 0: the answer 'Mary' follows its prompt with no"):
         pairs_of(llama, lt.Task(["# gave it to"], ["% gave it to"], ["Mary"]))
+
+
+def test_spaces_around_the_cells_of_a_table_change_nothing(tmp_path):
+    (tmp_path / "pairs.csv").write_text("clean,corrupted,answer\n It is , He is ,so\n")
+    task = read_pairs(tmp_path / "pairs.csv", ReadOptions(), None, 0)
+    assert (task.clean, task.corrupted, task.answer) == (["It is"], ["He is"], [" so"])

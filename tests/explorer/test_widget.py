@@ -62,6 +62,8 @@ def test_a_task_has_its_graph_and_its_edges(llama):
         ["sender", "input"]
     ].values.tolist()
     assert_close([row[2] for row in explorer.reading["feeds"]], want["score"].tolist())
+    writes = lt.inspect_head(llama, "L2H3", task[0], verify=0).writes()["logit"].tolist()
+    assert_close([logit for _, logit in explorer.reading["writes"]], writes)
     assert 'data-head="L2H3"' in explorer.fixed["graph"]
     assert explorer.trial.prompt[slice(*explorer.trial.spans[0])] == "#"
 
@@ -114,7 +116,7 @@ def lab(tmp_path):
 def test_in_jupyterlab(lab, browser, checkpoint, tmp_path):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     folder = checkpoint("llama")
     model = lt.load(folder, device="cpu")
     lt.Trials(HELD_OUT).save(tmp_path / "trials.jsonl")
@@ -140,7 +142,7 @@ def test_in_jupyterlab(lab, browser, checkpoint, tmp_path):
         return page.locator(f".locos-explorer {name}")
 
     do("notebook:run-cell")
-    shown('[data-head="L2H1"]').click(timeout=120_000)
+    shown('[data-head="L2H1"]').click(timeout=60_000)
     expect(shown(".title")).to_contain_text("L2H1")
     want = lt.attribute(model, HELD_OUT[0], max_new_tokens=16).to_frame(heads="L2H1")
     row = want.loc[want["phi"].abs().idxmax()]
@@ -179,4 +181,9 @@ def test_in_jupyterlab(lab, browser, checkpoint, tmp_path):
     )
     do("docmanager:save")
     outputs = json.loads((tmp_path / "a.ipynb").read_text())["cells"][0]["outputs"]
-    assert "L2H1" in "".join(outputs[-1]["data"]["image/svg+xml"])
+    assert "With L1H2 ablated" in "".join(outputs[-1]["data"]["image/svg+xml"])
+    picture = page.get_by_alt_text("The map of heads")
+    expect(picture).to_be_hidden()
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.reload()
+    expect(picture).to_be_visible()

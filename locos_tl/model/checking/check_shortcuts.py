@@ -25,26 +25,35 @@ def verified_shortcuts(
     view: ModelView, gives_the_same: Callable[[Shortcuts], bool]
 ) -> tuple[Shortcuts, list[str]]:
     """Those that hold, and a sentence on each that is broken rather than unfit for the model."""
-    verified = Shortcuts()
-    troubles = []
-    for name in _candidates(view):
-        if name == "split_attention" and not verified.fuse_attention:
-            continue
-        with_it = replace(verified, **{name: True})
+
+    def trouble_with(chosen: Shortcuts) -> str | None:
+        """None if they hold, and no text if they are merely unfit."""
         try:
-            if not gives_the_same(with_it):
-                continue
-            if name.endswith("attention") and not _kernels_agree(view, with_it.split_attention):
-                troubles.append(f"the shortcut {name} is wrong on long inputs on {view.device}")
-                continue
+            if not gives_the_same(chosen):
+                return ""
+            if chosen.fuse_attention and not _kernels_agree(view, chosen.split_attention):
+                return f"is wrong on long inputs on {view.device}"
         except Exception as error:  # a private part can fail in any way
             if out_of_memory(error):
                 raise
-            if name != "skip_layers":  # which is merely unfit for blocks that give tuples
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                troubles.append(f"the shortcut {name} failed ({cause})")
+            return f"failed ({type(error).__name__}: {first_line(error)})"
+        return None
+
+    candidates = _candidates(view)
+    together = Shortcuts(**dict.fromkeys(candidates, True))
+    if trouble_with(together) is None:  # as they mostly do
+        return together, []
+    verified = Shortcuts()
+    troubles = []
+    for name in candidates:
+        if name == "split_attention" and not verified.fuse_attention:
             continue
-        verified = with_it
+        with_it = replace(verified, **{name: True})
+        trouble = trouble_with(with_it)
+        if trouble is None:
+            verified = with_it
+        elif trouble and name != "skip_layers":  # which raises on blocks that give tuples
+            troubles.append(f"the shortcut {name} {trouble}")
     return verified, troubles
 
 
