@@ -225,3 +225,37 @@ def test_trials_serve_as_a_task(llama):
 def test_bad_options(llama, options):
     with pytest.raises(ValueError, match="whole number"):
         lt.find_circuit(llama, task_for(llama), **options)
+
+
+def test_in_inference_mode_and_with_frozen_weights(checkpoint):
+    model = lt.load(checkpoint("gemma3_text"), device="cpu")
+    task = task_for(model, [0])
+
+    def numbers():
+        return [
+            lt.find_circuit(model, task, edges=5, steps=2).to_frame()["score"].tolist(),
+            lt.patch(model, task, over="mlps", exact=False).per_pair,
+            lt.inspect_head(model, "L2H0", task, verify=0).senders()["v"].tolist(),
+        ]
+
+    with torch.inference_mode():
+        got = numbers()
+    model.original_model.requires_grad_(False)
+    for one, want in zip(got, numbers(), strict=True):
+        assert_close(one, want)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_with_processed_weights_and_in_bfloat16(checkpoint):
+    def every_score(model):
+        frame = lt.find_circuit(model, task, edges="all", steps=1).to_frame()
+        return frame.set_index(["sender", "receiver", "input"])["score"].sort_index().tolist()
+
+    model = lt.load(checkpoint("gpt2"), device="cpu")
+    task = task_for(model, [0])
+    want = every_score(model)
+    assert_close(
+        every_score(lt.load(checkpoint("gpt2"), device="cpu", dtype="bfloat16")), want, 0.2
+    )
+    model.enable_compatibility_mode(disable_warnings=True)
+    assert_close(every_score(model), want, 1e-3)

@@ -187,3 +187,12 @@ def test_in_jupyterlab(lab, browser, checkpoint, tmp_path):
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     page.reload()
     expect(picture).to_be_visible()
+
+
+def test_an_edit_keeps_the_needle_where_it_is_still_there(llama):
+    explorer = lt.explore(llama, FIT[2:])
+    send = explorer._msg_callbacks  # noqa: SLF001
+    send(explorer, {"prompt": FIT[2].prompt, "answer": "16"}, [])
+    assert (explorer.trial.spans, explorer.trial.answer) == (FIT[2].spans, "16")
+    send(explorer, {"prompt": "So. " + FIT[2].prompt, "answer": "16"}, [])
+    assert explorer.trial.spans == tuple((a + 4, b + 4) for a, b in FIT[2].spans)

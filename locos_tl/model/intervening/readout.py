@@ -30,9 +30,8 @@ def along(
     """A difference of logits at each step, before any soft-cap."""
 
     def measure(normed: Float[Tensor, "*batch step d_model"]) -> Float[Tensor, "*batch step"]:
-        difference = (normed * directions.to(normed)).sum(-1)
-        if bias is not None:
-            difference = difference + bias.to(difference)
-        return difference * view.wiring.logit_scale
+        scale = view.wiring.logit_scale
+        difference = (normed * (directions.to(normed) * scale)).sum(-1)
+        return difference if bias is None else difference + bias.to(difference) * scale
 
     return Readout(list(columns), measure)
