@@ -10,6 +10,8 @@ nav:
   - Other studies: [transport.md, sudoku.md]
   - Measured: [results.md, performance.md]
   - Look up: [models.md, formats.md, reference.md, api.md, architecture.md]
+hooks: [docs/site_hooks.py]
+exclude_docs: site_hooks.py
 markdown_extensions: [tables, pymdownx.superfences]
 validation:
   links:

@@ -39,7 +39,7 @@ def test_a_passage_is_on_one_side_or_the_curve_warns(llama, layout):
 
 
 def test_one_passage_alone_is_not_split():
-    with pytest.raises(ValueError, match="add trials on other passages"):
+    with pytest.raises(ValueError, match="add some on other passages"):
         questions("context")[:3].split()
 
 

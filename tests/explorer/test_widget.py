@@ -108,7 +108,7 @@ def lab(tmp_path):
                     time.sleep(0.25)
             yield f"http://127.0.0.1:{port}"
         finally:
-            server.terminate()
+            server.kill()  # asked to end, it may wait for ever for a kernel. Kernels end with it.
 
 
 @pytest.mark.process

@@ -73,7 +73,7 @@ def test_every_result_names_its_model_its_weights_and_its_data(checkpoint, tmp_p
         for shown in (repr(result), result._repr_html_(), result.to_latex(), subtitle):
             assert checkpoint("llama").name in shown
             assert "processed weights" in shown
-            assert ("2 trials of mine.jsonl" in shown) == (number < len(on_trials))
+            assert (" of mine.jsonl" in shown) == (number < len(on_trials))
 
 
 def test_two_models_of_one_name_are_told_apart(llama):

@@ -78,13 +78,12 @@ class HeadSweep:
         asked = self._asked
         meta = {**describe(tokenizer.view), "site": self.site, "mode": self.mode, **meta}
         meta["seed"] = self._seed
-        metrics: tuple[str, ...] = ("score", "share")
+
         if isinstance(asked, Task):
             how = self.site, self.mode, calibrate_on, self._runner, at_answer
             table, notes = TaskSweep(tokenizer, *how).run(asked, conditions, rankings.values())
             meta |= {"data": asked.data_name, "metric": "score"}
         else:
-            metrics = ("score", "accuracy", "logprob")
             prompts = tokenise(tokenizer, asked)
             calibrated = calibrate(tokenizer.view, self.site, self.mode, calibrate_on, self._runner)
             is_held_out = held_out(asked, rankings.values(), calibrated.prompts)
@@ -101,6 +100,13 @@ class HeadSweep:
             if verdicts.count("empty") > len(verdicts) / 2:
                 warn(" ".join(["With no ablation:", *unanswered(verdicts)]))
         meta["notes"] = meta["notes"] + notes
-        settings = ("site", "mode")
-        design = Design(title, axis, metrics, metrics[:2], "random", (), settings, self.is_task)
+        design = ablation_design(title, axis, self.is_task)
         return Curve(table.rename(columns={"k": axis.column}), meta, design)
+
+
+def ablation_design(title: str, axis: Axis, of_a_task: bool = False) -> Design:
+    metrics = ("score", "share") if of_a_task else ("score", "accuracy", "logprob")
+    settings = ("site", "mode")
+    return Design(
+        title, axis, metrics, metrics[:2], "random", settings=settings, of_a_task=of_a_task
+    )

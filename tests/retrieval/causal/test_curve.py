@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 
 import locos_tl as lt
 from locos_tl.curves.curve import Axis, Curve
-from locos_tl.retrieval.causal.ablation_curve import ablation_design
+from locos_tl.retrieval.causal.head_sweep import ablation_design
 
 
 def curve(a, b, groups):

@@ -24,6 +24,10 @@ def signed(sign, answer, filler=MILL):
     return lt.Trial(f"{filler}{ROAD}7{sign}7 It is:\n", sign, answer)
 
 
+def changed(pair):
+    return [i for i, token in enumerate(pair.clean) if token != pair.corrupted[i]]
+
+
 CLEAN = [signed("#", "A"), signed("%", "B", ROAD)]
 CORRUPTED = [signed("%", "B"), signed("#", "A", ROAD)]
 
@@ -217,7 +221,7 @@ def test_corruptions_are_aligned_seeded_and_tell_another_story(scripted, task):
     trials = lt.make_trials(scripted, task, n=8, lengths=[250])
     both = pairs(tokenizer, trials, "fact", 0)
     for trial, pair in zip(trials, both, strict=True):
-        assert set() < set(pair.changed) <= set(pair.prompt.needle)
+        assert set() < set(changed(pair)) <= set(pair.prompt.needle)
         assert trial.prompt[slice(*trial.spans[0])] not in tokenizer.decode(pair.corrupted)
         assert pair.rival not in pair.targets
     assert sum(pair.rival is not None for pair in both) >= 6

@@ -9,7 +9,7 @@ import locos_tl as lt
 from locos_tl.curves.curve import Axis, Curve
 from locos_tl.data import side_tasks
 from locos_tl.data.judge import Judge
-from locos_tl.retrieval.causal.ablation_curve import ablation_design
+from locos_tl.retrieval.causal.head_sweep import ablation_design
 from locos_tl.retrieval.causal.specificity import Specificity
 
 SCORES = lt.HeadScores(torch.tensor([[1.0, 1, 5, 5], [0, 9, 2, 2], [3, 3, 0, 0]]))
