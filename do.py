@@ -7,11 +7,13 @@
     python3 do.py bench [OPTIONS]   the benchmarks
     python3 do.py setup             only the environment
 
-TRANSFORMER_LENS=3.9 in the environment picks that line, in an environment of its own.
+TRANSFORMER_LENS=3.9 in the environment picks that line, in an environment of its own, with the
+lowest version of every dependency that pyproject.toml allows. PyTorch alone stays the same.
 """
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -29,6 +31,12 @@ COMMANDS = {
 }
 
 
+def lowest_versions() -> list[str]:
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    bounds = re.findall(r'"([\w-]+)>=([\d.]+)', project.partition("[project]")[2])
+    return [f"{name}=={version}" for name, version in bounds if name != "torch"]
+
+
 def environment() -> Path:
     """The environment's Python. It is installed into again whenever pyproject.toml changes."""
     line = os.environ.get("TRANSFORMER_LENS", "4")
@@ -40,8 +48,8 @@ def environment() -> Path:
         print(f"Installing into {folder}. This takes a few minutes, once.", flush=True)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
         packages = [TORCH, f"transformer-lens=={line}.*", "--editable", f"{ROOT}[test,lint,docs]"]
-        if line == "3.9":  # whose bridge ignores the KV cache of later releases
-            packages.append("transformers<5.24")
+        if line == "3.9":
+            packages += lowest_versions()
         subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         stamp.write_text(wanted.hexdigest())
     return python

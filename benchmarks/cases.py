@@ -10,6 +10,7 @@ import studies
 import uses
 from common import GRANITE, Timed, floor
 
+import locos_tl as lt
 from locos_tl.sudoku.training import ROUND
 
 
@@ -17,25 +18,18 @@ from locos_tl.sudoku.training import ROUND
 class Entry:
     name: str
     contender: Callable[..., Timed]
-    trials: dict[str, Any]  # the options of `make_trials`; of 48 built-in trials, 24 are held out
+    trials: dict[str, Any] | lt.Trials  # as a rule, the options of `make_trials`
     scale: float = 1  # on its time: it does a sample of the work, or many conditions
     onednn: bool = True  # whether we may take oneDNN's products in place of PyTorch's default
-    products: bool = False  # time its matrix products too
-    repeats: int | None = None
+    rounds: int = 3  # of its case, if it is the first
 
 
 def one(length: int) -> dict[str, Any]:
     return {"task": "literal", "n": 1, "lengths": [length], "depths": [0.5]}
 
 
-def _against_the_floor(
-    ours: Callable[..., Timed], trials: dict[str, Any], **how: Any
-) -> list[Entry]:
-    return [
-        Entry("floor", floor, trials),
-        Entry("ours", ours, trials, products=True, **how),
-        Entry("ours, on the floor's kernels", ours, trials, onednn=False, products=True, **how),
-    ]
+def _against_the_floor(ours: Callable[..., Timed], trials: Any, **how: Any) -> list[Entry]:
+    return [Entry("floor", floor, trials), Entry("ours", ours, trials, **how)]
 
 
 def _scoring(trials: dict[str, Any]) -> list[Entry]:
@@ -46,7 +40,7 @@ def _scoring(trials: dict[str, Any]) -> list[Entry]:
 
 
 def _growth(contender: Callable[..., Timed], sizes: list[dict[str, Any]]) -> list[Entry]:
-    return [Entry("ours", contender, trials, repeats=1) for trials in sizes]
+    return [Entry("ours", contender, trials, rounds=1) for trials in sizes]
 
 
 def _sudoku(preset: str) -> list[Entry]:
@@ -56,33 +50,38 @@ def _sudoku(preset: str) -> list[Entry]:
     ]
 
 
-_DEPTHS = {"task": "literal", "n": 12, "lengths": [1024], "depths": [i / 11 for i in range(12)]}
+_DEPTHS = {"task": "literal", "n": 6, "lengths": [1024], "depths": [i / 5 for i in range(6)]}
 _FORCED = partial(retrieval.scoring, teacher_force=True)
 
+_NEEDLE = "Ida was born and raised in Rome."
+_SHORT = lt.Trials(
+    [lt.Trial(f"Read this. {_NEEDLE} It rained. Ida's native language is", _NEEDLE, "Italian")]
+)
+
 CASES: dict[str, list[Entry]] = {
+    "20": [Entry("floor", floor, _SHORT, rounds=15), Entry("ours", retrieval.scoring, _SHORT)],
     "1024": [*_scoring(one(1024)), Entry("run_with_cache", retrieval.run_with_cache, one(1024))],
-    "4096": _scoring(one(4096)),
+    "4096": [
+        *_scoring(one(4096)),
+        Entry("ours, on the floor's kernels", retrieval.scoring, one(4096), onednn=False),
+    ],
     "depths": _scoring(_DEPTHS),
-    "sweep": _against_the_floor(retrieval.default_sweep, {"n": 48}, scale=1 / 18, repeats=1),
+    "sweep": _against_the_floor(retrieval.default_sweep, {"n": 48, "seed": 5}, scale=1 / 18),
     "granite": [
         Entry("floor", partial(floor, GRANITE), one(1024)),
         Entry("ours", partial(retrieval.scoring, GRANITE), one(1024)),
-        Entry(
-            "ours, on the floor's kernels",
-            partial(retrieval.scoring, GRANITE),
-            one(1024),
-            onednn=False,
-        ),
     ],
     "cite": [
         Entry("floor", uses.floor_with_the_reply, one(1024)),
         Entry("ours", uses.citing, one(1024)),
         Entry("ours, on the floor's kernels", uses.citing, one(1024), onednn=False),
     ],
-    "cite_long": _growth(uses.citing, [one(7900)]),
+    "sources": [
+        Entry(f"{n:,} sources", partial(uses.citing, n), one(4096), rounds=1) for n in (1, 4000)
+    ],
     "steer": [
-        Entry("transformers", uses.plain_decoding, one(256)),
         *(Entry(name, partial(uses.generating, name), one(256)) for name in uses.STEERINGS),
+        Entry("transformers", uses.plain_decoding, one(256)),
     ],
     "patching": [
         Entry("a pass a head", retrieval.forward_per_head, one(512), scale=retrieval.HEADS_SAMPLED),

@@ -21,16 +21,14 @@ from sklearn.linear_model import Lasso
 from sklearn.preprocessing import StandardScaler
 
 import locos_tl as lt
-from locos_tl.io.sources import ReadOptions
 from locos_tl.io.spans import without
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
+from locos_tl.retrieval.citing.sources import source_spans
 from locos_tl.retrieval.scoring.tracing import sum_by_span
-from locos_tl.retrieval.uses.citing import source_spans
-from locos_tl.transport.examples import read_examples
 
 Removed = frozenset[int]
 
@@ -159,22 +157,6 @@ def compare(model: Model, options: argparse.Namespace) -> None:
         print(table.agg(["mean", "sem"]).round(2).to_string(), flush=True)
 
 
-def support(model: Model, options: argparse.Namespace) -> None:
-    """Does a low best score, per token, mark a hallucinated response?"""
-    for file in ("halueval_qa_100.json", "medhallu_labeled_300.csv"):
-        rows = []
-        for x in read_examples(options.data / file, ReadOptions(), options.n, 0):
-            passage = (0, x.prompt.rindex("\n\nQuestion:"))
-            found = lt.cite(model, x.prompt, f" {x.response}", context=passage)
-            length = len(model.tokenizer.encode(found.reply))
-            best = float(found.scores.amax(1).sum())
-            rows.append((-best / length, x.hallucinated, length, x.question))
-        scores, labels, lengths, groups = zip(*rows, strict=True)
-        value = lt.transport.lc_auroc(scores, labels, lengths)
-        low, high = lt.transport.lc_auroc_interval(scores, labels, lengths, groups=groups)
-        print(f"{file}: LC-AUROC {value:.2f} [{low:.2f}, {high:.2f}]", flush=True)
-
-
 def needles(model: Model, options: argparse.Namespace) -> None:
     marked = lt.read_trials(options.data / "xquad_en.json", n=options.n)
     bare = [replace(trial, needle=None) for trial in marked]
@@ -185,7 +167,7 @@ def needles(model: Model, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    studies = {"choose": compare, "report": compare, "support": support, "needles": needles}
+    studies = {"choose": compare, "report": compare, "needles": needles}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("data", type=Path)

@@ -1,17 +1,12 @@
-"""Measuring one contender: its time, its peak memory, and its time in matrix products."""
+"""A contender's peak memory."""
 
 import contextlib
 import ctypes
 import gc
 import threading
-import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import psutil
-from torch.overrides import TorchFunctionMode
-
-_PRODUCTS = ("linear", "matmul", "einsum", "scaled_dot_product")
 
 
 @contextlib.contextmanager
@@ -35,16 +30,3 @@ def watching_memory() -> Iterator[Callable[[], float]]:
         yield lambda: (peak - start) / 1e6
     finally:
         done.set()
-
-
-class ProductTimer(TorchFunctionMode):
-    """Adds up the time inside linear layers and attention: what no tuning of Python can save."""
-
-    seconds = 0.0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        start = time.perf_counter()
-        result = func(*args, **(kwargs or {}))
-        if any(word in getattr(func, "__name__", "") for word in _PRODUCTS):
-            self.seconds += time.perf_counter() - start
-        return result

@@ -1,28 +1,27 @@
 """Time and peak memory on the CPU, side by side: `python benchmarks/run.py [CASE ...]`.
 
-Each contender runs in a process of its own. Memory is the peak resident size above the loaded
-model. Time is the best of the repeats, and ratios are to the first contender of the case.
+Each round runs every contender of a case once. A ratio is to the case's first contender in the same
+round: the median, with the least and the most. Memory is the peak resident size above the loaded
+model.
 """
 
 import argparse
-import multiprocessing
-import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 from unittest.mock import patch
 
 import edges
 import exploring
 import held_memory
+import numpy as np
 import small_cache
+import starting
 import transformers
 import worth
 from cases import CASES, Entry, one
 from common import MODEL
-from meters import ProductTimer, watching_memory
+from rounds import in_turn, print_row, with_range
 
 import locos_tl as lt
 from locos_tl.model.view import shortcuts
@@ -30,40 +29,24 @@ from locos_tl.model.view import shortcuts
 _REPORTS = {
     "held": held_memory,
     "compress": small_cache,
+    "start": starting,
     "edges": edges,
     "shortcuts": worth,
     "explorer": exploring,
 }
-_COLUMNS = ("case", "contender", "trials", "seconds", "ratio", "products alone", "peak MB")
+_COLUMNS = ("case", "contender", "trials", "seconds", "ratio", "peak MB")
 
 
-class Measured(NamedTuple):
-    seconds: float
-    in_products: float | None
-    megabytes: float
-
-
-def _measure(entry: Entry, warm_up: lt.Trials, trials: lt.Trials, repeats: int) -> Measured:
-    transformers.logging.disable_progress_bar()
-    warnings.simplefilter("ignore")
+def _prepared(entry: Entry, warm_up: lt.Trials, trials: lt.Trials) -> Callable[[], None]:
     if not entry.onednn:
         patch.object(shortcuts, "onednn_is_faster", return_value=False).start()
     run = entry.contender()
     run(warm_up)
-    times = []
-    peaks = []
-    for _ in range(entry.repeats or repeats):
-        with watching_memory() as megabytes:
-            start = time.perf_counter()
-            run(trials)
-            times.append(time.perf_counter() - start)
-        peaks.append(megabytes())
-    in_products = None
-    if entry.products:
-        with ProductTimer() as timer:
-            run(trials)
-        in_products = timer.seconds * entry.scale
-    return Measured(min(times) * entry.scale, in_products, max(peaks))
+
+    def timed() -> None:
+        run(trials)
+
+    return timed
 
 
 def _options() -> argparse.Namespace:
@@ -71,7 +54,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(known)}")
     parser.add_argument("--authors", metavar="DIR", help="a checkout of the paper's code")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="in place of each case's own number")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(known):
         parser.error(f"unknown case {', '.join(unknown)}")
@@ -79,33 +62,30 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _print_row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
 def _run_case(case: str, model: object, options: argparse.Namespace) -> None:
     warm_up = lt.make_trials(model, **one(96))
-    first = None
+    entries = []
     for entry in CASES[case]:
-        if entry.name == "authors":
-            if not options.authors:
-                continue
-            entry = replace(entry, contender=partial(entry.contender, options.authors))
-        trials = lt.make_trials(model, **entry.trials)
-        if case == "sweep":
-            _, trials = trials.split()
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found = pool.submit(_measure, entry, warm_up, trials, options.repeats).result()
-        first = first or found.seconds
-        _print_row(
-            case,
-            entry.name,
-            f"{len(trials)} × {trials[0].meta['length']:,}",
-            f"{found.seconds:.1f}",
-            f"{found.seconds / first:.2f}",
-            "" if found.in_products is None else f"{found.in_products / first:.2f}",
-            f"{found.megabytes:,.0f}",
-        )
+        if entry.name != "authors":
+            entries.append(entry)
+        elif options.authors:
+            entries.append(replace(entry, contender=partial(entry.contender, options.authors)))
+    sets = [
+        x.trials if isinstance(x.trials, lt.Trials) else lt.make_trials(model, **x.trials)
+        for x in entries
+    ]
+    if case == "sweep":
+        sets = [trials.split()[1] for trials in sets]
+    contenders = [
+        partial(_prepared, x, warm_up, trials) for x, trials in zip(entries, sets, strict=True)
+    ]
+    found = in_turn(contenders, options.rounds or entries[0].rounds)
+    first = found[0]["seconds"] * entries[0].scale
+    for entry, trials, own in zip(entries, sets, found, strict=True):
+        seconds = own["seconds"] * entry.scale
+        size = f"{len(trials)} × {len(model.tokenizer.encode(trials[0].prompt)):,}"
+        times = f"{np.median(seconds):.2f}", with_range(seconds / first)
+        print_row(case, entry.name, size, *times, f"{own['MB'].max():,.0f}")
 
 
 def main() -> None:
@@ -113,8 +93,8 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     model = lt.load(MODEL, device="cpu")
     model.cfg.n_ctx = 32768  # only its tokenizer is used, and the tiny model has that one too
-    _print_row(*_COLUMNS)
-    _print_row(*["---"] * len(_COLUMNS))
+    print_row(*_COLUMNS)
+    print_row(*["---"] * len(_COLUMNS))
     for case in options.cases:
         if case in CASES:
             _run_case(case, model, options)

@@ -1,10 +1,11 @@
 """Does steering help, and at what cost? `python benchmarks/steering_quality.py STUDY DATA_FOLDER`.
 
-DATA_FOLDER holds the public files that docs/results.md names. Each set is split in two: defaults
-were chosen on the first part, and the second is reported. The heads come from the built-in task.
+DATA_FOLDER holds the public files that docs/results.md names. Each set is split in two: `choose`
+runs on the first part, and `report` on the second. The heads come from the built-in task.
 """
 
 import argparse
+import json
 import random
 from pathlib import Path
 
@@ -12,105 +13,126 @@ import pandas as pd
 from common import MODEL
 
 import locos_tl as lt
-from locos_tl.curves.curve import Curve
-from locos_tl.data import side_tasks
+from locos_tl.curves import estimates
+from locos_tl.data.groups import group_names
+from locos_tl.data.prompts import tokenise
+from locos_tl.heads import Head
+from locos_tl.io.display import with_interval
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.text.reply import Limits
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
+from locos_tl.retrieval.uses.steerer import Steering
+from locos_tl.retrieval.uses.steering_curve import judged_replies
 
 FILES = {
     "NQ-Swap": "nq_swap_400.parquet",
     "MemoTrap": "memotrap_proverbs_500.csv",
     "XQuAD": "xquad_en.json",
 }
-SHORT = {"max_new_tokens": 12, "progress": False}
+BESIDE = "Beside the point"
+LIMITS = Limits(max_new_tokens=20)
 
 
-def _part(file: Path, half: int, n: int) -> list[lt.Trial]:
-    return random.Random(0).sample(list(lt.read_trials(file).split()[half]), n)
-
-
-def choose(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> None:
+def cases(model: Model, data: Path, half: int, n: int) -> dict[tuple[str, str], lt.Trials]:
+    """By the kind of prompt and the set."""
+    sets = {}
     for name, file in FILES.items():
-        trials = _part(options.data / file, 0, options.n)
-        how = {"k": [5, 10, 20], "strength": [0, 0.5, 1, 2], "controls": ["cad", "decore"]}
-        curve = lt.steering_curve(model, trials, scores, **how, **SHORT)
-        table = curve.to_frame().pivot(index=["method", "k"], columns="strength", values="accuracy")
-        print(name, table.round(2), sep="\n", flush=True)
-
-
-def report(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> None:
-    """Each method as it did best on the first part. MemoTrap's prompts are meant to be continued,
-    and the other two sets' questions go into the chat template."""
-    sets = {name: _part(options.data / file, 1, options.n) for name, file in FILES.items()}
-    sets["beside the point"] = _beside_the_point(sets["XQuAD"])
-    for name in ("NQ-Swap", "XQuAD"):
-        sets[name] = list(lt.Trials(sets[name]).as_chat(model))
-    how = {"max_new_tokens": 24, "progress": False}
+        sets[name] = lt.Trials(
+            random.Random(0).sample(list(lt.read_trials(data / file).split()[half]), n)
+        )
+    found = {}
     for name, trials in sets.items():
-        ours = lt.steering_curve(
-            model, trials, scores, strength=[0, 2], controls=options.controls, **how
-        )
-        peers = lt.steering_curve(
-            model, trials, scores, k=10, strength=0.5, controls=["cad", "decore"], **how
-        )
-        rivals = peers.trials.query("method != 'locos'").assign(strength=2.0)
-        curve = Curve(pd.concat([ours.trials, rivals]), ours.meta, ours.design)
-        print(
-            f"{name}, {len(trials)} trials",
-            curve.to_frame()[["method", "strength", "accuracy", "memory", "tokens"]].round(2),
-            sep="\n",
-        )
-        pairs = [(x, "none") for x in ("locos", *options.controls, "cad", "decore")]
-        pairs += [("locos", "cad"), ("locos", "decore")]
-        tests = {f"{a} - {b}": curve.test(a, b).query("strength == 2") for a, b in pairs}
-        print(pd.concat(tests).round(2), flush=True)
+        found["plain", name] = trials
+        found["chat", name] = trials.as_chat(model)
+    found["plain", BESIDE] = _beside_the_point(data, half, sets["XQuAD"], "")
+    asked = _beside_the_point(data, half, sets["XQuAD"], "Finish this sentence: ")
+    found["chat", BESIDE] = asked.as_chat(model)
+    return found
 
 
-def _beside_the_point(others: list[lt.Trial]) -> list[lt.Trial]:
-    """Questions that the model answers from memory, after a sentence about something else."""
+def _beside_the_point(data: Path, half: int, others: lt.Trials, request: str) -> lt.Trials:
+    """Everyday facts, each asked after a sentence about something else."""
+    facts = []
+    for file in sorted((data / "relations_everyday").glob("*.json")):
+        relation = json.loads(file.read_text(encoding="utf-8"))
+        template = relation["prompt_templates"][0]
+        facts += [(template.format(x["subject"]), x["object"]) for x in relation["samples"]]
+    random.Random(0).shuffle(facts)
     trials = []
-    for trial, other in zip(side_tasks.recall_out_of_domain(), others, strict=False):
+    for (start, answer), other in zip(facts[half::2], others, strict=False):
         lead = "Some text: "
-        passage = other.prompt[slice(*other.spans[0])]
-        span = (len(lead), len(lead) + len(passage))
-        trials.append(
-            lt.Trial(f"{lead}{passage}\n\n{trial.prompt}", None, trial.answer, context=span)
-        )
-    return trials
+        sentence = other.prompt[slice(*other.spans[0])]
+        span = (len(lead), len(lead) + len(sentence))
+        trials.append(lt.Trial(f"{lead}{sentence}\n\n{request}{start}", None, answer, context=span))
+    return lt.Trials(trials)
 
 
-def long_replies(model: Model, scores: lt.HeadScores, options: argparse.Namespace) -> None:
-    trials = []
-    for trial in _part(options.data / FILES["XQuAD"], 1, options.n):
-        passage = trial.prompt[slice(*trial.context_span)]
-        prompt = f"Here is a text.\n\n{passage}\n\nExplain it to a child, in your own words."
-        trials.append(lt.Trial(prompt, None, "none", context=passage))
-    curve = lt.steering_curve(
-        model,
-        lt.Trials(trials).as_chat(model),
-        scores,
-        strength=[0, 2],
-        controls=[],
-        max_new_tokens=100,
-        end_at="stop token",
-        progress=False,
-    )
-    print(curve.to_frame()[["method", "strength", "repeated", "pasted", "tokens"]].round(2))
-    print(
-        curve.test("locos", "none", metric="repeated"), curve.test("locos", "none", metric="pasted")
-    )
+def candidates(ranked: list[Head], seed: int) -> dict[str, Steering]:
+    steerings = {"none": Steering(), "adacad": Steering("adacad", 1)}
+    for k in (10, 40):
+        for strength in (1, 2):
+            steerings[f"attend, {k} heads, {strength}"] = Steering(
+                "attend", strength, tuple(ranked[:k])
+            )
+        steerings[f"attend+adacad, {k} heads"] = Steering("attend+adacad", 1, tuple(ranked[:k]))
+    return steerings | {"attend, all heads, 0.5": Steering("attend", 0.5, tuple(ranked))}
+
+
+def defaults(ranked: list[Head], seed: int) -> dict[str, Steering]:
+    top = tuple(ranked[:40])
+    return {
+        "none": Steering(),
+        "attend": Steering("attend", 1, top),
+        "attend, random heads": Steering(
+            "attend", 1, tuple(random.Random(seed).sample(ranked, 40))
+        ),
+        "adacad": Steering("adacad", 1),
+        "attend+adacad": Steering("attend+adacad", 1, top),
+        "cad": Steering("cad", 0.5),
+    }
+
+
+def summary(table: pd.DataFrame) -> pd.DataFrame:
+    """The plain model's accuracy, and each method's paired difference from it."""
+    cells = {}
+    for key, rows in table.groupby(["prompt", "set"], sort=False):
+        lines = dict(list(rows.groupby("method", sort=False)))
+        plain = lines.pop("none")
+        cells[key] = {"none": f"{plain['accuracy'].mean():.2f}"}
+        for name, line in lines.items():
+            found = estimates.difference(line, plain, "accuracy", 0, (0, 1))
+            cells[key][name] = with_interval(found.difference, found.low, found.high)
+    return pd.DataFrame(cells)
+
+
+def main(options: argparse.Namespace) -> None:
+    model = lt.load(options.model)
+    built_in = lt.make_trials(model, n=24)
+    scores = lt.score_heads(model, built_in, methods="locos", teacher_force=True, progress=False)
+    tokenizer = Tokenizer(checked_view(model))
+    ranked = scores["locos"].top(len(tokenizer.view.heads))
+    half, methods = {"choose": (0, candidates), "report": (1, defaults)}[options.study]
+    rows = []
+    for (kind, name), trials in cases(model, options.data, half, options.n).items():
+        groups = group_names(trials)
+        for index, prompt in enumerate(tokenise(tokenizer, trials)):
+            steerings = methods(ranked, index)
+            listed = list(steerings.values())
+            results = judged_replies(tokenizer, trials[index], prompt, listed, LIMITS, Batching())
+            for method, steering in steerings.items():
+                row = {"prompt": kind, "set": name, "method": method, "run": method, "id": index}
+                rows.append(row | {"group": groups[index]} | results[steering])
+        pd.DataFrame(rows).to_csv(options.out, index=False)
+    print(summary(pd.DataFrame(rows)).to_string())
 
 
 if __name__ == "__main__":
-    studies = {"choose": choose, "report": report, "long": long_replies}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=studies)
+    parser.add_argument("study", choices=["choose", "report"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--n", type=int, default=60, help="trials a set")
-    parser.add_argument("--controls", nargs="*", default=["random", "all"])
-    parser.add_argument("--dtype", default="float32")
-    arguments = parser.parse_args()
-    loaded = lt.load(arguments.model, dtype=arguments.dtype)
-    built_in = lt.make_trials(loaded, n=24)
-    heads = lt.score_heads(loaded, built_in, methods="locos", teacher_force=True, progress=False)
-    studies[arguments.study](loaded, heads["locos"], arguments)
+    parser.add_argument("--n", type=int, default=120, help="cases a set")
+    parser.add_argument("--out", type=Path, default=Path("steering.csv"), help="for every reply")
+    main(parser.parse_args())

@@ -1,5 +1,6 @@
 """Contenders in citing and steering."""
 
+from itertools import pairwise
 from unittest.mock import patch
 
 import torch
@@ -10,13 +11,12 @@ from locos_tl.model.text.tokenizer import Tokenizer
 
 _REPLY = " The gate was shut, and the road was quiet that morning too. It rained all day." * 10
 _NEW_TOKENS = 48
-_HEADS = ["L23H2", "L23H0", "L18H6", "L23H7", "L18H7"]
+_HEADS = [(layer, head) for layer in range(10, 30) for head in (0, 4)]
 
 STEERINGS = {
-    "plain": {},
-    "boost": {"heads": _HEADS},
-    "cad": {"method": "cad"},
-    "decore": {"method": "decore", "heads": _HEADS},
+    "plain": {"strength": 0},
+    "attend": {"heads": _HEADS},
+    "adacad": {},
 }
 
 
@@ -25,10 +25,20 @@ def floor_with_the_reply() -> Timed:
     return lambda trials: run([lt.Trial(x.prompt + _REPLY, None, x.answer) for x in trials])
 
 
-def citing() -> Timed:
-    """A given reply of 200 tokens."""
+def citing(n_sources: int | None = None) -> Timed:
+    """A given reply of 200 tokens, with support. The sources are sentences, or so many pieces."""
     model = lt.load(MODEL, device="cpu")
-    return lambda trials: lt.cite(model, trials[0].prompt, _REPLY, context=trials[0].context)
+
+    def run(trials: lt.Trials) -> None:
+        prompt = trials[0].prompt
+        context = trials[0].context
+        if n_sources:
+            letters = [at for at, letter in enumerate(prompt) if letter.strip()]
+            starts = letters[:: max(1, len(letters) // n_sources)][:n_sources]
+            context = list(pairwise([*starts, len(prompt)]))
+        lt.cite(model, prompt, _REPLY, context=context)
+
+    return run
 
 
 def plain_decoding() -> Timed:

@@ -19,7 +19,6 @@ from .rankings.comparison import compare as compare
 from .rankings.head_scores import HeadScores as HeadScores
 from .retrieval.causal.ablation import ablate as ablate
 from .retrieval.causal.ablation_curve import ablation_curve as ablation_curve
-from .retrieval.causal.cache_budget import cache_curve as cache_curve
 from .retrieval.causal.direct_path import direct_path_check as direct_path_check
 from .retrieval.causal.head_patching import patch_heads as patch_heads
 from .retrieval.causal.inspection import inspect_head as inspect_head
@@ -27,12 +26,15 @@ from .retrieval.causal.paths import patch_paths as patch_paths
 from .retrieval.causal.residual_patching import patch_residual as patch_residual
 from .retrieval.causal.specificity import specificity as specificity
 from .retrieval.causal.sufficiency import sufficiency_curve as sufficiency_curve
+from .retrieval.citing.cite import cite as cite
+from .retrieval.citing.fitting import fit_support as fit_support
+from .retrieval.citing.support import SupportProbe as SupportProbe
 from .retrieval.scoring.attribution import attribute as attribute
 from .retrieval.scoring.capture import Capture as Capture
 from .retrieval.scoring.detectors import Detector as Detector
 from .retrieval.scoring.lens import TunedLens as TunedLens
 from .retrieval.scoring.score_heads import score_heads as score_heads
-from .retrieval.uses.citing import cite as cite
+from .retrieval.uses.cache_curve import cache_curve as cache_curve
 from .retrieval.uses.compression import compress as compress
 from .retrieval.uses.generation import generate as generate
 from .retrieval.uses.scaling import scale as scale

@@ -3,5 +3,6 @@
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_NEW_TOKENS = 50
 THINKING_BUDGET = 1024
-SINK = 4  # first tokens that a limited KV group keeps
-RECENT = 32  # and last tokens
+SINK = 4  # first tokens that a small cache always keeps
+RECENT = 16  # and last tokens
+STEERING_HEADS = 40

@@ -116,7 +116,12 @@ def task_for(model, rows=(0, 1, 2), **options):
     answers, rivals = [], []
     for prompts in zip(clean, corrupted, strict=True):
         with torch.no_grad():
-            a, b = (model(torch.tensor([model.tokenizer.encode(x)]))[0, -1, ids] for x in prompts)
+            a, b = (
+                model(torch.tensor([model.tokenizer.encode(x)], device=model.cfg.device))[
+                    0, -1, ids
+                ]
+                for x in prompts
+            )
         answers.append(letters[(a - b).argmax()])
         rivals.append(letters[(a - b).argmin()])
     return Task(clean, corrupted, answers, rivals, **options)

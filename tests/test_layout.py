@@ -27,7 +27,7 @@ LEVELS = [  # a module may import from its own part, and from the levels before 
     {"cli"},
     {"__init__", "__main__"},
 ]
-RETRIEVAL_LEVELS = [{"scoring"}, {"causal"}, {"uses"}]
+RETRIEVAL_LEVELS = [{"scoring"}, {"causal"}, {"uses"}, {"citing"}]
 
 
 def module_name(path):

@@ -64,10 +64,9 @@ def fit_probe(
     binary = labels.dtype == torch.bool
     scale = centred.square().mean().sqrt().clamp(min=1e-12)
     # The same objective in nearly white coordinates, where L-BFGS needs far fewer steps.
-    variances, axes = torch.linalg.eigh(
-        (centred / scale).T.cov(correction=0).reshape(x.shape[1], -1)
-    )
-    whiten = axes * (variances.clamp(min=0) + 100 / len(x)).rsqrt()
+    covariance = (centred / scale).T.cov(correction=0).reshape(x.shape[1], -1)
+    variances, axes = torch.linalg.eigh(covariance.cpu() if x.is_mps else covariance)
+    whiten = (axes * (variances.clamp(min=0) + 100 / len(x)).rsqrt()).to(x.device)
     white = centred / scale @ whiten
     shape = [labels.shape[1], *([] if binary else [int(labels.max()) + 1])]
     weight, bias = (x.new_zeros(size, requires_grad=True) for size in ([x.shape[1], *shape], shape))
@@ -110,12 +109,14 @@ def selectivity(
     if activations.ndim != 2 or conditions.ndim != 2 or len(activations) != len(conditions):
         raise InputError("Give activations as item × neuron and conditions as item × target.")
 
-    dtype = activations.dtype
+    like = activations
+    if activations.is_mps:  # which has no float64
+        activations = activations.cpu()
     activations = activations.double() - activations.mean(0)  # or a variance would lose its digits
 
     def moments(condition: int) -> tuple[Tensor, Tensor]:
         """The mean and the variance, as target × neuron."""
-        met = (conditions == condition).T.to(activations)
+        met = (conditions == condition).T.to(activations.device).double()
         count = met.sum(-1, keepdim=True)
         weights = (met / count).masked_fill(count < max(min_count, 1), torch.nan)
         mean = weights @ activations
@@ -130,4 +131,4 @@ def selectivity(
             deviation = ((own_variance + variance) / 2).sqrt()
             lead = lead / deviation.clamp(min=1e-6 * activations.std(0).clamp(min=1e-30))
         least = torch.fmin(least, lead)  # which passes over NaN
-    return least.to(dtype)
+    return least.to(like.dtype).to(like.device)

@@ -45,5 +45,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         if not out_of_memory(error):
             raise
-        say("Error: out of memory. Try --dtype bfloat16, --device-map auto or a smaller model.")
+        say("Error: out of memory. Try --dtype bfloat16, more GPUs or a smaller model.")
     return 1

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from locos_tl.defaults import RECENT, SINK, THINKING_BUDGET
+from locos_tl.defaults import RECENT, SINK, STEERING_HEADS, THINKING_BUDGET
 
 
 def _in_panel(panel: str) -> Callable[..., Any]:
@@ -50,7 +50,9 @@ def model(
         ),
     ] = None,
     revision: Annotated[str | None, _model("Branch, tag or commit on the Hub.")] = None,
-    dtype: Annotated[str, _model("float32 or bfloat16.")] = "float32",
+    dtype: Annotated[
+        str | None, _model("float32 or bfloat16.", show_default="what suits the device")
+    ] = None,
     device: Annotated[
         str | None, _running("cpu, cuda or mps.", show_default="the best there is")
     ] = None,
@@ -192,18 +194,20 @@ def cache(
     keep: Annotated[
         str | None,
         _cache(
-            "Shares of KV groups that keep the whole context.",
+            "Shares of the whole cache.",
             listing=float,
-            show_default="0,0.1,0.25,0.5,0.75,1",
+            show_default="0.1,0.25,0.5,1",
         ),
     ] = None,
-    sink: Annotated[int, _cache("First tokens that the other groups see.")] = SINK,
-    recent: Annotated[int, _cache("Last tokens that the other groups see.")] = RECENT,
+    sink: Annotated[int, _cache("First tokens that are always kept.")] = SINK,
+    recent: Annotated[int, _cache("Last tokens that are always kept.")] = RECENT,
 ) -> None: ...
 
 
 def steering(
-    steer_heads: Annotated[int, _steering("How many of the top heads steer.")] = 5,
+    steer_heads: Annotated[
+        int | None, _steering("How many of the top heads steer.", show_default=str(STEERING_HEADS))
+    ] = None,
     strength: Annotated[
         str | None, _steering("Of the steering.", listing=float, show_default="0,0.5,1,2")
     ] = None,

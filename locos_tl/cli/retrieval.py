@@ -141,7 +141,7 @@ def transfer(
 
 @command(*COMMON, options.cache, panel=_TEST)
 def cache(scores: ScoreFiles, out: Out = Path("locos-cache"), **shared: Any) -> None:
-    """Measure accuracy when only the top KV groups keep the whole context."""
+    """Measure accuracy with a smaller KV cache, beside SnapKV and recent tokens alone."""
     start_job(out, "cache", scores=scores, **shared)
 
 

@@ -18,13 +18,16 @@ _PANEL = "Use them"
 @command(options.model, options.files, panel=_PANEL)
 def cite(
     file: Annotated[
-        str | None, Argument(help="Rows of prompt, or context and question; optionally reply.")
+        str | None, Argument(help="Conversations or prompts, with any documents and replies.")
     ] = None,
     prompt: Annotated[str | None, Option(help="One prompt, in place of a file.")] = None,
     reply: Annotated[str | None, Option(help="To --prompt.", show_default="the model's")] = None,
     context: Annotated[
         list[str] | None,
         Option(help="The part of --prompt whose sentences are cited. Repeat it to list sources."),
+    ] = None,
+    support: Annotated[
+        Path | None, Option(help="A probe from fit_support.", show_default="bundled, or none")
     ] = None,
     heads: Annotated[str | None, Option(help="Such as L23H2,L18H6.", show_default="all")] = None,
     chat: Annotated[bool, Option("--chat", help="Use the chat template.")] = False,
@@ -35,7 +38,7 @@ def cite(
     out: Out = Path("locos-citations"),
     **shared: Any,
 ) -> None:
-    """Find the sources of each statement of a reply, and write a table and a page."""
+    """Find the sources of each statement of a reply, and write a table, a page and JSON."""
     if (file is None) == (prompt is None):
         raise InputError("Give either a file of prompts or --prompt.")
     if file is not None and (reply is not None or context):
@@ -44,7 +47,8 @@ def cite(
         from locos_tl.io.sources import ReadOptions
         from locos_tl.jobs import cite
         from locos_tl.jobs.configs import from_options
-        from locos_tl.retrieval.uses.citing import CiteOptions
+        from locos_tl.retrieval.citing.cite import CiteOptions
+        from locos_tl.retrieval.citing.support import SupportProbe
         from locos_tl.runs.model_choice import ModelChoice
 
         how = CiteOptions(chat, gradient, verify, max_new_tokens, thinking_budget)
@@ -55,7 +59,8 @@ def cite(
             items = [cite.item("--prompt", prompt or "", reply, sources)]
         listed = heads.split(",") if heads else None
         choice = from_options(ModelChoice, shared)
-        cite.run_citing(items, listed, how, choice, output_to(out), progress)
+        probe = SupportProbe.load(support) if support else None
+        cite.run_citing(items, cite.Citing(listed, how, probe), choice, output_to(out), progress)
 
 
 @command(*COMMON, options.steering, panel=_PANEL)

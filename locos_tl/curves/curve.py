@@ -37,7 +37,8 @@ TASK_METRICS = {
     "share": Metric("share of the gap", "share of the gap that is left", None, of_the_gap=True),
     "faithfulness": Metric("faithfulness", "faithfulness", None, of_the_gap=True),
 }
-_LEVELS = ("none", "no_needle")  # lines with one condition, which serves at every point
+# Lines with one condition, which serves at every point.
+_LEVELS = ("none", "no_needle", "wrong_question")
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,15 @@ class Curve(Result):
     @property
     def no_needle(self) -> dict[str, float] | None:
         """Each metric of the untouched model with the needle cut out: what guessing achieves."""
-        rows = rows_of(self.trials, "no_needle")
+        return self._level("no_needle")
+
+    @property
+    def wrong_question(self) -> dict[str, float] | None:
+        """The same with another trial's question: what is achieved without reading the question."""
+        return self._level("wrong_question")
+
+    def _level(self, name: str) -> dict[str, float] | None:
+        rows = rows_of(self.trials, name)
         return rows[list(self.design.metrics)].mean().to_dict() if len(rows) else None
 
     def to_frame(self) -> pd.DataFrame:
@@ -268,9 +277,26 @@ class Curve(Result):
         shown = [name for name in self.design.printed if untouched[name].notna().any()]
         parts = [f"{self.design.metric(name).name} {untouched[name].mean():.2f}" for name in shown]
         sentence = f"The untouched model has {' and '.join(parts)}."
-        if guessing := self.no_needle:
-            sentence += f" With no needle: {' and '.join(f'{guessing[x]:.2f}' for x in shown)}."
+        for name, level in self._controls().items():
+            sentence += f" With {name}: {' and '.join(f'{level[x]:.2f}' for x in shown)}."
         return [" ".join([sentence, *unanswered(list(untouched.get("verdict", [])))])]
+
+    def _controls(self) -> dict[str, dict[str, float]]:
+        levels = {"no needle": self.no_needle, "a wrong question": self.wrong_question}
+        return {name: level for name, level in levels.items() if level}
+
+    def shortcut(self) -> list[str]:
+        """A sentence, if a wrong question keeps half of the accuracy, and is not clearly worse."""
+        wrong, right = (rows_of(self.trials, name) for name in ("wrong_question", "none"))
+        if not len(wrong) or not 0 < right["accuracy"].mean() <= 2 * wrong["accuracy"].mean():
+            return []
+        if self._difference(wrong, right, "accuracy").high < 0:
+            return []
+        return [
+            "This task has a shortcut: asked another trial's question, the model still gives the "
+            f"answer in {wrong['accuracy'].mean():.2f} of the trials, against "
+            f"{right['accuracy'].mean():.2f} with their own. So it does not test what is asked."
+        ]
 
     # Showing it
 
@@ -285,7 +311,6 @@ class Curve(Result):
         axis = self.design.axis
         frame = self.to_frame()
         frame["line"] = self._line_names(frame)
-        guessing = self.no_needle
         figure = figures.curves(
             frame[
                 ["line", axis.drawn_as or axis.column, metric, f"{metric}_low", f"{metric}_high"]
@@ -295,7 +320,7 @@ class Curve(Result):
             axis.label,
             self.design.metric(metric).label,
             controls=frame.loc[frame["method"].isin(self.meta["controls"]), "line"].tolist(),
-            levels={"no needle": guessing[metric]} if guessing else {},
+            levels={name: level[metric] for name, level in self._controls().items()},
         )
         return figure.update_xaxes(tickformat=".0%") if axis.drawn_as else figure
 
@@ -321,7 +346,7 @@ class Curve(Result):
         return block
 
     def _notes(self, frame: pd.DataFrame) -> list[str]:
-        notes = [*self.levels(), *self.reading()]
+        notes = [*self.shortcut(), *self.levels(), *self.reading()]
         causes = {"empty": "empty", "cut_off": "cut off by max_new_tokens (--max-new-tokens)"}
         for column, cause in causes.items():
             if column in frame and (most := frame[column].max()):

@@ -38,6 +38,7 @@ class Needle:
     id: str | None = None
     meta: Mapping[str, Any] = field(default_factory=dict)
     marks: tuple[Span, ...] | None = None
+    rivals: tuple[str, ...] = ()  # further distractors, for a haystack that has no names of its own
 
 
 def check_grid(

@@ -1,7 +1,7 @@
 """A user's subject-object facts as a task whose answer is implied by the needle.
 
 From "Pizza originates from Italy", the needle is "Noor's favourite food is Pizza.", and the model
-must complete "Noor's favourite food originates from".
+must complete "Noor's favourite food originates from". Some domains have wording of their own.
 """
 
 import os
@@ -37,6 +37,24 @@ _EXPECTED = Expected(
 _BATCH = 128
 _SOMEONE = "Sam"
 _SLACK = 3  # tokens that may come before the object, such as "the"
+_BEFORE_THE_SLOT = re.compile(r"\b(?:an?|the) \{\}", re.IGNORECASE)
+
+# By domain: the needle, and how the question then refers to its subject.
+_FAVOURITE = ("{name}'s favourite {domain} is {cue}.", "{name}'s favourite {domain}")
+_WORD = ('{name} wrote down the word "{cue}".', "the word that {name} wrote down")
+_JOB = ("{name} works as {a} {cue}.", "someone with {name}'s job")
+_HOME = ("{name} lives in {cue}.", "the {domain} where {name} lives")
+_WORDING = {
+    **dict.fromkeys(["word", "adjective", "adverb", "noun", "verb"], _WORD),
+    **dict.fromkeys(["occupation", "profession", "job"], _JOB),
+    **dict.fromkeys(["city", "country"], _HOME),
+    "task": ("{name}'s task for today is {cue}.", "{name}'s task"),
+    "object": ("{name} drew {a} {cue}.", "the thing that {name} drew"),
+    "fruit": ("{name} bought some {cue}.", "the fruit that {name} bought"),
+    "landmark": ("{name} visited {cue}.", "the landmark that {name} visited"),
+    "product": ("{name} uses {cue}.", "the product that {name} uses"),
+    "person": ("{name} admires {cue}.", "the person whom {name} admires"),
+}
 
 
 @dataclass(frozen=True)
@@ -131,11 +149,11 @@ def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> Task:
 
 
 def _is_literal(fact: OwnFact) -> bool:
-    return gives_away(f"{fact.domain}: {fact.cloze(fact.cue)}", fact.answers)
+    return gives_away(" ".join([*_worded(fact, _SOMEONE), fact.cloze(fact.cue)]), fact.answers)
 
 
 def _with_its_needle_alone(fact: OwnFact) -> str:
-    """A small model can know a fact, and still fail to apply it to a person's favourite thing."""
+    """A small model can know a fact, and still fail to apply it to a person."""
     question, answer_start = _ask(fact, _SOMEONE, random.Random())
     prompt = assemble(_state(fact, _SOMEONE, random.Random()), asking(question))
     return f"{prompt.text} {answer_start}"
@@ -162,11 +180,18 @@ def _completed(
     return known
 
 
+def _worded(fact: Fact, name: str) -> list[str]:
+    article = "an" if fact.cue[0].lower() in "aeiou" else "a"
+    forms = _WORDING.get(fact.domain.lower(), _FAVOURITE)
+    return [form.format(name=name, domain=fact.domain, cue=fact.cue, a=article) for form in forms]
+
+
 def _state(fact: Fact, name: str, rng: random.Random) -> str:
-    return f"{name}'s favourite {fact.domain} is {fact.cue}."
+    return _worded(fact, name)[0]
 
 
 def _ask(fact: Fact, name: str, rng: random.Random) -> tuple[str, str]:
     assert isinstance(fact, OwnFact)
-    subject = f"{name}'s favourite {fact.domain}"
-    return f"What do we know about {subject}?", fact.cloze(subject)
+    subject = _worded(fact, name)[1]
+    start = _BEFORE_THE_SLOT.sub("{}", fact.template).replace("{}", subject)
+    return f"What do we know about {subject}?", start[0].upper() + start[1:]

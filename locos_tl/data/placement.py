@@ -83,6 +83,8 @@ def trials_from(source: Source, model: Model | None, placement: Placement) -> Tr
     needles = source.needles or [as_needle(trial) for trial in source.whole]
     if placement.haystack == RELATED:
         needles = _in_two_pools(needles, source.whole)
+    if not _is_in_its_own_books(source, placement):  # or else the answer is the prompt's only name
+        needles = [replace(x, distractors=x.distractors + x.rivals) for x in needles]
     filler_for = _fillers(source, needles, placement)
     haystack = Haystack(tokenizer, lengths)
     trials = []
@@ -92,6 +94,15 @@ def trials_from(source: Source, model: Model | None, placement: Placement) -> Tr
         trials.append(replace(trial, id=f"{needles[index].id or index}-{length}-{depth:g}"))
     haystack.warn_if_short()
     return Trials(trials)
+
+
+def _is_in_its_own_books(source: Source, placement: Placement) -> bool:
+    if placement.haystack is None:
+        return bool(source.books)
+    return any(
+        part.startswith(("rand_shuffle", "rand_book"))
+        for part in Path(placement.haystack).parts[-2:]
+    )
 
 
 def _cells(

@@ -22,6 +22,18 @@ _QUOTES = regex.compile(rf"(?<!\p{{L}}){_QUOTE}|{_QUOTE}(?!\p{{Ll}})")  # but fo
 _SPACES = regex.compile(r"\s")  # sentencex crashes on a no-break space after an initial
 _BLANK = "_"
 
+_IN_ONE_PIECE = regex.compile(
+    r"""
+      ^[ \t]* (?<fence>```+|~~~+) [^`\n]* \n (?<body>(?s:.*?)) (?: ^[ \t]* \g<fence> [`~]* | \Z )
+    | ^[ \t]* \#{1,6} [ \t]+ (?<body>.*)
+    | ^[ \t]* (?<body>\|.*\|)
+    """,
+    regex.MULTILINE | regex.VERBOSE,
+)
+_INLINE_CODE = regex.compile(r"`[^`\n]+`")
+_EMPHASIS = regex.compile(r"(?<=\p{Sentence_Terminal})[*_]++|[*_]++(?=\w)")
+_BODY = regex.compile(r"(?s)\s*+(?:(?:[-*•+>]|\d{1,3}[.)])\s+)*+((?=.*[\p{L}\p{N}]).*?)\s*")
+
 
 def sentence_spans(text: str, within: Span | None = None) -> list[Span]:
     """Each sentence's characters, without the white space around it."""
@@ -62,3 +74,23 @@ def _masked(block: str) -> str:
         block = marker[0].replace(".", ")") + block[marker.end() :]
     block = _QUOTED_END.sub(stop_after_the_quote, block)
     return _SPACES.sub(" ", _QUOTES.sub(_BLANK, block))
+
+
+def statement_spans(reply: str) -> list[Span]:
+    """The sentences of a reply in Markdown, without the marks of lists, quotes and headings.
+
+    A block of code is one statement, and so is a row of a table. A line of marks alone is none.
+    """
+    prose = _INLINE_CODE.sub(lambda code: "X" * len(code[0]), reply)
+    prose = _EMPHASIS.sub(lambda marks: '"' * len(marks[0]), prose)
+    spans = []
+    start = 0
+    for whole in _IN_ONE_PIECE.finditer(reply):
+        spans += [*sentence_spans(prose, (start, whole.start())), whole.span("body")]
+        start = whole.end()
+    spans += sentence_spans(prose, (start, len(reply)))
+    statements = []
+    for first, end in spans:
+        if body := _BODY.fullmatch(reply, first, end):
+            statements.append(body.span(1))
+    return statements or sentence_spans(reply)

@@ -13,13 +13,14 @@ from locos_tl.io.fields import Fields, as_text, is_blank, require_in_prompt, str
 from locos_tl.io.files import PathLike, digest, write_text
 from locos_tl.io.rows import Expected
 from locos_tl.io.sources import ReadOptions, open_rows
-from locos_tl.io.spans import Span
 from locos_tl.jobs.migrations import Earlier
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.plots.tokens import page
-from locos_tl.retrieval.uses.asking import Context, checked_text
-from locos_tl.retrieval.uses.citations import Citations, Cited
-from locos_tl.retrieval.uses.citing import CiteOptions, Citer, chosen_heads, source_spans
+from locos_tl.retrieval.citing.citations import Citations, Cited
+from locos_tl.retrieval.citing.cite import CiteOptions, Citer, chosen_heads
+from locos_tl.retrieval.citing.sources import Sourced, sourced
+from locos_tl.retrieval.citing.support import SupportProbe, probe_for
+from locos_tl.retrieval.uses.asking import Context
 from locos_tl.runs.ledger import resumable
 from locos_tl.runs.model_choice import ModelChoice
 from locos_tl.runs.opening import Run
@@ -28,17 +29,19 @@ from locos_tl.runs.runner import Runner
 
 _REPLY_FIELDS = ("reply", "response", "answer")
 _EXPECTED = Expected(
-    lambda names: "prompt" in names or {"context", "question"} <= names,
-    "prompt, or context and question; and optionally reply",
+    lambda names: (
+        bool(names & {"prompt", "messages"})
+        or ("question" in names and bool(names & {"context", "documents"}))
+    ),
+    "messages, or prompt, or question with context or documents; and optionally reply",
 )
 _PRINTED = 3
 
 
 class Item(NamedTuple):
     where: str
-    prompt: str
+    asked: Sourced
     reply: str | None
-    sources: list[Span]
 
 
 @contextmanager
@@ -49,11 +52,10 @@ def _at(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
-def item(where: str, prompt: str, reply: str | None, context: Context | None) -> Item:
-    checked_text("prompt", prompt)
-    if reply is not None:
-        checked_text("reply", reply)
-    return Item(where, prompt, reply, source_spans(prompt, context))
+def item(
+    where: str, prompt: Any, reply: str | None, context: Context | None, documents: Any = None
+) -> Item:
+    return Item(where, *sourced(prompt, reply, context, documents))
 
 
 def read_items(path: str, options: ReadOptions) -> list[Item]:
@@ -73,11 +75,19 @@ def _row_item(where: str, fields: Fields) -> Item:
     context = None if is_blank(fields.get("context")) else structured(fields["context"])
     if not isinstance(context, list) and context is not None:
         context = as_text(fields["context"], "context")
+    documents = None if is_blank(fields.get("documents")) else structured(fields["documents"])
+    if not is_blank(fields.get("messages")):
+        messages = structured(fields["messages"])
+        if not isinstance(messages, list):
+            raise InputError("messages must be a list, each with a role and a content.")
+        return item(where, messages, reply, context, documents or None)
+    if documents is not None and is_blank(fields.get("prompt")):
+        return item(where, asking(text_of(fields, "question")), reply, context, documents)
     if "prompt" in fields or "question" not in fields:
         text_of(fields, "prompt")  # refuses an empty one; a prompt is used with its white space
         prompt = as_text(fields["prompt"], "prompt")
         require_in_prompt(fields, "question", prompt)
-        return item(where, prompt, reply, context)
+        return item(where, prompt, reply, context, documents)
     if not context:
         raise InputError(f"No context: each row needs {_EXPECTED.fields}.")
     passages = [
@@ -92,50 +102,67 @@ def _row_item(where: str, fields: Fields) -> Item:
     return item(where, prompt, reply, spans if isinstance(context, list) else spans[0])
 
 
-class _Page(NamedTuple):
-    views: list[str]
+class _Text(NamedTuple):
+    text: str
 
     def save(self, path: PathLike) -> None:
-        write_text(path, page("Citations", self.views))
+        write_text(path, self.text)
+
+
+class Citing(NamedTuple):
+    heads: list[str] | None
+    options: CiteOptions
+    support: SupportProbe | None
 
 
 def run_citing(
     items: list[Item],
-    heads: list[str] | None,
-    options: CiteOptions,
+    how: Citing,
     choice: ModelChoice,
     output: Output,
     progress: bool,
 ) -> None:
+    heads, options, support = how
     content = digest(repr([one[1:] for one in items]))  # but for where each row is
-    settings = {"command": "cite", **choice.recorded(), "prompts": content, "heads": heads}
+    settings: dict[str, Any] = {
+        "command": "cite",
+        **choice.recorded(),
+        "prompts": content,
+        "heads": heads,
+    }
     earlier = Earlier(output.folder)
-    settings = earlier.with_its_prompts(settings, [one.prompt for one in items])
-    files = ["citations.csv", "citations.html"]
+    settings = earlier.with_its_prompts(settings, [one.asked.text for one in items])
+    files = ["citations.csv", "citations.html", "citations.jsonl"]
+    settings["support"] = support and digest(repr([support.weights.tolist(), support.threshold]))
     run = Run(output, choice.load, settings | asdict(options), files, asdict(CiteOptions()))
-    citer = Citer(run.tokenizer, chosen_heads(run.view, heads), options)
+    citer = Citer(
+        run.tokenizer, chosen_heads(run.view, heads), options, probe_for(run.view, support)
+    )
 
     requests = []
-    for where, prompt, reply, sources in items:  # none should wait for its turn to be refused
+    for where, asked, reply in items:  # none should wait for its turn to be refused
         with _at(where):  # a reply that is typed, or kept in a cell, has lost the space before it
-            requests.append(citer.request("The prompt", prompt, reply, sources, as_written=False))
+            requests.append(citer.request("The prompt", asked, reply, as_written=False))
     prompts = [replace(x.prompt, label=one.where) for x, one in zip(requests, items, strict=True)]
 
     def cite(index: int, batching: Batching) -> Cited:
         with _at(items[index].where):
-            return citer.cite(requests[index], batching)
+            return citer.cite(requests[index], batching)[0]
 
     def inputs(index: int) -> list[Any]:
-        return [items[index].prompt, items[index].sources, options]
+        return [items[index].asked, options, citer.probe and citer.probe.bias]
 
-    with run.claimed() as journal, resumable(journal, earlier.inheritance("cite")):
+    with run.claimed() as journal, resumable(journal, None):
         results, _ = Runner(None, None, progress).map(
             "citing", run.view, prompts, cite, inputs=inputs
         )
         found = {index + 1: Citations(cited, run.about) for index, cited in results.items()}
         table = pd.concat({row: x.to_frame() for row, x in found.items()}, names=["prompt"])
         output.keep("citations.csv", table.reset_index("prompt"))
-        output.keep("citations.html", _Page([x.to_html() for x in found.values()]))
+        output.keep(
+            "citations.html", _Text(page("Citations", [x.to_html() for x in found.values()]))
+        )
+        output.keep("citations.jsonl", _Text("".join(f"{x.to_json()}\n" for x in found.values())))
     for citations in list(found.values())[:_PRINTED]:
         output.show(citations)
     output.show(f"Cited {counted(len(found), 'prompt')}: {output.folder / 'citations.html'}")

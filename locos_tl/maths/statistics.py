@@ -202,3 +202,9 @@ def relative_error(got: Tensor, want: Tensor) -> float:
         return float("inf")
     difference = (got.to(want) - want).norm() / want.norm().clamp(min=1e-20)
     return float(difference.nan_to_num(nan=float("inf")))
+
+
+def jensen_shannon(p: Float[Tensor, " outcome"], q: Float[Tensor, " outcome"]) -> Float[Tensor, ""]:
+    """In nats: 0 for equal distributions, and log 2 for those that share no outcome."""
+    entr = torch.special.entr
+    return (entr((p + q) / 2) - (entr(p) + entr(q)) / 2).sum()

@@ -1,34 +1,81 @@
 // Wakes every view on the page that is not awake yet.
 for (const view of document.querySelectorAll(".locos-citations[data-values]")) {
-  const { statements, unit } = JSON.parse(view.dataset.values);
+  const { statements, documents, highest, unit } = JSON.parse(view.dataset.values);
   delete view.dataset.values;
   const spans = [...view.querySelectorAll(".statement")];
   const pieces = [...view.querySelectorAll(".source")];
-  const prompt = view.querySelector(".prompt");
+  const quotes = view.querySelector(".quotes");
   const sourcesOf = (piece) => piece.dataset.sources.split(" ").map(Number);
   const format = (x) => String(Number(x.toPrecision(3)));
+  // One scale serves all statements, so that a weak source never looks like a strong one.
+  const colour = (score) => `rgba(230,159,0,${((0.6 * Math.max(score, 0)) / highest).toFixed(2)})`;
+  let held = null;
+
+  const add = (parent, tag, text, style = "") => {
+    const child = parent.appendChild(document.createElement(tag));
+    child.textContent = text;
+    child.style.cssText = style;
+    return child;
+  };
+
+  const quote = (source, score) => {
+    const own = pieces.filter((piece) => sourcesOf(piece).includes(source));
+    const name = source in documents ? ` ${documents[source]},` : "";
+    const head = `[${source + 1}]${name} ${format(score)} ${unit}`;
+    add(quotes, "div", head, "color:#0072b2;margin-top:6px").className = "readout";
+    const text = own.map((piece) => piece.textContent).join("");
+    const style = `margin:0;padding:0;border:0;cursor:pointer;background:${colour(score)}`;
+    const block = add(quotes, "blockquote", text, style);
+    block.dir = "auto";
+    block.title = "Show it in the prompt";
+    block.onclick = () => own[0].scrollIntoView({ block: "center" });
+  };
 
   const show = (chosen) => {
-    const { scores, cited, drop } = statements[chosen];
-    const best = Math.max(...scores);
-    spans.forEach((span, i) => (span.style.background = i === chosen ? "#d7e9f7" : ""));
+    const { scores, cited, support, drop } = statements[chosen];
+    spans.forEach((span, i) => {
+      span.style.background = i === chosen ? "#d7e9f7" : "";
+      span.style.outline = i === held ? "2px solid #0072b2" : "";
+      span.ariaPressed = String(i === held);
+    });
     for (const piece of pieces) {
       const score = Math.max(...sourcesOf(piece).map((source) => scores[source]));
-      const share = score > 0 ? score / best : 0;
-      piece.style.background = `rgba(230,159,0,${(0.6 * share).toFixed(2)})`;
+      piece.style.background = colour(score);
       piece.title = `${format(score)} ${unit}`;
     }
-    const parts = cited.map((source) => `[${source + 1}] ${format(scores[source])} ${unit}`);
-    let readout = parts.join(", ") || "No source writes toward this statement";
-    if (drop !== null) readout += `. Without them its log-probability drops by ${format(drop)}`;
-    view.querySelector(".readout").textContent = `${readout}.`;
-    const first = pieces.find((piece) => sourcesOf(piece).includes(cited[0]));
-    if (first) prompt.scrollTop = first.offsetTop - prompt.clientHeight / 3;
+    quotes.replaceChildren();
+    const verdict = cited.length ? "" : "Unsupported. ";
+    add(quotes, "b", `${verdict}Support: ${support.toFixed(2)}`, cited.length ? "" : "color:#b3261e");
+    cited.forEach((source) => quote(source, scores[source]));
+    if (drop !== null && cited.length) {
+      add(quotes, "div", `Without them its log-probability drops by ${format(drop)}.`);
+    }
+    // Beside a long reply, the quotes stand level with their statement.
+    const reply = view.querySelector(".reply").getBoundingClientRect();
+    const box = quotes.getBoundingClientRect();
+    const level = spans[chosen].getBoundingClientRect().top - reply.top;
+    const room = box.left === reply.left ? 0 : Math.max(0, reply.height - box.height);
+    quotes.style.marginTop = `${Math.max(0, Math.min(level, room))}px`;
+  };
+
+  const hold = (i) => {
+    held = held === i ? null : i;
+    show(i);
   };
 
   spans.forEach((span, i) => {
-    span.onmouseenter = () => show(i);
-    span.onfocus = () => show(i);
+    span.onmouseenter = span.onfocus = () => held === null && show(i);
+    span.onclick = () => hold(i);
+    span.onkeydown = (event) => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault();
+      hold(i);
+    };
   });
+  const legend = view.querySelector(".legend");
+  for (const share of [0, 0.25, 0.5, 0.75, 1]) {
+    add(legend, "span", format(share * highest), `padding:1px 7px;background:${colour(share * highest)}`);
+  }
+  add(legend, "span", ` ${unit} written toward the statement`, "color:#58606e");
   requestAnimationFrame(() => show(0));
 }

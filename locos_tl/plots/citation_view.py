@@ -17,8 +17,15 @@ from locos_tl.plots.tokens import as_html_text, in_ascii
 class Statement(NamedTuple):
     span: Span
     scores: list[float]  # of every source
-    cited: list[int]
+    cited: list[int]  # none if it is unsupported
+    support: float
     drop: float | None
+
+
+class Sources(NamedTuple):
+    prompt: str
+    spans: Sequence[Span]
+    documents: Sequence[str]  # the name of each source's, if there are any
 
 
 def _pieces(text: str, spans: Sequence[Span]) -> list[tuple[Markup, list[int]]]:
@@ -34,29 +41,30 @@ def _pieces(text: str, spans: Sequence[Span]) -> list[tuple[Markup, list[int]]]:
 
 
 def view(
-    prompt: str,
-    sources: Sequence[Span],
-    reply: str,
-    statements: Sequence[Statement],
-    unit: str,
-    origin: str,
+    sources: Sources, reply: str, statements: Sequence[Statement], unit: str, notes: Sequence[str]
 ) -> str:
-    """With scripts off, each statement still has the numbers of its sources."""
+    """With scripts off, each statement still has the numbers of its sources, or its mark."""
     folder = files(__package__)
     source = folder.joinpath("citation_view.html.j2").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    data = [{"scores": x.scores, "cited": x.cited, "drop": x.drop} for x in statements]
     cited = sorted({index for statement in statements for index in statement.cited})
-    pieces = _pieces(prompt, sources)
+    pieces = _pieces(sources.prompt, sources.spans)
     last_piece = {index: place for place, (_, inside) in enumerate(pieces) for index in inside}
     marks: list[list[int]] = [[] for _ in pieces]
     for index in cited:
         marks[last_piece[index]].append(index)
+    highest = max(max(statement.scores) for statement in statements)
+    data = {
+        "statements": [statement._asdict() for statement in statements],
+        "documents": {index: sources.documents[index] for index in cited if sources.documents},
+        "highest": highest if highest > 0 else 1,
+        "unit": unit,
+    }
     html = template.render(
-        data=json.dumps({"statements": data, "unit": unit}),
+        data=json.dumps(data),
         reply=_pieces(reply, [statement.span for statement in statements]),
         statements=statements,
-        origin=origin,
+        notes=notes,
         prompt=pieces,
         marks=marks,
         script=Markup(folder.joinpath("citation_view.js").read_text(encoding="utf-8")),

@@ -45,6 +45,21 @@ def resumable(journal: Journal, inherit: Inherit | None = None) -> Iterator[None
         _resumable.reset(token)
 
 
+def remembered(name: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+    """One result of all ranks together. If it was saved, it comes back with lists for tensors."""
+    journal, _ = _resumable.get() or (None, None)
+    if journal is None:
+        return compute()
+    key = digest(repr(inputs))
+    saved = ranks.merged({own: x for own, x in journal.read(name).items() if own == key})
+    if saved:
+        return saved[key]
+    result = compute()
+    if ranks.rank() == 0:
+        journal.append(name, {key: result})
+    return result
+
+
 class Ledger:
     """Outside `resumable` it starts empty, and saves nothing."""
 

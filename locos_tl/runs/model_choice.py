@@ -13,7 +13,7 @@ from locos_tl.runs.ranks import ranks
 class ModelChoice:
     model: str | None = None
     revision: str | None = None
-    dtype: str = "float32"
+    dtype: str | None = None
     device: str | None = None
     device_map: str | None = None
 
@@ -25,7 +25,8 @@ class ModelChoice:
         """Where the model runs changes no result, so a run may resume elsewhere."""
         return {"model": self.name, "revision": self.revision, "dtype": self.dtype}
 
-    def load(self) -> Model:
+    def load(self, dtype: str | None = None) -> Model:
+        """`dtype` is that of a run which is being resumed."""
         device = self.device
         if group := ranks():
             if self.device_map or device not in (None, group.device.type):
@@ -36,7 +37,7 @@ class ModelChoice:
         return load(
             self.name,
             device=device,
-            dtype=self.dtype,
+            dtype=self.dtype or dtype,
             revision=self.revision,
             device_map=self.device_map,
         )

@@ -8,7 +8,7 @@ from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import describe
 from locos_tl.model.view.protocol import Model
-from locos_tl.runs.folder import RunFolder
+from locos_tl.runs.folder import RunFolder, saved_run
 from locos_tl.runs.journal import Journal
 from locos_tl.runs.output import Output
 
@@ -26,17 +26,25 @@ class Run:
     def __init__(
         self,
         output: Output,
-        load: Callable[[], Model],
+        load: Callable[..., Model],
         settings: Mapping[str, Any],
         files: Iterable[str],
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        self._folder = RunFolder(output.folder, settings, files, defaults)
+        self._settings = dict(settings)
+        chooses_dtype = settings.get("dtype", "") is None
+        if chooses_dtype:  # a run goes on as it began, on any device
+            saved = saved_run(output.folder)
+            self._settings["dtype"] = saved.settings.get("dtype") if saved else None
+        self._folder = RunFolder(output.folder, self._settings, files, defaults)
         self.saved = self._folder.saved
-        self.model = load()
+        self.model = load(self._settings["dtype"]) if chooses_dtype else load()
         self.view = checked_view(self.model)
         self.tokenizer = Tokenizer(self.view)
         self.about = describe(self.view)
+        if chooses_dtype:
+            self._settings["dtype"] = self.about["dtype"]
+        output.show(f"{self.view.name} runs on {self.view.device}, in {self.about['dtype']}.")
 
     @contextmanager
     def claimed(self, digests: Mapping[str, str] | None = None) -> Iterator[Journal]:

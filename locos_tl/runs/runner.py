@@ -187,7 +187,7 @@ def _report_lost(labels: Sequence[str], total: int) -> list[str]:
         return []
     note = (
         f"Out of memory on {len(labels)} of {total} trials, even alone and in small chunks: "
-        f"{first_few(labels)}. Shorten them, or use bfloat16 or a device_map."
+        f"{first_few(labels)}. Shorten them, or use bfloat16 or more GPUs."
     )
     if len(labels) == total:
         raise ModelError(note)

@@ -14,7 +14,8 @@ from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, ModelError
 from locos_tl.io.files import PathLike, write_csv
-from locos_tl.model.loading.load import best_device, load
+from locos_tl.model.loading.load import load
+from locos_tl.model.loading.placement import best_device
 from locos_tl.model.view.protocol import Model
 from locos_tl.runs.ranks import ranks
 from locos_tl.sudoku import teacher

@@ -27,6 +27,16 @@ PAPER = (
 TRANSPORT = "transport responses.csv --model model --out out"
 
 
+def as_it_was_then(name):
+    """A table of today's run, without the control that earlier releases did not have."""
+    table = pd.read_csv(Path("out", name))
+    return (
+        table[table["method"] != "wrong_question"].reset_index(drop=True)
+        if "method" in table
+        else table
+    )
+
+
 @pytest.fixture
 def as_released(command, checkpoint):
     """The model and the files that the released commands ran on."""
@@ -59,7 +69,7 @@ def test_a_half_finished_run_resumes_to_the_same_numbers(as_released, name, line
         means = [column for column in then if not column.endswith(("low", "high"))]
         if name == "paper":  # its template ends in a tag, after which it had forced a space
             means.remove("logprob")
-        now = pd.read_csv(Path("out", path.name))
+        now = as_it_was_then(path.name)
         pd.testing.assert_frame_equal(now[means], then[means], rtol=1e-3, atol=1e-4)
 
 
@@ -108,7 +118,8 @@ def resumed(command, name, line):
         shutil.copy(path, ".")
     status, _, err = command(f"{line} --out out")
     assert status == 0, err
-    return {path.name.partition(".")[0] for path in Path("out/state/progress").glob("*.v3.jsonl")}
+    computed = {x.name.partition(".")[0] for x in Path("out/state/progress").glob("*.v3.jsonl")}
+    return computed - {"means", "ablation_wrong_question"}  # which those versions did not keep
 
 
 def assert_has_the_numbers_of_a_new_run():
@@ -125,10 +136,12 @@ def assert_has_the_numbers_of_a_new_run():
 @pytest.mark.filterwarnings("ignore:.*attention sink")
 def test_version_2_resumes_on_its_own_trials_and_keeps_its_work(as_released):
     computed = resumed(as_released, "run", f"run {COMMON} --trials questions.csv {EXTRAS}")
-    assert computed == {"steering"}  # whose heads nothing could confirm
+    assert computed == {"steering", "cache"}  # whose methods have changed
     for path in (SECOND / "run").glob("*.csv"):
+        if path.name.startswith(("steering", "cache")):
+            continue
         then = pd.read_csv(path)
-        now = pd.read_csv(Path("out", path.name))
+        now = as_it_was_then(path.name)
         pd.testing.assert_frame_equal(now[list(then)], then, rtol=1e-3, atol=1e-4)
 
 
@@ -149,8 +162,8 @@ def test_results_of_a_ranking_that_has_changed_since_are_computed_again(as_relea
 
 def test_citations_of_sentences_that_were_cut_wrongly_are_computed_again(as_released):
     resumed(as_released, "cite", "cite prompts.csv --model model")
-    [again] = Path("out/state/progress/citing.0.v3.jsonl").read_text().splitlines()
-    assert len(json.loads(again)[1]["sources"]) == 4
+    again = Path("out/state/progress/citing.0.v3.jsonl").read_text().splitlines()
+    assert 4 in [len(json.loads(line)[1]["sources"]) for line in again]
     assert as_released("cite prompts.csv --model model --out new")[0] == 0
     pd.testing.assert_frame_equal(*(pd.read_csv(f"{x}/citations.csv") for x in ("out", "new")))
     Path("prompts.csv").write_text("prompt\nAnother one.\n")

@@ -12,6 +12,12 @@ from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.fields import Fields, as_text, as_texts, required, structured, text_of
 
 _PLACEHOLDER = re.compile(r"\{(CHAR|\d+)\}")
+_N_RIVALS = 3
+_OTHER_FACTS = (  # that answer none of NoLiMa's questions
+    "It turned out that {CHAR} keeps bees behind the house.",
+    "A note said that {CHAR} had sold an old bicycle.",
+    "For some years {CHAR} has been learning to mend clocks.",
+)
 
 
 def read_wu(fields: Fields, reading: Reading) -> Iterator[Needle]:
@@ -37,15 +43,23 @@ def read_nolima(fields: Fields, reading: Reading) -> Iterator[Needle]:
     # 0402 and 0402Inv state the same facts in two word orders.
     family = entry[:4] if entry[:4].isdigit() else entry.removesuffix("Inv")
 
-    for test_id, test in structured(required(fields, "tests")).items():
-        values = {str(i): as_text(x, "argument") for i, x in enumerate(test["input_args"], 1)}
-        if fields.get("character_set"):
-            names = as_texts(fields["character_set"], "name")
-            drawn = random.Random(f"{reading.seed} {entry} {test_id}").choice(names)
+    tests = {
+        test_id: {str(i): as_text(x, "argument") for i, x in enumerate(test["input_args"], 1)}
+        for test_id, test in structured(required(fields, "tests")).items()
+    }
+    for test_id, test in structured(fields["tests"]).items():
+        values = dict(tests[test_id])
+        rng = random.Random(f"{reading.seed} {entry} {test_id}")
+        names = as_texts(fields["character_set"], "name") if fields.get("character_set") else []
+        if names:
+            drawn = rng.choice(names)
             values["CHAR"] = names[0] if reading.first_name else drawn
         text = _filled(needle, values, test_id)
+        rivals: tuple[str, ...] = ()
         if "{CHAR}" in needle:
             answers = [values["CHAR"]]
+            others = [name for name in dict.fromkeys(names) if name != values["CHAR"]]
+            rivals = _rivals(needle, tests, test_id, rng.sample(others, len(others)))
         else:
             answers = as_texts(required(test, "gold_answers"), "answer")
         for kind, form in structured(required(fields, "questions")).items():
@@ -62,9 +76,24 @@ def read_nolima(fields: Fields, reading: Reading) -> Iterator[Needle]:
                 before=before.replace("{question}", question),
                 after=after.replace("{question}", question),
                 distractors=(_filled(distractor, values, test_id),) if distractor else (),
+                rivals=rivals,
                 id=f"{entry}-{test_id}-{kind}",
                 meta=meta,
             )
+
+
+def _rivals(
+    needle: str, tests: Mapping[str, Mapping[str, str]], test_id: str, names: list[str]
+) -> tuple[str, ...]:
+    """Needles about other people: as far as possible the same one, from tests that have no argument
+    in common with ours, and so cannot answer its questions."""
+    own = tests[test_id]
+    nameless = {"CHAR": "{CHAR}"}
+    unrelated = [x for x in tests.values() if set(own.values()).isdisjoint(x.values())]
+    texts = dict.fromkeys(_filled(needle, {**x, **nameless}, test_id) for x in unrelated)
+    texts.pop(_filled(needle, {**own, **nameless}, test_id), None)
+    chosen = [*texts, *_OTHER_FACTS][:_N_RIVALS]
+    return tuple(text.replace("{CHAR}", name) for text, name in zip(chosen, names, strict=False))
 
 
 def _filled(text: str, values: Mapping[str, str], test_id: str) -> str:

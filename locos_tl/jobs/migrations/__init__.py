@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from locos_tl.data.trials import Trials
+from locos_tl.defaults import RECENT
 from locos_tl.jobs.migrations import results, trials
 from locos_tl.jobs.retrieval.inputs import TrialInputs
 from locos_tl.jobs.retrieval.presets import Preset, preset_for
@@ -15,6 +16,8 @@ from locos_tl.runs.folder import VERSION, saved_run
 from locos_tl.runs.ledger import Inherit
 
 Settings = dict[str, Any]
+
+_CHANGED_DEFAULTS = {"recent": (32, RECENT), "steer_heads": (5, None)}
 
 
 class Earlier:
@@ -38,6 +41,14 @@ class Earlier:
             k=today.k,
             calibration_sample=50,
         )
+
+    def with_its_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """An option whose default has changed since stays as the run began with it."""
+        own = dict(options)
+        for name, (then, now) in _CHANGED_DEFAULTS.items():
+            if self._saved and self._saved.settings.get(name) == then and own.get(name, now) == now:
+                own[name] = then
+        return own
 
     def with_its_trials(
         self, settings: Settings, stored: Mapping[str, Trials], inputs: TrialInputs

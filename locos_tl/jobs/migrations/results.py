@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from locos_tl.data.trials import Trials
-from locos_tl.io.sentences import sentence_spans
 from locos_tl.model.checking.check_shortcuts import has_learned_sinks
 from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.text.template import THINKING
@@ -68,6 +67,8 @@ def inheritance(folder: Path, saved: SavedRun, stage: str, stored: Mapping[str, 
 def _file_name(stage: str, computation: str, use: int) -> str | None:
     if stage == "score" and computation == "citing":
         return None  # which sentence is cited, among sentences that were cut otherwise
+    if computation == "cache":
+        return None  # of whole KV groups, which is another rule
     if stage == "direct-path" and computation == "scoring":
         return "direct_path"
     if stage == "transfer" and use:
@@ -108,8 +109,8 @@ def _is_forced_alike(prompt: Prompt, version: int) -> bool:
 
 def _still_holds(work: Work, cell: Cell, result: Any, version: int, decodes_alike: bool) -> bool:
     prompt: Any = work.prompts[cell[0]]
-    if work.name == "citing":
-        return decodes_alike and _is_cited_alike(prompt, work.inputs(cell), result)
+    if work.name == "steering" and work.inputs(cell)[1].nudge.attending:
+        return False  # those lines boosted the heads' writes, and now the heads attend more
     if not isinstance(result, dict) or "generation" not in result:
         return _is_forced_alike(prompt, version)
 
@@ -129,18 +130,6 @@ def _still_holds(work: Work, cell: Cell, result: Any, version: int, decodes_alik
     return bool(prompt.judge.find(result["generation"])) == is_correct
 
 
-def _is_cited_alike(prompt: Prompt, inputs: Any, cited: dict[str, Any]) -> bool:
-    text, sources, _ = inputs
-    same_reply = not prompt.forced or (
-        cited["reply"] == prompt.answer.text and not prompt.lead.text
-    )
-    same_sources = cited["prompt"] == text and list(map(tuple, cited["sources"])) == sources
-    same_statements = list(map(tuple, cited["statements"])) == sentence_spans(cited["reply"])
-    # White space that a chat template trims put such a source into the template's own tokens.
-    is_trimmed = any(text[start:end] != text[start:end].strip() for start, end in sources)
-    return same_reply and same_sources and same_statements and not is_trimmed
-
-
 def _of_todays_heads(work: Work, found: dict[Cell, Any]) -> dict[Cell, Any]:
     """A ranking could change between two starts of a run, and no result records its heads.
 
@@ -153,8 +142,8 @@ def _of_todays_heads(work: Work, found: dict[Cell, Any]) -> dict[Cell, Any]:
         if condition in holds:
             continue
         name, _, point = condition.partition("/")
-        is_unedited = point.rpartition("/")[2] == "0" and work.name != "cache"
-        if not condition or is_unedited or name.startswith("random") or name in ("all", "cad"):
+        is_unedited = point.rpartition("/")[2] == "0"
+        if not condition or is_unedited or name == "cad" or name.startswith("random"):
             holds[condition] = True
         elif "logprob" in result:
             tolerance = max(1e-3, work.view.tolerance)
@@ -173,7 +162,7 @@ def _places_in(stored: Mapping[str, Trials]) -> Place:
     def place(file: str, prompt: Any, index: int) -> int | None:
         if not stored:
             return index
-        if file in ("ablation", "ablation_no_needle", "cache", "steering"):
+        if file in ("ablation", "ablation_no_needle", "steering"):
             return held_out.get(prompt.trial)
         is_side_task = file.startswith(("recall_", "arithmetic"))
         return index if is_side_task or prompt.trial in known else None

@@ -36,7 +36,7 @@ def run_stages(
 ) -> None:
     """Run or resume. Each result is shown, and joins the report, as soon as it is on disk."""
     earlier = Earlier(output.folder)
-    request = Request(command, options, earlier.preset(command))
+    request = Request(command, earlier.with_its_defaults(options), earlier.preset(command))
     stored = stored_sets(output.folder)
     settings = earlier.with_its_trials(request.recorded(), stored, request.inputs)
     files = ["trials", *(f"{method}.json" for method in request.methods)]
@@ -66,7 +66,7 @@ def run_stages(
             for result in findings.printed:
                 output.show(result)
             sections += findings.sections
-            sentences += findings.sentences
+            sentences = [*findings.doubts, *sentences, *findings.sentences]
             pending = [later.title for later in stages[place + 1 :]]
             output.publish(Report(title, lead, sections, about, pending, sentences))
 

@@ -72,6 +72,7 @@ class Findings:
     sections: Sequence[Section]
     sentences: Sequence[str] = ()  # its answer, for the top of the report
     handed_on: Mapping[str, Any] = field(default_factory=dict)  # fields of the later stages' inputs
+    doubts: Sequence[str] = ()  # that go before all other findings
 
 
 @dataclass(frozen=True)

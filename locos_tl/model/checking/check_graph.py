@@ -10,7 +10,7 @@ from torch import Tensor
 from locos_tl.errors import ModelError, first_line
 from locos_tl.heads import Head, KVGroup
 from locos_tl.maths.statistics import relative_error, seeded
-from locos_tl.model.checking.self_check import exact_products, stirred
+from locos_tl.model.checking.self_check import stirred
 from locos_tl.model.intervening.edges import run_circuit, strays
 from locos_tl.model.intervening.graph import (
     EMBEDDING,
@@ -28,6 +28,7 @@ from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.view.hook_points import attention_hook, block_hook
 from locos_tl.model.view.memory import out_of_memory
 from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.precision import exact_products
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.wiring import Norm
 

@@ -5,8 +5,8 @@ trying the candidates against the model's own activations.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -21,15 +21,21 @@ from locos_tl.errors import ModelError, first_line, warn
 from locos_tl.maths.contribution import head_output
 from locos_tl.maths.statistics import relative_error, seeded
 from locos_tl.model.checking.check_shortcuts import verified_shortcuts
-from locos_tl.model.intervening.head_edits import SITES, Replacement, Window, without_gates
+from locos_tl.model.intervening.head_edits import (
+    SITES,
+    HeadSet,
+    Replacement,
+    score_hooks,
+    without_gates,
+)
 from locos_tl.model.running.cached_batch import Batching, CachedBatch
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.view import internals
 from locos_tl.model.view.hook_points import attention_hook, block_hook, joined, savers
 from locos_tl.model.view.memory import out_of_memory
 from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.precision import exact_products
 from locos_tl.model.view.protocol import Hook, Model
-from locos_tl.model.view.undo import undone
 from locos_tl.model.view.wiring import Norm, Shortcuts, Wiring
 
 _ATTENTION = ("attn.hook_q", "attn.hook_v", "attn.hook_pattern", "attn.hook_z")
@@ -56,6 +62,8 @@ def checked_view(model: Model) -> ModelView:
     """The model's `ModelView`. It is checked again if its dtype, device or make-up has changed."""
     view = ModelView(model)
     try:
+        if model not in _passed:
+            _require_weights(view)
         _require_hooks(view)
         if model not in _passed or _passed[model][0] != view.state:
             _passed[model] = view.state, _checked_wiring(view)
@@ -95,19 +103,23 @@ def _checked_wiring(view: ModelView) -> Wiring:
     return wiring
 
 
-@contextmanager
-def exact_products() -> Iterator[None]:
-    """With TF32's rounding to allow for, a check in float32 would pass real errors."""
-    with undone(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())):
-        torch.set_float32_matmul_precision("highest")
-        yield
-
-
 def small_windows(config: Any) -> AbstractContextManager[None]:
     """A sliding window that a short probe runs past."""
     if getattr(config, "sliding_window", None):
         return internals.swapped(config, "sliding_window", PROBE_WINDOW)
     return nullcontext()
+
+
+def _require_weights(view: ModelView) -> None:
+    """Of a bridge that the user made."""
+    weights = torch.nn.Module.named_parameters(view.backend.root)
+    for name, weight in weights:
+        is_packed = weight.itemsize == 1 or not weight.is_floating_point()
+        if weight.is_meta or (is_packed and "experts" not in name):
+            raise ModelError(
+                f"{view.name} has {'offloaded' if weight.is_meta else 'quantised'} weights, which "
+                "we cannot read: load it whole, with locos_tl.load and dtype='bfloat16'."
+            )
 
 
 def _require_hooks(view: ModelView) -> None:
@@ -132,26 +144,6 @@ def require_same_logits(view: ModelView, tokens: Tensor, want: Tensor) -> None:
         )
 
 
-def require_window(view: ModelView) -> None:
-    """Refuse a model whose attention ignores a mask that we put on its scores."""
-    layers = view.attention_layers
-    beyond_the_window: list[float] = []
-
-    def look(pattern: Tensor, hook: Any) -> None:
-        beyond_the_window.append(float(pattern.tril(-1).max()))
-
-    if all(attention_hook(layer, "attn_scores") in view.hooks for layer in layers):
-        cached = CachedBatch.empty(view, Batching(), Window(0, 1, view.n_heads), [view.heads])
-        observers = [(attention_hook(layer, "pattern"), look) for layer in layers]
-        with view.hooks_set_aside(), view.hooks.attached(observers):
-            cached.feed([[1, 2, 3]], [2])
-    if len(beyond_the_window) < len(layers) or max(beyond_the_window) > 0:
-        raise ModelError(
-            f"{view.architecture} ({view.name}) ignores edits of hook_attn_scores, so its cache "
-            "cannot be limited."
-        )
-
-
 def stirred(x: Tensor, hook: Any) -> Tensor:
     """Noise in every direction. Hand-set weights may ignore the probe's tokens, or have no keys,
     and would then fit every form of norm and no ablation."""
@@ -166,10 +158,25 @@ def _write_hooks(view: ModelView, layer: int) -> list[str]:
     return [block_hook(layer, "attn_out"), *view.mlp_hooks(layer)]
 
 
+class _BothSites(NamedTuple):
+    """An intervention that replaces some heads' queries, and the output of each one's neighbour."""
+
+    query: Replacement
+    output: Replacement
+
+    def hooks(self, rows: Sequence[HeadSet]) -> list[Hook]:
+        n_heads = self.output.values.shape[1]
+        neighbours = [[(layer, (head + 1) % n_heads) for layer, head in heads] for heads in rows]
+        return self.query.hooks(rows) + self.output.hooks(neighbours)
+
+    def emphasis(self, rows: Sequence[HeadSet]) -> None:
+        """No score is changed."""
+
+
 class _Ablated(NamedTuple):
     """A mild ablation, and the logits of a plain pass under it."""
 
-    replacement: Replacement
+    replacement: _BothSites
     heads: list[tuple[int, int]]
     logits: Float[Tensor, "1 pos d_vocab"]
 
@@ -197,11 +204,12 @@ class _Check:
             self._residual(layer)
         attention_norms = tuple(norms.get(layer) for layer in range(view.n_layers))
         wiring = Wiring(attention_norms, self.write_scale, *self._to_the_logits(logits))
-        ablations = [self._ablation(site) for site in SITES]
+        wiring = replace(wiring, takes_score_edits=self._takes_score_edits())
+        ablated = self._ablation()
 
         def gives_the_same(shortcuts: Shortcuts) -> bool:
             view.wiring = replace(wiring, shortcuts=shortcuts)
-            return all(map(self._reads_in_pieces, ablations))
+            return self._reads_in_pieces(ablated)
 
         if not gives_the_same(Shortcuts()):
             raise _Failed(
@@ -346,21 +354,36 @@ class _Check:
                 best = (error, norm)
         return best
 
-    def _ablation(self, site: str) -> _Ablated:
-        """Check that an ablation takes effect, and return a milder one."""
+    def _ablation(self) -> _Ablated:
+        """Check that an ablation takes effect at each site, and return a milder one."""
         view = self.view
         layers = view.attention_layers
-        seen = [self.seen[attention_hook(layer, SITES[site])] for layer in layers]
-        typical = view.by_layer(without_gates(x, view.n_heads)[0, -1] for x in seen)
-        noise = Replacement(site, torch.randn(typical.shape, generator=seeded(0)))
-        everywhere = noise.hooks([view.heads])
         names = [block_hook(0, "resid_pre"), *(attention_hook(i, "k") for i in layers)]
         stirs: list[Hook] = [(name, stirred) for name in names if name in view.hooks]
-        if relative_error(self._logits(stirs + everywhere), self._logits(stirs)) < 1e-6:
-            raise _Failed(f"ablating every head's {site} has no effect on the logits")
-        replacement = Replacement(site, typical)
+        unablated = self._logits(stirs)
+        mild = {}
+        for site, name in SITES.items():
+            seen = [self.seen[attention_hook(layer, name)] for layer in layers]
+            typical = view.by_layer(without_gates(x, view.n_heads)[0, -1] for x in seen)
+            noise = Replacement(site, torch.randn(typical.shape, generator=seeded(0)))
+            if relative_error(self._logits(stirs + noise.hooks([view.heads])), unablated) < 1e-6:
+                raise _Failed(f"ablating every head's {site} has no effect on the logits")
+            mild[site] = Replacement(site, typical)
+        both = _BothSites(**mild)
         heads = [(layer, 0) for layer in layers if layer > 0 or view.n_layers == 1]
-        return _Ablated(replacement, heads, self._logits(replacement.hooks([heads])))
+        return _Ablated(both, heads, self._logits(both.hooks([heads])))
+
+    def _takes_score_edits(self) -> bool:
+        """Whether a key whose score a hook lowers gets no attention."""
+        layers = self.view.attention_layers
+        if any(attention_hook(layer, "attn_scores") not in self.view.hooks for layer in layers):
+            return False
+        lowered = torch.zeros(1, 1, self.tokens.shape[1])
+        lowered[..., -1] = -torch.inf
+        patterns = [attention_hook(layer, "pattern") for layer in layers]
+        seen: dict[str, list[Tensor]] = {}
+        self._logits(score_hooks(dict.fromkeys(layers, lowered)) + savers(patterns, seen))
+        return not any(passes[-1][..., -1].any() for passes in seen.values())
 
     def _reads_in_pieces(self, ablated: _Ablated) -> bool:
         """Whether cached and ablated reads give the logits of the plain pass: one of a row alone,

@@ -1,16 +1,19 @@
-"""Hooks that overwrite heads, or narrow what they may see."""
+"""Hooks that overwrite heads, or make them attend more to a context."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from locos_tl.model.small_cache.layout import Reach
+from locos_tl.heads import Head, head_mask
 from locos_tl.model.view.hook_points import attention_hook
+from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook
+from locos_tl.model.view.transfers import Sent
 
 SITES = {"query": "q", "output": "z"}
 HeadSet = Collection[tuple[int, int]]
@@ -23,14 +26,31 @@ def without_gates(
     return x[:, :, :: x.shape[2] // n_heads]
 
 
-def _by_layer(rows: Sequence[HeadSet], n_heads: int) -> dict[int, Bool[Tensor, "batch head"]]:
-    layers = sorted({layer for heads in rows for layer, _ in heads})
-    chosen = torch.zeros(max(layers, default=0) + 1, len(rows), n_heads, dtype=torch.bool)
-    for row, heads in enumerate(rows):
-        if heads:
-            at_layers, at_heads = zip(*heads, strict=True)
-            chosen[at_layers, row, at_heads] = True
-    return {layer: chosen[layer] for layer in layers}
+class Emphasis(NamedTuple):
+    """What is added to some heads' attention scores, at the positions of a context."""
+
+    amounts: dict[int, Float[Tensor, "batch head"]]  # for the layers that have such heads
+    context: Int[Tensor, " position"]
+
+    def at(self, positions: Int[Tensor, "batch key"]) -> dict[int, Float[Tensor, "batch head key"]]:
+        """For each of those layers, what is added for keys at these positions."""
+        in_context = self.holds(positions)[:, None]
+        return {layer: x[:, :, None] * in_context for layer, x in self.amounts.items()}
+
+    def holds(self, positions: Int[Tensor, "*key"]) -> Bool[Tensor, "*key"]:
+        positions = positions.to(self.context)
+        nearest = torch.searchsorted(self.context, positions).clamp(max=len(self.context) - 1)
+        return self.context[nearest] == positions
+
+
+def score_hooks(added: Mapping[int, Float[Tensor, "batch head key"]]) -> list[Hook]:
+    def adder(layer: int) -> Hook:
+        def add(scores: Float[Tensor, "batch head query key"], hook: Any) -> Tensor:
+            return scores + added[layer][:, :, None].to(scores)
+
+        return attention_hook(layer, "attn_scores"), add
+
+    return [adder(layer) for layer in added]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,50 +61,83 @@ class Replacement:
     values: Float[Tensor, "layer head d_head"] = field(repr=False)
     origin: str = ""  # stands for the values where results are saved
 
-    def hooks(self, rows: Sequence[HeadSet], real: Tensor | None = None) -> list[Hook]:
+    def emphasis(self, rows: Sequence[HeadSet]) -> None:
+        """No score is changed."""
+
+    def hooks(self, rows: Sequence[HeadSet]) -> list[Hook]:
         """Hooks that ablate `rows[i]` in row i of a batch. A single row serves any batch."""
-        return [
-            (attention_hook(layer, SITES[self.site]), _overwrite(chosen, self.values[layer]))
-            for layer, chosen in _by_layer(rows, self.values.shape[1]).items()
-        ]
+        key = tuple(map(tuple, rows))
+        if key not in self._latest:
+            self._latest.clear()
+            self._latest[key] = self._new_hooks(rows)
+        return list(self._latest[key])
+
+    @cached_property
+    def _latest(self) -> dict[Any, list[Hook]]:
+        """A batch asks for the same hooks at every step."""
+        return {}
+
+    @cached_property
+    def _sent_values(self) -> Sent:
+        return Sent(self.values)
+
+    def _new_hooks(self, rows: Sequence[HeadSet]) -> list[Hook]:
+        n_layers, n_heads, _ = self.values.shape
+        is_chosen = torch.zeros(n_layers, len(rows), n_heads, dtype=torch.bool)
+        for row, heads in enumerate(rows):
+            is_chosen[[layer for layer, _ in heads], row, [head for _, head in heads]] = True
+        chosen = Sent(is_chosen)
+        values = self._sent_values
+
+        def overwriter(layer: int) -> Hook:
+            def ablate_heads(x: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
+                x = x.clone()
+                own = without_gates(x, n_heads)
+                where = chosen.beside(x)[layer, :, None, :, None]
+                own[:] = torch.where(where, values.beside(x)[layer], own)
+                return x
+
+            return attention_hook(layer, SITES[self.site]), ablate_heads
+
+        return [overwriter(layer) for layer in sorted({layer for x in rows for layer, _ in x})]
 
 
-def _overwrite(
-    chosen: Bool[Tensor, "batch head"], values: Float[Tensor, "head d_head"]
-) -> Callable[..., Tensor]:
-    def ablate_heads(x: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
-        x = x.clone()
-        own = without_gates(x, len(values))
-        own[:] = torch.where(chosen[:, None, :, None].to(x.device), values.to(x), own)
-        return x
+class Nudge(NamedTuple):
+    """What steering does to one row."""
 
-    return ablate_heads
+    attending: tuple[Head, ...] = ()  # these heads attend more to the context,
+    amount: float = 0.0  # as this is added to their scores there
+    silenced: tuple[Head, ...] = ()  # these have their queries zeroed
 
 
-@dataclass(frozen=True)
-class Window:
-    """A limited head sees the first `sink` tokens and the last `recent`, its own among them."""
+class Nudges:
+    """An intervention that has a `Nudge` for each row."""
 
-    sink: int
-    recent: int
-    n_heads: int
+    def __init__(self, view: ModelView, context: Sequence[int]) -> None:
+        """`context` holds positions."""
+        zeros = torch.zeros(*view.shape, view.d_head, device=view.device)
+        self._silencing = Replacement("query", zeros)
+        self._shape = view.shape
+        self._context = torch.tensor(context, dtype=torch.long, device=view.device)
+        self._amounts = cache(self._amounts_by_layer)
 
-    def hooks(self, rows: Sequence[HeadSet], real: Bool[Tensor, "batch pos"]) -> list[Hook]:
-        position = real.cumsum(-1) - 1
+    def hooks(self, rows: Sequence[Nudge]) -> list[Hook]:
+        return self._silencing.hooks([row.silenced for row in rows])
 
-        def limiter(chosen: Bool[Tensor, "batch head"]) -> Callable[..., Tensor]:
-            def limit(scores: Float[Tensor, "batch head query key"], hook: Any) -> Tensor:
-                keys = position.to(scores.device)
-                seen = Reach(self.sink, self.recent).sees(keys[:, -scores.shape[2] :], keys)
-                hidden = ~seen[:, None] & chosen[:, :, None, None].to(scores.device)
-                return scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+    def emphasis(self, rows: Sequence[Nudge]) -> Emphasis | None:
+        amounts = self._amounts(tuple(rows))
+        return Emphasis(amounts, self._context) if amounts else None
 
-            return limit
-
-        return [
-            (attention_hook(layer, "attn_scores"), limiter(chosen))
-            for layer, chosen in _by_layer(rows, self.n_heads).items()
-        ]
+    def _amounts_by_layer(self, rows: tuple[Nudge, ...]) -> dict[int, Float[Tensor, "batch head"]]:
+        by_row = [row.amount * head_mask(list(row.attending), self._shape) for row in rows]
+        amounts = torch.stack(by_row, dim=1)
+        layers = amounts.flatten(1).any(1).nonzero().flatten().tolist()
+        return dict(zip(layers, amounts[layers].to(self._context.device), strict=True))
 
 
-Intervention = Replacement | Window
+class Intervention(Protocol):
+    """Each row of a batch says what is done to it, such as which heads are ablated."""
+
+    def hooks(self, rows: Sequence[Any]) -> list[Hook]: ...
+
+    def emphasis(self, rows: Sequence[Any]) -> Emphasis | None: ...

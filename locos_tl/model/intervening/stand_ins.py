@@ -8,6 +8,7 @@ from torch import Tensor
 
 from locos_tl.errors import InputError
 from locos_tl.model.intervening.head_edits import without_gates
+from locos_tl.model.view.transfers import Sent, as_index
 
 
 class StandIn:
@@ -27,7 +28,7 @@ class StandIn:
         positions: Sequence[int] | None,
         has_source: bool,
     ) -> None:
-        self._value = value
+        self._value = Sent(value)
         self._heads = heads
         self._n_heads = n_heads
         self._positions = positions
@@ -35,10 +36,12 @@ class StandIn:
         self._longest = 0  # of the passes so far
 
     def __call__(self, x: Float[Tensor, "batch pos *rest"], hook: Any) -> Tensor:
-        columns = self._columns(x.shape[1])
-        if len(self._value) not in (1, len(x)):
-            raise InputError(f"The source has {len(self._value)} prompts, and the batch {len(x)}.")
-        value = (self._value[:, columns] if self._source_length else self._value).to(x)
+        columns = as_index(self._columns(x.shape[1]))
+        value = self._value.beside(x)
+        if len(value) not in (1, len(x)):
+            raise InputError(f"The source has {len(value)} prompts, and the batch {len(x)}.")
+        if self._source_length:
+            value = value[:, columns]
         edited = x.clone()
         if self._heads is None:
             edited[:, columns] = value

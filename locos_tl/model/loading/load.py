@@ -1,6 +1,7 @@
 """Load a checkpoint as a TransformerLens model."""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,16 +11,23 @@ import torch
 from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
 
-from locos_tl.errors import InputError, ModelError, first_line
-from locos_tl.model.checking.self_check import checked_view, exact_products, require_same_logits
+from locos_tl.errors import ModelError, first_line
+from locos_tl.model.checking.self_check import checked_view, require_same_logits
 from locos_tl.model.loading import encoder_decoder
 from locos_tl.model.loading.checkpoints import ADAPTER_CONFIG, read_checkpoint
+from locos_tl.model.loading.placement import (
+    Destination,
+    destination,
+    require_resident,
+    require_unquantised,
+)
 from locos_tl.model.view import internals
 from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view.precision import exact_products
 from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrowed
 
 _PROBE_TOKENS = 16
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 @torch.inference_mode(False)  # weights that are made in that mode can have no gradient
@@ -38,35 +46,60 @@ def load(
 
     Args:
         device: CUDA if there is one, then MPS, then the CPU, unless given.
-        dtype: float32 (the default) or bfloat16. Scores accumulate in float32 either way.
+        dtype: float32 or bfloat16. By default float32, but bfloat16 on a GPU for a checkpoint that
+            was made in it. Scores accumulate in float32 either way.
         revision: A branch, tag or commit on the Hub.
         device_map: Spreads a large model over several GPUs, as in `transformers`.
     """
     name = os.fspath(name_or_path)
-    precision = _DTYPES.get(str(dtype or "float32").removeprefix("torch."))
-    if precision is None:
-        raise InputError(f"Unsupported dtype {dtype!r}: choose from {', '.join(_DTYPES)}.")
-    if device is not None and device_map is not None:
-        raise InputError("Give a device or a device_map, not both.")
-    target = None if device_map is not None else best_device(device)
+    place = destination(device, device_map, dtype)
     looks_local = name.startswith((".", "~")) or Path(name).is_absolute() or name.count("/") > 1
     if looks_local or isinstance(name_or_path, os.PathLike) or Path(name).is_dir():
         name = str(Path(name).expanduser())
         if not any(Path(name, file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             raise FileNotFoundError(f"No model at {name}: it is not a folder with a config.json.")
 
+    with borrowed(None):
+        checkpoint, tokenizer = _read(name, revision, place)
+        model = checked_bridge(name, checkpoint, tokenizer)
+    _announce(name, checkpoint)
+    return model
+
+
+def _read(name: str, revision: str | None, place: Destination) -> tuple[Any, Any]:
     try:
-        checkpoint, tokenizer = read_checkpoint(name, revision, precision, device_map)
-        if target is not None:
-            checkpoint = checkpoint.to(target)
-        verify = _verifier(checkpoint)
+        return read_checkpoint(name, revision, place)
     except ModelError:
         raise
     except Exception as error:  # the Hub, safetensors and transformers share no base class
         if out_of_memory(error):
             raise
         raise ModelError(_explain(name, revision, error)) from error
-    model = _bridged(name, checkpoint, tokenizer, device=target, dtype=precision)
+
+
+def _announce(name: str, checkpoint: Any) -> None:
+    """Beside the loading bars of `transformers`, and silenced with them."""
+    from transformers import logging
+
+    if logging.is_progress_bar_enabled():
+        devices = " and ".join(sorted({str(weight.device) for weight in checkpoint.parameters()}))
+        dtype = str(checkpoint.dtype).removeprefix("torch.")
+        print(f"Loaded {name} on {devices}, in {dtype}.", file=sys.stderr)
+
+
+def checked_bridge(name: str, checkpoint: Any, tokenizer: Any) -> Model:
+    """Around a checkpoint that is in its place already. It is changed for good."""
+    require_unquantised(name, checkpoint.config)
+    device_map = getattr(checkpoint, "hf_device_map", {})
+    require_resident(device_map)
+    try:
+        verify = _verifier(checkpoint)
+    except Exception as error:  # an architecture that we do not know can fail anywhere
+        if out_of_memory(error) or isinstance(error, ModelError):
+            raise
+        raise ModelError(f"Cannot load {name}: {first_line(error)}") from error
+    device = None if device_map else checkpoint.device
+    model = _bridged(name, checkpoint, tokenizer, device=device, dtype=checkpoint.dtype)
     verify(model)
     return model
 
@@ -114,19 +147,6 @@ def quieten(downloads: bool) -> None:
     utils.logging.set_verbosity_error()
     if not downloads:
         utils.enable_progress_bars()
-
-
-def best_device(device: str | torch.device | None) -> str:
-    """The device asked for, if it works; or else the fastest there is."""
-    if device is None:
-        if torch.cuda.is_available():
-            return "cuda"
-        return "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"Cannot use the device {str(device)!r}: {first_line(error)}") from error
-    return str(device)
 
 
 def _explain(name: str, revision: str | None, error: BaseException) -> str:

@@ -43,6 +43,7 @@ def phi_from_cache(
     targets = _checked_targets(view, tokens)
     n_steps = targets.shape[-1]
     rows = torch.atleast_1d(torch.as_tensor(range(-n_steps, 0) if positions is None else positions))
+    rows = rows.cpu()  # which can index a layer on any device
     if rows.shape != (n_steps,):
         raise InputError(f"Got {rows.numel()} positions for {n_steps} tokens: give one for each.")
     u = view.unembedding(targets)

@@ -47,7 +47,7 @@ class Recording:
         n_keys = cached.width + max(map(len, sequences))
         shape = (len(sequences), *self.view.shape, len(columns), n_keys)
         self._patterns = torch.zeros(shape, device=self.view.device)
-        self.logits = self._feed(logits_at, unembed=unembed, partly_fused=layers is not None)
+        self.logits = self._feed(logits_at, unembed=unembed)
 
     def _feed(self, logits_at: Sequence[int], **options: Any) -> Tensor:
         return self.cached.feed(self._sequences, logits_at, observe=self._hooks, **options)

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.errors import ModelError, whole_number
-from locos_tl.model.intervening.head_edits import HeadSet, Intervention, Window
+from locos_tl.model.intervening.head_edits import HeadSet, Intervention, score_hooks
 from locos_tl.model.running import mixers
 from locos_tl.model.running.whole import from_position, whole_pass
 from locos_tl.model.view import internals, shortcuts
@@ -23,7 +23,9 @@ from locos_tl.model.view.protocol import Hook, KeysOrValues, Past, Tokens
 
 Observer = Callable[[range], list[Hook]]  # the columns of a chunk → hooks for that chunk
 
-# Query × key cells in one chunk: of the pattern over all heads, or of fused attention's mask.
+# Query × key cells in one chunk on a CPU: of the pattern over all heads, or of fused attention's
+# mask. An accelerator takes a cell for every so many bytes of its budget.
+_BYTES_A_CELL = 4
 _PATTERN_CELLS = 2**23
 _MASK_CELLS = 2**25
 ROOM = 32  # tokens that are decoded before a cache is copied to a larger one, at the least
@@ -62,7 +64,7 @@ class CachedBatch:
     past: Past
     real: Bool[Tensor, "batch pos"]  # False at padding
     intervention: Intervention | None
-    ablated: list[HeadSet]  # for each row
+    ablated: list[Any]  # what the intervention does in each row: as a rule, a set of heads
     residuals: dict[int, Tensor] = field(default_factory=dict)  # inputs of some layers
     room: int = 0  # positions that are allocated after `past`, and that this batch alone may fill
     states: mixers.States = field(default_factory=dict)
@@ -207,7 +209,6 @@ class CachedBatch:
         keep_residuals: Collection[int] = (),
         start: tuple[int, Float[Tensor, "batch new d_model"]] | None = None,
         last: bool = False,
-        partly_fused: bool = False,
     ) -> Float[Tensor, "batch column d_vocab"]:
         """Read one sequence a row, and return the logits at `columns`, which must ascend.
 
@@ -216,12 +217,11 @@ class CachedBatch:
         `start` gives a layer and its input, so that the layers below do not run; their place in
         `past` is then meaningless. `unembed` and `gradients` are those of `ModelView.step`.
         After a `last` feed the batch is of no use, and so its keys and values are not kept.
-        With `partly_fused`, a single token runs fused in the layers whose attention is not hooked.
         """
         if self.view.reads_whole:
             return self._feed_whole(sequences, columns, [edit, observe], unembed, gradients)
         tokens, real = _padded(sequences)
-        fuse = self._can_fuse()
+        fuse = self.batching.fuse and self.view.wiring.shortcuts.fuse_attention
         carry_states = self.view.wiring.shortcuts.carry_states and not gradients
         first_layer = start[0] if start else 0
         self.states = {i: x for i, x in self.states.items() if carry_states and i >= first_layer}
@@ -234,15 +234,16 @@ class CachedBatch:
             wanted = [column - done for column in columns if column in chunk]
             self.real = torch.cat([self.real, real[:, done:end]], dim=1)
             watching = observe(chunk) if observe else []
-            changes = self.intervention.hooks(self.ablated, self.real) if self.intervention else []
-            if edit:
-                changes += edit(chunk)
+            changes, added = self.edits()
+            is_fused = fuse and not watching and (len(chunk) == 1 or not added)
+            changes += [] if is_fused else score_hooks(added)
+            changes += edit(chunk) if edit else []
             with ExitStack() as stack:
                 stack.enter_context(self.view.hooks.attached(changes + watching))
                 states = self.states if carry_states else None
                 stack.enter_context(mixers.reading(self.view, self.real, states))
-                if fuse and (not watching or (partly_fused and len(chunk) == 1)):
-                    stack.enter_context(self._fused(watching))
+                if is_fused:
+                    stack.enter_context(self._fused(added))
                 if start:
                     residual = start[1][:, done:end]
                     stack.enter_context(shortcuts.starting_at(self.view.model, start[0], residual))
@@ -314,7 +315,8 @@ class CachedBatch:
         """A row's first tokens, with its intervention and those hooks in force."""
         one = self.row(row, length)
         [(tokens, is_edited)] = one.past
-        changes = self.intervention.hooks(one.ablated, one.real) if self.intervention else []
+        changes, added = one.edits()
+        changes += score_hooks(added)
         first_edited = int((is_edited == 0).sum())
         with self.view.hooks.attached(from_position(first_edited, changes) + hooks):
             yield tokens.flatten().tolist()
@@ -326,23 +328,26 @@ class CachedBatch:
         self.room = 0
         return "discard" if last else "copy"
 
-    def _can_fuse(self) -> bool:
-        """Fused attention has no scores or pattern for a hook to see."""
-        if not (self.batching.fuse and self.view.wiring.shortcuts.fuse_attention):
-            return False
-        return not (isinstance(self.intervention, Window) and any(self.ablated))
+    def edits(self) -> tuple[list[Hook], dict[int, Float[Tensor, "batch head key"]]]:
+        """The intervention's hooks, and what it adds to the attention scores of some layers."""
+        if self.intervention is None:
+            return [], {}
+        emphasis = self.intervention.emphasis(self.ablated)
+        added = emphasis.at(self.real.cumsum(-1) - 1) if emphasis else {}
+        return self.intervention.hooks(self.ablated), added
 
-    def _fused(self, watching: Sequence[Hook]) -> AbstractContextManager[None]:
-        """All attention layers but those that are watched."""
-        split = self.view.wiring.shortcuts.split_attention
-        watched = {name.partition(".attn.")[0] for name, _ in watching}
-        unwatched = [i for i in self.view.attention_layers if f"blocks.{i}" not in watched]
-        layers = [self.view.model.blocks[layer].attn for layer in unwatched]
-        return shortcuts.fused_attention(layers, self.view.backend.config, split)
+    def _fused(self, added: dict[int, Tensor]) -> AbstractContextManager[None]:
+        view = self.view
+        layers = {view.model.blocks[i].attn: added.get(i) for i in view.attention_layers}
+        split = view.wiring.shortcuts.split_attention
+        return shortcuts.fused_attention(layers, view.backend.config, split)
 
     def _chunk_size(self, fused: bool) -> int:
         """The most new tokens q for which q × (width + q) cells stay within the budget."""
-        cells = (_MASK_CELLS if fused else _PATTERN_CELLS // self.view.n_heads) // len(self.real)
+        cells = _MASK_CELLS if fused else _PATTERN_CELLS
+        if self.view.device.type != "cpu":
+            cells = self.view.budget // _BYTES_A_CELL
+        cells //= len(self.real) * (1 if fused else self.view.n_heads)
         fits = (math.isqrt(self.width**2 + 4 * cells) - self.width) // 2
         return self.batching.chunk_size or min(max(fits, 64), self.view.batch_tokens // 2)
 

@@ -9,7 +9,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +81,7 @@ def _step(
     if layer not in states and old.shape[1]:
         states[layer] = _from_inputs(view, mixer, old, begun[:, : old.shape[1]])
     if layer in states:
-        cache = _own_copy(states[layer], layer)
+        cache = _own_copy(states[layer], layer, new.device)
     else:
         cache = DynamicCache(config=view.backend.config)
     output = _mix(mixer, new, cache, begun[:, old.shape[1] :])
@@ -109,13 +109,20 @@ def _from_inputs(view: ModelView, mixer: Any, x: Hidden, begun: Bool[Tensor, "ba
     return State(cache, list(range(len(x))))
 
 
-def _own_copy(state: State, layer: int) -> Any:
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _rows_on(rows: tuple[int, ...], device: torch.device) -> Tensor:
+    """Every mixer asks for the same."""
+    return torch.tensor(rows, device=device)
+
+
+def _own_copy(state: State, layer: int, device: torch.device) -> Any:
     """A cache that a step may write to. Of the large tensors, only the chosen rows are copied."""
     source = state.cache.layers[layer]
     groups = [x.values() if isinstance(x, dict) else [x] for x in vars(source).values()]
     shared = {id(x): x for group in groups for x in group if isinstance(x, Tensor) and x.ndim}
     own = copy.deepcopy(source, shared)
-    own.reorder_cache(torch.tensor(state.rows))
+    own.reorder_cache(_rows_on(tuple(state.rows), device))
     cache = copy.copy(state.cache)
     cache.layers = [own if other is source else other for other in cache.layers]
     return cache

@@ -1,155 +1,160 @@
-"""Sequences that a bridge reads with the small cache, in chunks and then token by token."""
+"""Sequences that a bridge reads with the small cache, for our own decoder."""
 
 from __future__ import annotations
 
 import copy
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.model.observing.rows import Layer, Rows
-from locos_tl.model.observing.write_factors import apparent_factors, write_of
+from locos_tl.model.intervening.head_edits import Nudge, Nudges
 from locos_tl.model.running.whole import from_position, whole_pass
-from locos_tl.model.small_cache.cache import SmallCache
+from locos_tl.model.small_cache.layer import Conversations
+from locos_tl.model.small_cache.row import Row
+from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
-from locos_tl.model.view.hook_points import attention_hook, joined, savers
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Tokens
 
 
-class SmallRow:
-    """One sequence with a small cache of its own. `hooks` run from its first step on."""
+class SmallBatch:
+    """Sequences of one length, each under a rule of its own. It starts as one, with no tokens.
 
-    def __init__(self, view: ModelView, small: SmallCache) -> None:
+    Under a hook of the user's, each prediction is a pass over a whole sequence. Its row then
+    repeats the drops that it made before, each at its position.
+    """
+
+    def __init__(self, view: ModelView, rule: Rule) -> None:
         self.view = view
-        self.small = small
-        self.hooks: Sequence[Hook] = ()
-        self.cache = small.new_cache()
-        self._tokens: list[int] = []
-        self._prompt_length = 0
+        row = Row(rule, view.small_cache.shapes)
+        if view.reads_whole:
+            row.drops = {}
+        self._conversations = Conversations(view.small_cache.decoder, [row], rereads=False)
+        self._cache = view.small_cache.new_cache(self._conversations)
+        self._tokens: list[list[int]] = [[]]
+        self._hooks: list[Hook] = []
+        self._hooked_from = 0
 
-    def copied(self) -> SmallRow:
-        twin = copy.copy(self)
-        twin.cache = copy.deepcopy(self.cache)
+    @property
+    def rows(self) -> list[Row]:
+        return self._conversations.rows
+
+    def nudge(self, nudges: Nudges, nudge: Nudge, start: int) -> None:
+        """Steer a single row from that position on."""
+        [row] = self.rows
+        row.emphasis = nudges.emphasis([nudge])
+        row.emphasis_from = start if row.emphasis else 0
+        self._hooks = nudges.hooks([nudge])
+        self._hooked_from = start
+
+    def under(self, rules: Sequence[Rule]) -> SmallBatch:
+        """A single row that has kept everything, as each of those rules would hold it."""
+        twin = self.copied()
+        twin.take([0] * len(rules))
+        for row, rule in zip(twin.rows, rules, strict=True):
+            row.adopt(rule)
         return twin
 
-    def read(self, tokens: Tokens, chunk_size: int | None) -> None:
-        self._prompt_length = len(tokens)
-        if self.view.reads_whole:
-            self._tokens = list(tokens)
-            return
-        size = chunk_size or self.view.batch_tokens // 2
-        if self.view.mixers and not self.view.wiring.shortcuts.carry_states:
-            size = max(len(tokens), 1)
-        for start in range(0, len(tokens), size):
-            self._pass(tokens[start : start + size], [])
+    def copied(self) -> SmallBatch:
+        return copy.deepcopy(self, {id(self.view): self.view})
 
-    def step(self, token: int) -> Float[Tensor, " d_vocab"]:
+    def feed(self, tokens: Tokens, columns: list[int]) -> Float[Tensor, "row column d_vocab"]:
+        """Read the same tokens in every row, and give the logits after some of them."""
         view = self.view
-        if view.reads_whole:
-            self._tokens = [*self._tokens, token]
-            with view.hooks.attached(from_position(self._prompt_length, self.hooks)):
-                logits = whole_pass(view, self._tokens, [len(self._tokens) - 1])[0]
-        else:
-            output = self._pass([token], [0])
-            assert output is not None
-            logits = output[0, 0]
-        view.require_finite(logits, "logits")
-        return logits
-
-    def _pass(self, tokens: Tokens, columns: list[int]) -> Tensor | None:
-        view = self.view
-        positions = torch.arange(len(tokens), device=view.device) + len(self._tokens)
-        self._tokens = [*self._tokens, *tokens]
-
-        def run() -> Tensor:
-            return view.model(
-                torch.tensor([tokens], device=view.device),
-                position_ids=positions[None],
-                use_cache=True,
-                output_attentions=False,
-                **{internals.cache_argument(view.backend.root): self.cache},
-            )
-
-        with view.hooks.attached(self.hooks):
-            return view.outputs_of(run, columns, unembed=bool(columns))
-
-    def step_with_write(
-        self, token: int, keys: Int[Tensor, " position"], heads: Bool[Tensor, "layer head"]
-    ) -> tuple[Float[Tensor, " d_vocab"], Float[Tensor, " d_model"]]:
-        """The logits, and what some heads write from some keys, as the final norm gives it out."""
-        view = self.view
-        layers = [layer for layer in view.attention_layers if heads[layer].any()]
-        norms = [norm for norm in (*view.wiring.attention_norms, view.wiring.final_norm) if norm]
-        names = [f"{norm.path}.hook_scale" for norm in norms]
-        names += [attention_hook(layer, "z") for layer in layers]
-
-        if view.is_gated:
-            names += [attention_hook(layer, "q") for layer in layers]
-        saved: dict[str, list[Tensor]] = {}
-        hooks = savers(names, saved, lambda x: x[0].float())
-        with view.hooks.attached(hooks), self.small.watching(layers, keys):
-            logits = self.step(token)
-
-        seen = joined(saved)
-        factors = view.even_factors[..., None].clone()
-        summaries = [self._summary(layer, seen) for layer in layers]
-        for number, pattern, v, gate in summaries if view.reads_whole else ():
-            z = seen[attention_hook(number, "z")]
-            write = write_of(pattern, v, gate, z[-1:], None)
-            factors[number] = apparent_factors(view, number, write, z, None)
-        scales = {norm: seen[f"{norm.path}.hook_scale"][-1:] for norm in norms}
-        rows = Rows(
-            view, [len(self._tokens) - 1], torch.empty(0), summaries, {}, scales, factors, factors
-        )
-        return logits, rows.write_from(torch.tensor([True, False]), heads)[0]
-
-    def _summary(self, layer: int, seen: dict[str, Tensor]) -> Layer:
-        """The layer as if it had two keys: all the watched positions, and all the others."""
-        attended = self.small.watched[layer]
-        assert attended.from_watched is not None
-        parts = [attended.from_watched, attended.z - attended.from_watched]
-        v = torch.cat(parts)[:, :, -1].float()
-        gate = None
-        if self.view.is_gated:
-            gate = seen[attention_hook(layer, "q")][-1:, 1::2].sigmoid()
-        return Layer(layer, v.new_ones(self.view.n_heads, 1, 2), v, gate)
-
-
-class SmallBatch:
-    """A `Batch` for the decoder, in which each row takes a pass of its own."""
-
-    def __init__(self, rows: list[SmallRow]) -> None:
-        self.rows = rows
+        is_begun = bool(self._tokens[0])
+        if is_begun and view.mixers and not view.wiring.shortcuts.carry_states:
+            steps = [self.step([token] * len(self.rows)) for token in tokens]
+            return torch.stack(steps, dim=1)[:, columns]
+        return self._read([tokens] * len(self.rows), columns)
 
     def step(self, tokens: Sequence[int]) -> Float[Tensor, "row d_vocab"]:
-        return self.step_with_writes(tokens, {}, torch.zeros(0))[0]
-
-    def step_with_writes(
-        self,
-        tokens: Sequence[int],
-        heads: Mapping[int, Bool[Tensor, "layer head"]],
-        keys: Int[Tensor, " position"],
-    ) -> tuple[Float[Tensor, "row d_vocab"], dict[int, Float[Tensor, " d_model"]]]:
-        """For the rows that have `heads`, also what those write from the `keys`."""
-        small = self.rows[0].small
-        logits = []
-        writes = {}
-        held: Counter[int] = Counter()
-        for number, (row, token) in enumerate(zip(self.rows, tokens, strict=True)):
-            if number in heads:
-                output, writes[number] = row.step_with_write(token, keys, heads[number])
-            else:
-                output = row.step(token)
-            logits.append(output)
-            held.update(small.held)
-        small.held = dict(held)
-        return torch.stack(logits), writes
+        return self._read([[token] for token in tokens], [0])[:, 0]
 
     def drop_rows(self, dropped: Collection[int]) -> list[int]:
         left = [number for number in range(len(self.rows)) if number not in dropped]
-        self.rows = [self.rows[number] for number in left]
+        if dropped and left:
+            self.take(left)
+        return left
+
+    def take(self, rows: list[int]) -> None:
+        self._tokens = [self._tokens[row] for row in rows]
+        if self.view.reads_whole:
+            self._conversations.rows = [self.rows[row].copied() for row in rows]
+        else:
+            self._cache.reorder_cache(torch.tensor(rows))
+
+    def _read(self, new: Sequence[Tokens], columns: list[int]) -> Tensor:
+        view = self.view
+        start = len(self._tokens[0])
+        self._tokens = [[*old, *own] for old, own in zip(self._tokens, new, strict=True)]
+        if view.reads_whole:
+            positions = [start + column for column in columns]
+            logits = torch.stack([self._whole(row, positions) for row in range(len(new))])
+        else:
+            logits = self._cached(new, start, columns)
+        view.require_finite(logits, "logits")
+        return logits
+
+    def _cached(self, new: Sequence[Tokens], start: int, columns: list[int]) -> Tensor:
+        view = self.view
+
+        def run() -> Tensor:
+            tokens = torch.tensor(new, device=view.device)
+            positions = torch.arange(start, start + tokens.shape[1], device=view.device)
+            options = self._options(self._cache)
+            return view.model(tokens, position_ids=positions.expand_as(tokens), **options)
+
+        with view.hooks.attached(from_position(max(0, self._hooked_from - start), self._hooks)):
+            logits = view.outputs_of(run, columns)
+        assert logits is not None
+        return logits
+
+    def _whole(self, number: int, positions: list[int]) -> Float[Tensor, "column d_vocab"]:
+        """A pass for each position. The row goes on from the last."""
+        view = self.view
+        logits = []
+        for position in positions:
+            row = self.rows[number].rewound()
+            cache = view.small_cache.new_cache(Conversations(view.small_cache.decoder, [row]))
+            tokens = self._tokens[number][: position + 1]
+            with view.hooks.attached(from_position(self._hooked_from, self._hooks)):
+                logits.append(whole_pass(view, tokens, [position], **self._options(cache)))
+        self.rows[number] = row
+        return torch.cat(logits)
+
+    def _options(self, cache: object) -> dict[str, Any]:
+        name = internals.cache_argument(self.view.backend.root)
+        return {"use_cache": True, "output_attentions": False, name: cache}
+
+
+class SteeredRows:
+    """Prompts of any lengths, each in a pass of its own, and nudged from its last token on.
+
+    The first step brings that token, and reads the whole prompt with it.
+    """
+
+    def __init__(
+        self, view: ModelView, prompts: Sequence[Tokens], nudges: Nudges, each: Sequence[Nudge]
+    ) -> None:
+        self._small = view.small_cache
+        self._unread = [list(prompt[:-1]) for prompt in prompts]
+        self._batches = [SmallBatch(view, self._small.rule) for _ in prompts]
+        for batch, nudge, unread in zip(self._batches, each, self._unread, strict=True):
+            batch.nudge(nudges, nudge, len(unread))
+
+    def step(self, tokens: Sequence[int]) -> Float[Tensor, "row d_vocab"]:
+        logits = []
+        for batch, unread, token in zip(self._batches, self._unread, tokens, strict=True):
+            logits.append(batch.feed([*unread, token], [len(unread)])[0])
+            unread.clear()
+        self._small.note([batch.rows[0] for batch in self._batches])
+        return torch.cat(logits)
+
+    def drop_rows(self, dropped: Collection[int]) -> list[int]:
+        left = [number for number in range(len(self._batches)) if number not in dropped]
+        self._batches = [self._batches[number] for number in left]
+        self._unread = [[] for _ in left]
         return left

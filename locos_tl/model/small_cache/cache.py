@@ -1,140 +1,274 @@
 """Give one `transformers` model the small cache, for the length of a block."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from locos_tl.errors import InputError
-from locos_tl.model.small_cache.groups import Softmax
-from locos_tl.model.small_cache.layer import Attended, Heads, SplitLayer
-from locos_tl.model.small_cache.layout import Layout, Reach
+from locos_tl.model.small_cache.group import Softmax
+from locos_tl.model.small_cache.layer import Conversations, SmallLayer
+from locos_tl.model.small_cache.row import Row, Shape
+from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
 from locos_tl.model.view.protocol import KeysOrValues
+
+
+class Block(NamedTuple):
+    """A layer of the model that has attention, and any norm on the attention's output."""
+
+    module: torch.nn.Module
+    output_norm: torch.nn.Module | None
+    shape: Shape
+
+
+@dataclass
+class _Pass:
+    conversations: Conversations
+    columns: list[slice | Tensor | None]  # of each row's real tokens; None if it has none
+    n_asked: int  # the last columns, which the caller gave. Any before them are read again
+    gains: dict[int, Float[Tensor, "batch new"]] = field(default_factory=dict)  # of output norms
 
 
 class SmallCache:
     """Puts its own layers into the model's cache, and its own attention into the model.
 
     Attributes:
-        held: The bytes of keys and values in each layer after the last pass.
-        watched: For each layer that was watched, its last z and the watched positions' part.
+        rereads: Whether a later turn makes the model read the conversation again, and choose anew.
+        held: The entries of each layer's groups after the last pass, summed over the rows.
+        nbytes: Their size.
     """
 
-    def __init__(self, decoder: Any, reaches: Mapping[int, Sequence[Reach]]) -> None:
-        """`reaches` has one for each KV head of each attention layer."""
+    def __init__(
+        self, decoder: Any, blocks: Mapping[int, Block], rule: Rule, rereads: bool
+    ) -> None:
         self.decoder = decoder
-        self.reaches = reaches
-        self.is_open = False
-        self.held: dict[int, int] = {}
-        self.watched: dict[int, Attended] = {}
-        self._to_watch: dict[int, Int[Tensor, " position"]] = {}
+        self.rule = rule
+        self.rereads = rereads
+        self.shapes = {layer: block.shape for layer, block in blocks.items()}
+        self.note([])
+        self._blocks = blocks
         self._applies_cap = internals.attention_name(decoder.config) != "sdpa"  # which drops it
-        self._layers: dict[int, SplitLayer] = {}
-        self._layout: Layout | None = None
-
-    def __deepcopy__(self, memo: Any) -> "SmallCache":
-        """A copy of a cache belongs to the same block."""
-        return self
+        self._pass: _Pass | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        decoder = self.decoder
         with ExitStack() as stack:
-            stack.enter_context(internals.attending_with(self.decoder.config, self._attend))
-            stack.enter_context(
-                internals.before_module(self.decoder, self._begin, with_kwargs=True)
-            )
-            stack.enter_context(internals.after_module(self.decoder, self._end, always_call=True))
-            stack.enter_context(internals.swapped(self, "is_open", True))
+            stack.enter_context(internals.attending_with(decoder.config, self._attend))
+            stack.enter_context(internals.before_module(decoder, self._begin, with_kwargs=True))
+            stack.enter_context(internals.after_module(decoder, self._end, always_call=True))
+            for layer, (module, norm, _) in self._blocks.items():
+                settle = partial(self._settle, layer)
+                stack.enter_context(internals.after_module(module, settle, with_kwargs=True))
+                if norm is not None:
+                    stack.enter_context(internals.after_module(norm, partial(self._gain, layer)))
             yield
 
-    @contextmanager
-    def watching(
-        self, layers: Collection[int], positions: Int[Tensor, " position"]
-    ) -> Iterator[None]:
-        with internals.swapped(self, "_to_watch", dict.fromkeys(layers, positions)):
-            yield
+    def new_cache(self, conversations: Conversations) -> Any:
+        cache = DynamicCache()
+        self._empty(cache, conversations)
+        return cache
 
-    def new_cache(self) -> Any:
-        return DynamicCache(config=self.decoder.config)
+    def note(self, rows: list[Row]) -> None:
+        """Take note of what these rows hold."""
+        self.nbytes = sum(row.nbytes for row in rows)
+        self.held = {layer: [0] * shape.n_groups for layer, shape in self.shapes.items()}
+        for row in rows:
+            for layer, held in row.layers.items():
+                for number, group in enumerate(held.groups):
+                    self.held[layer][number] += group.length
+
+    def _empty(self, cache: Any, conversations: Conversations) -> None:
+        cache.layers = DynamicCache(config=self.decoder.config).layers
+        for layer in self.shapes:
+            cache.layers[layer] = SmallLayer(conversations, is_first=layer == min(self.shapes))
+
+    # Before and after a pass
 
     def _begin(self, decoder: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if args:
+            options = {"input_ids": args[0], **options}
+        if len(args) > 1:
+            raise InputError("Inside compress, name every argument of the decoder but its tokens.")
+        if options.get("output_attentions"):
+            raise InputError(
+                "compress never forms whole attention patterns: leave out output_attentions, or "
+                "ask for them outside the block."
+            )
+        cache = self._cache_in(options)
+        conversations = self._conversations_in(cache)
+        new = options["inputs_embeds"] if options.get("input_ids") is None else options["input_ids"]
+        inputs = self._joined(conversations.inputs, new)
+        real = _real(options, inputs.shape[:2], new.shape[1])
+        rereads = self.rereads if conversations.rereads is None else conversations.rereads
+        if rereads and 1 < new.shape[1] < inputs.shape[1]:
+            conversations = Conversations(decoder, [])
+            self._empty(cache, conversations)
+            _ask_for_all(options, inputs, real)
+        else:
+            real = real[:, -new.shape[1] :]
+        if not conversations.rows:
+            conversations.rows = [Row(self.rule, self.shapes) for _ in inputs]
+        conversations.inputs = inputs
+        conversations.is_being_read = True
+        self._pass = _Pass(conversations, [_columns(row, new.device) for row in real], new.shape[1])
+        return (), options
+
+    def _end(self, decoder: Any, args: Any, output: Any) -> Any:
+        """Only the caller may keep the cache alive, and it gets the positions that it asked for."""
+        ended, self._pass = self._pass, None
+        if ended is None:
+            return None
+        ended.conversations.is_being_read = False
+        self.note(ended.conversations.rows)
+        return None if output is None else _last_columns(output, ended.n_asked)
+
+    def _cache_in(self, options: dict[str, Any]) -> Any:
         """`transformers` has had two names for the cache, so we know it by its type."""
         cache = next((x for x in options.values() if isinstance(x, Cache)), None)
-        use_cache = options.get("use_cache")
-        if use_cache is None:
-            use_cache = decoder.config.use_cache
-        if cache is None and use_cache:
-            cache = options[internals.cache_argument(decoder)] = self.new_cache()
-        self._layers = self._split(self.new_cache() if cache is None else cache)
-        self._layout = Layout(self._real(args, options))
-        return args, options
-
-    def _end(self, *_: Any) -> None:
-        """Only the caller may keep the cache alive."""
-        self.held = {number: layer.nbytes for number, layer in self._layers.items()}
-        self._layers = {}
-        self._layout = None
-
-    def _split(self, cache: Any) -> dict[int, SplitLayer]:
-        """The cache's attention layers. Those of an empty cache are replaced by ours."""
+        if cache is None:
+            cache = DynamicCache()
+            use_cache = options.get("use_cache")
+            if self.decoder.config.use_cache if use_cache is None else use_cache:
+                options[internals.cache_argument(self.decoder)] = cache
         if type(cache) is not DynamicCache or cache.offloading:
             raise InputError(
                 "compress makes the cache itself, so it cannot serve a static, quantised or "
                 "offloaded one: leave out cache_implementation."
             )
-        if not cache.layers:
-            cache.layers = self.new_cache().layers
-        for number, reaches in self.reaches.items():
-            layer = cache.layers[number]
-            if isinstance(layer, SplitLayer) and layer.owner is self:
-                continue
-            if layer.get_seq_length():
-                raise InputError(
-                    "This cache was filled outside the compress block: read the prompt inside it."
-                )
-            cache.layers[number] = SplitLayer(reaches, self)
-        return {number: cache.layers[number] for number in self.reaches}
+        return cache
 
-    def _real(self, args: tuple[Any, ...], options: dict[str, Any]) -> Bool[Tensor, "batch pos"]:
-        """Which of the old and the new columns are not padding."""
-        given = [*args[:1], options.get("input_ids"), options.get("inputs_embeds")]
-        n_rows, n_new = next(x for x in given if x is not None).shape[:2]
-        shape = (n_rows, next(iter(self._layers.values())).length + n_new)
-        mask = options.get("attention_mask")
-        positions = options.get("position_ids")
-        if mask is None and positions is not None and (positions.diff() != 1).any():
-            raise InputError("compress cannot serve packed sequences: pad them, with a mask.")
-        if mask is None:
-            return torch.ones(shape, dtype=torch.bool)
-        if not isinstance(mask, Tensor) or mask.shape != shape:
+    def _conversations_in(self, cache: Any) -> Conversations:
+        """The layers of an empty cache are replaced by ours."""
+        first = cache.layers[min(self.shapes)] if len(cache.layers) > min(self.shapes) else None
+        if isinstance(first, SmallLayer):
+            if first.conversations.decoder() is not self.decoder:
+                raise InputError("This compressed cache was filled by another model.")
+            return first.conversations
+        if first is not None and first.get_seq_length():
             raise InputError(
-                f"compress needs an attention_mask of batch × all tokens so far, here {shape}."
+                "This cache was filled outside the compress block: read the prompt inside it."
             )
-        return mask.bool().cpu()
+        conversations = Conversations(self.decoder, [])
+        self._empty(cache, conversations)
+        return conversations
+
+    def _joined(self, old: Tensor | None, new: Tensor) -> Tensor:
+        if old is None:
+            return new.detach().clone()
+        if len(old) != len(new):
+            raise InputError(f"The cache has {len(old)} rows, and the batch has {len(new)}.")
+        parts = [old.clone(), new]
+        if old.ndim != new.ndim:
+            embed = self.decoder.get_input_embeddings()
+            parts = [x if x.is_floating_point() else embed(x) for x in parts]
+        return torch.cat(parts, dim=1).detach()
+
+    # Inside a pass
 
     def _attend(
-        self, module: Any, q: Heads, k: KeysOrValues, v: KeysOrValues, mask: None, **options: Any
-    ) -> tuple[Float[Tensor, "batch query head d_head"], None]:
+        self,
+        module: Any,
+        q: Float[Tensor, "batch head new d_head"],
+        k: KeysOrValues,
+        v: KeysOrValues,
+        mask: None,
+        **options: Any,
+    ) -> tuple[Float[Tensor, "batch new head d_head"], None]:
         """An attention function of `transformers`, which makes no mask for one it does not know."""
-        if self._layout is None:
+        if self._pass is None:
             raise InputError(
                 "This pass is not that of the compressed model, whose config it shares: run it "
                 "outside the block."
             )
-        sinks = options.get("s_aux")
+        layer = module.layer_idx
         softmax = Softmax(
             scale=options.get("scaling") or q.shape[-1] ** -0.5,
             cap=options.get("softcap") if self._applies_cap else None,
-            sinks=None if sinks is None else sinks.unflatten(0, (k.shape[1], -1)),
+            window=self.shapes[layer].window,
+            sinks=options.get("s_aux"),
         )
-        number = module.layer_idx
-        watched = self._to_watch.get(number)
-        attended = self._layers[number].attend(self._layout, softmax, q, k, v, watched)
-        if attended.from_watched is not None:
-            self.watched[number] = attended
-        return attended.z.transpose(1, 2), None
+        pairs = torch.stack([k, v], dim=2)
+        z = torch.zeros_like(q)
+        for number, row, real in self._rows_with_tokens(q.device):
+            own = row.attend(layer, q[number][:, real], pairs[number][:, :, real], softmax)
+            z[number][:, real] = own
+        return z.transpose(1, 2), None
+
+    def _gain(self, layer: int, norm: Any, args: tuple[Tensor], output: Tensor) -> None:
+        if self._pass is not None:
+            self._pass.gains[layer] = _size(output) / _size(args[0])
+
+    def _settle(self, layer: int, block: Any, args: Any, options: Any, output: Any) -> None:
+        if self._pass is None:
+            return
+        stream = _size(args[0] if args else options["hidden_states"])
+        if layer in self._pass.gains:  # which makes a write that much larger beside the stream
+            stream = stream / self._pass.gains.pop(layer)
+        device = self.shapes[layer].grams.device
+        for number, row, real in self._rows_with_tokens(device):
+            row.settle(layer, stream.to(device)[number, real])
+
+    def _rows_with_tokens(self, device: torch.device) -> Iterator[tuple[int, Row, slice | Tensor]]:
+        assert self._pass is not None
+        for number, real in enumerate(self._pass.columns):
+            if real is not None:
+                row = self._pass.conversations.rows[number]
+                yield number, row, real if isinstance(real, slice) else real.to(device)
+
+
+def _size(x: Float[Tensor, "batch new d_model"]) -> Float[Tensor, "batch new"]:
+    size = torch.linalg.vector_norm(x.detach(), dim=-1, dtype=torch.float32)
+    return size.clamp(min=1e-12)
+
+
+def _real(options: dict[str, Any], shape: torch.Size, n_new: int) -> Bool[Tensor, "batch pos"]:
+    """Which of the old and the new columns are not padding."""
+    mask = options.get("attention_mask")
+    positions = options.get("position_ids")
+    if mask is None and positions is not None and n_new > 1 and (positions.diff() != 1).any():
+        raise InputError("compress cannot serve packed sequences: pad them, with a mask.")
+    if mask is None:
+        return torch.ones(shape, dtype=torch.bool)
+    if not isinstance(mask, Tensor) or mask.shape != shape:
+        raise InputError(
+            f"compress needs an attention_mask of batch × all tokens so far, here {tuple(shape)}."
+        )
+    return mask.bool().cpu()
+
+
+def _columns(real: Bool[Tensor, " new"], device: torch.device) -> slice | Tensor | None:
+    """A slice if it can be, which copies nothing."""
+    columns = real.nonzero().flatten()
+    if not len(columns):
+        return None
+    first, last = columns[[0, -1]].tolist()
+    return slice(first, last + 1) if last - first + 1 == len(columns) else columns.to(device)
+
+
+def _ask_for_all(options: dict[str, Any], inputs: Tensor, real: Bool[Tensor, "batch pos"]) -> None:
+    """Turn the arguments of a pass over the new tokens into those of one over all."""
+    are_embedded = inputs.is_floating_point()
+    options["input_ids"] = None if are_embedded else inputs
+    options["inputs_embeds"] = inputs if are_embedded else None
+    options.pop("cache_position", None)
+    if options.get("position_ids") is not None:
+        options["position_ids"] = (real.cumsum(-1) - 1).clamp(min=0).to(inputs.device)
+
+
+def _last_columns(output: Any, count: int) -> Any:
+    """Of a decoder's output, in whichever form it came."""
+    if isinstance(output, Tensor) and output.ndim == 3:
+        return output[:, -count:]
+    if isinstance(output, tuple):
+        return tuple(_last_columns(part, count) for part in output)
+    for name in {"last_hidden_state", "hidden_states"} & set(getattr(output, "keys", list)()):
+        output[name] = _last_columns(output[name], count)
+    return output

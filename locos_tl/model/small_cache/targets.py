@@ -1,7 +1,8 @@
 """The two kinds of model that can take the small cache, and the proof that one really can."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -12,24 +13,30 @@ from transformers import PreTrainedModel
 
 from locos_tl.errors import InputError, ModelError, first_line
 from locos_tl.maths.statistics import relative_error
-from locos_tl.model.checking.self_check import checked_view, exact_products, small_windows
-from locos_tl.model.small_cache.cache import SmallCache
-from locos_tl.model.small_cache.layout import Reach
+from locos_tl.model.checking.self_check import checked_view, small_windows
+from locos_tl.model.small_cache.cache import Block, SmallCache
+from locos_tl.model.small_cache.layer import Conversations
+from locos_tl.model.small_cache.row import Shape
+from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
 from locos_tl.model.view.backends import sliding_windows
 from locos_tl.model.view.identity import ModelInfo, describe, describe_plain
 from locos_tl.model.view.memory import out_of_memory
 from locos_tl.model.view.model_view import small_caches
+from locos_tl.model.view.precision import exact_products
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense")
 _PROBE_TOKENS = 12
+
+# A layer's number, its block, any norm on its attention's output, and its W_O.
+_Writer = tuple[int, Any, Any, Float[Tensor, "head d_head d_model"]]
 
 
 class PlainTarget:
     """A plain `transformers` model."""
 
-    def __init__(self, root: Any) -> None:
-        self.model = root  # as the user holds it
+    def __init__(self, model: Any, root: Any) -> None:
+        self.model = model  # as the user holds it
         self.root = root
         self.decoder = root.get_decoder()
         self.config = self.decoder.config
@@ -47,33 +54,60 @@ class PlainTarget:
             f"compress cannot serve {type(self.root).__name__} ({self.name}): {cause}."
         )
 
-    @property
-    def attention_layers(self) -> list[int]:
-        return list(self._output_projections())
-
     def describe(self) -> ModelInfo:
-        first, *others = self._output_projections().values()
-        return describe_plain(self.name, first, others[-1] if others else first)
+        projections = [projection for _, projection in self._parts().values()]
+        return describe_plain(self.name, projections[0], projections[-1])
 
-    def _output_projections(self) -> dict[int, torch.nn.Module]:
+    def _parts(self) -> dict[int, tuple[torch.nn.Module, torch.nn.Module]]:
+        """Each attention layer's block, and its output projection."""
         found = {}
-        for module, name in product(self.decoder.modules(), _OUTPUT_PROJECTIONS):
-            if type(module).__name__.endswith("Attention") and hasattr(module, name):
-                found[module.layer_idx] = getattr(module, name)
+        for block in self.decoder.modules():
+            for module, name in product(block.children(), _OUTPUT_PROJECTIONS):
+                if type(module).__name__.endswith("Attention") and hasattr(module, name):
+                    found[module.layer_idx] = block, getattr(module, name)
         if not found:
             raise self.cannot("it has no attention layers that we know")
         return found
 
-    def cache_for(self, whole: Collection[tuple[int, int]], sink: int, recent: int) -> SmallCache:
-        """The `whole` groups, each a layer and a KV head, keep all that the model itself would."""
+    def _writers(self) -> Iterator[_Writer]:
+        """W_O is read off the projection's output, so an adapter or quantisation counts too."""
+        d_head = getattr(self.config, "head_dim", None) or self.config.hidden_size // self.n_heads
+        for layer, (block, projection) in self._parts().items():
+            device = next(projection.parameters()).device
+            size = getattr(projection, "in_features", self.n_heads * d_head)
+            outputs = projection(torch.eye(size + 1, size, dtype=self.root.dtype, device=device))
+            W_O = outputs[:-1].float() - outputs[-1]  # less the bias, which the row of zeros gives
+            norm = getattr(block, "post_self_attn_layernorm", None)
+            if hasattr(block, "post_feedforward_layernorm"):
+                norm = block.post_attention_layernorm
+            yield layer, block, norm, W_O.unflatten(0, (self.n_heads, -1))
+
+    @cached_property
+    def _blocks(self) -> dict[int, Block]:
+        blocks = {}
+        with self._undisturbed():
+            for layer, module, norm, W_O in self._writers():
+                blocks[layer] = Block(module, norm, Shape(self.n_kv_heads, None, W_O @ W_O.mT))
+        return blocks
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        modules = list(torch.nn.Module.modules(self.root))
+        with (
+            torch.no_grad(),
+            internals.evaluating(modules),
+            internals.hooks_set_aside(modules + self._hook_points()),
+            exact_products(),
+        ):
+            yield
+
+    def cache_for(self, rule: Rule, rereads: bool) -> SmallCache:
         windows = sliding_windows(self.config, self.n_layers)
-        reaches: dict[int, list[Reach]] = {layer: [] for layer in self.attention_layers}
-        for layer, kv_head in product(reaches, range(self.n_kv_heads)):
-            if (layer, kv_head) in whole:
-                reaches[layer].append(Reach(window=windows[layer]))
-            else:
-                reaches[layer].append(Reach(sink, recent, windows[layer]))
-        return SmallCache(self.decoder, reaches)
+        blocks = {
+            layer: block._replace(shape=block.shape._replace(window=windows[layer]))
+            for layer, block in self._blocks.items()
+        }
+        return SmallCache(self.decoder, blocks, rule, rereads)
 
     @contextmanager
     def using(self, cache: SmallCache) -> Iterator[None]:
@@ -90,28 +124,20 @@ class PlainTarget:
         return []
 
     def _verify(self) -> None:
-        """With every group whole, a prompt and one more token must give the model's own output."""
-        everything = set(product(self.attention_layers, range(self.n_kv_heads)))
+        """With everything kept, a prompt and one more token must give the model's own output."""
         tokens = torch.arange(_PROBE_TOKENS, device=self.root.device)[None] % self.config.vocab_size
-        modules = list(torch.nn.Module.modules(self.root))
-        with (
-            torch.no_grad(),
-            internals.evaluating(modules),
-            internals.hooks_set_aside(modules + self._hook_points()),
-            exact_products(),
-            small_windows(self.config),
-        ):
-            cache = self.cache_for(everything, 0, 1)
+        with self._undisturbed(), small_windows(self.config):
+            cache = self.cache_for(Rule(keep=1), rereads=False)
             want = self._output(tokens, None)
             try:
                 with self._probing(cache):
-                    past = cache.new_cache()
+                    past = cache.new_cache(Conversations(self.decoder, []))
                     pieces = [self._output(x, past) for x in tokens.split(_PROBE_TOKENS - 1, 1)]
             except Exception as error:  # an architecture that we do not know can fail anywhere
                 if out_of_memory(error):
                     raise
                 raise self.cannot(f"{type(error).__name__}: {first_line(error)}") from error
-        if not all(cache.held.values()):
+        if not all(map(all, cache.held.values())):
             raise self.cannot("it computes its attention in a way of its own")
         tolerance = 2e-3 if self.root.dtype.itemsize >= 4 else 0.2
         if relative_error(torch.cat(pieces, dim=1), want) > tolerance:
@@ -132,16 +158,18 @@ class BridgedTarget(PlainTarget):
         self.view = checked_view(model)
         if self.view.backend.kind != "bridge":
             raise ModelError(
-                "compress cannot serve a HookedTransformer, whose cache has one length for all "
-                "heads: get a bridge from locos_tl.load."
+                "The small cache cannot serve a HookedTransformer, whose cache has one length for "
+                "all heads: get a bridge from locos_tl.load."
             )
-        super().__init__(self.view.backend.root)
-        self.model = model
+        super().__init__(model, self.view.backend.root)
         self._skipped: dict[str, Any] = {}  # hook points that the checkpoint's own code passes by
 
-    @property
-    def attention_layers(self) -> list[int]:
-        return self.view.attention_layers
+    def _writers(self) -> Iterator[_Writer]:
+        view = self.view
+        for layer in view.attention_layers:
+            norm = view.wiring.attention_norms[layer]
+            module = None if norm is None else view.module(norm.path)
+            yield layer, view.model.blocks[layer], module, view.W_O(layer).float()
 
     def describe(self) -> ModelInfo:
         return describe(self.view)
@@ -157,7 +185,7 @@ class BridgedTarget(PlainTarget):
             yield
 
     def _replaced(self) -> list[str]:
-        attention = [f"blocks.{layer}.attn" for layer in self.attention_layers]
+        attention = [f"blocks.{layer}.attn" for layer in self.view.attention_layers]
         return [*attention, *self.view.mixers.values()]
 
     @contextmanager
@@ -184,10 +212,11 @@ class BridgedTarget(PlainTarget):
         for name, point in self._skipped.items():
             if internals.is_hooked(point):
                 raise ModelError(
-                    f"A hook at {name} cannot run inside a compress block, where the checkpoint's "
-                    "own attention runs: use it outside the block, or with cache_curve's mask."
+                    f"A hook at {name} cannot run with the small cache, which never forms that "
+                    "activation: use it with the whole cache."
                 )
 
 
 def target_of(model: Any) -> PlainTarget:
-    return PlainTarget(model) if isinstance(model, PreTrainedModel) else BridgedTarget(model)
+    root = internals.without_peft(model)
+    return PlainTarget(model, root) if isinstance(root, PreTrainedModel) else BridgedTarget(model)

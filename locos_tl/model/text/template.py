@@ -4,20 +4,25 @@ We learn both by rendering made-up turns, so no template is known here by its na
 """
 
 import re
+from collections.abc import Collection, Sequence
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, first_line
 from locos_tl.io.spans import Span
 from locos_tl.model.view import internals
 
 _MESSAGE = "Lorem ipsum"
 _ANSWER = "Dolor sit"
+_MARK = "\ue000\ue001"  # characters that no text has
 _TODAY = date(2024, 7, 26)  # for templates that state the date, so that a seed fixes the prompts
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+Message = dict[str, Any]  # with a role and a content
 
 
 class Block(NamedTuple):
@@ -34,7 +39,7 @@ _OTHER_BLOCKS = (_CHANNELS, Block("[THINK]", "[/THINK]"), Block("<seed:think>", 
 
 
 class Chat(NamedTuple):
-    """A user's message in the template, up to where the assistant starts."""
+    """A message in a rendered conversation, whose `text` goes up to where the assistant starts."""
 
     text: str
     message: Span  # where it now is, less any white space at its ends that the template trimmed
@@ -62,15 +67,18 @@ class Template:
         self._source = str(tokenizer.chat_template or "")
 
     def _render(self, message: str, answer: str | None, thinking: bool) -> str:
-        tokenizer = self._tokenizer
         messages = [{"role": "user", "content": message}]
         if answer is not None:
             messages.append({"role": "assistant", "content": answer})
+        return self._render_all(messages, answer is None, thinking)
+
+    def _render_all(self, messages: Sequence[Message], is_asking: bool, thinking: bool) -> str:
+        tokenizer = self._tokenizer
         options = {} if internals.has_own_bos(tokenizer) else {"bos_token": ""}
         text = tokenizer.apply_chat_template(
-            messages,
+            list(messages),
             tokenize=False,
-            add_generation_prompt=answer is None,
+            add_generation_prompt=is_asking,
             enable_thinking=thinking,
             chat_template=_DATE_CALL.sub(_fixed_date, tokenizer.get_chat_template()),
             **options,
@@ -103,27 +111,47 @@ class Template:
 
     # The user's turn
 
+    @property
+    def exists(self) -> bool:
+        return bool(self._source)
+
     def chat(self, message: str, thinking: bool = False) -> Chat:
+        return self.conversation([{"role": "user", "content": message}], [0], thinking)[0]
+
+    def conversation(
+        self, messages: Sequence[Message], wanted: Collection[int], thinking: bool = False
+    ) -> dict[int, Chat]:
+        """The messages in the template, and where each of the `wanted` ones is."""
         if not self._source:
             raise InputError(f"{self._name} has no chat template: use plain prompts with it.")
-        self.require_plain_text(message)
-        text = self._render(message, None, thinking)
-        body = message.strip()
-        before = self._turns[thinking].before.rstrip() if thinking in self._turns else text
-        start = text.find(body, len(before))
-        if start < 0:
+        for message in messages:
+            self.require_plain_text(message["content"])
+        try:
+            text = self._render_all(messages, True, thinking)
+        except TemplateError as error:
             raise InputError(
-                f"The chat template of {self._name} rewrites this prompt: apply it yourself, and "
-                "pass the result as a plain prompt."
-            )
-        shift = start - message.index(body)
-        if text[shift:].startswith(message) and self._keeps_white_space:
-            return Chat(text, (shift, shift + len(message)), shift)
-        return Chat(text, (start, start + len(body)), shift)
+                f"The chat template of {self._name} refuses these messages: {first_line(error)}"
+            ) from None
+        return {index: self._located(text, messages, index, thinking) for index in wanted}
 
-    @cached_property
-    def _keeps_white_space(self) -> bool:
-        return f"\t{_MESSAGE}\t" in self._render(f"\t{_MESSAGE}\t", None, False)
+    def _located(self, text: str, messages: Sequence[Message], index: int, thinking: bool) -> Chat:
+        """A message is where a mark would be in its place."""
+        marked = list(messages)
+        marked[index] = messages[index] | {"content": _MARK}
+        before, found, after = self._render_all(marked, True, thinking).partition(_MARK)
+        content = messages[index]["content"]
+        body = content.strip()
+        start = text.find(body, len(before.rstrip()))
+        if not found or start < 0 or start + len(body) > len(text) - len(after.lstrip()):
+            role = messages[index]["role"]
+            raise InputError(
+                f"The chat template of {self._name} rewrites or leaves out this {role} message: "
+                "apply it yourself, and pass the result as a plain prompt."
+            )
+        shift = start - content.index(body)
+        if text == before + content + after:
+            return Chat(text, (shift, shift + len(content)), shift)
+        return Chat(text, (start, start + len(body)), shift)
 
     def require_plain_text(self, text: str) -> None:
         """In a template, such a token would end the user's turn or speak for the model."""

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from hashlib import sha256
-from typing import Any, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,6 +18,7 @@ from locos_tl.model.view.model_view import ModelView
 
 _SIGNS = 512  # weights whose signs are kept
 _RELATED = 0.7  # of those agree between a model and its fine-tune; half do between strangers
+_WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 class Identity(TypedDict):
@@ -41,24 +43,38 @@ class ModelInfo(TypedDict, total=False):
     headless_layers: list[int]  # only if there are any
     weights: str  # "raw" or "processed"
     dtype: str
+    device: str
     prepend_bos: bool
     identity: Identity
 
 
+class _Digests(NamedTuple):
+    weights: str
+    rounded: str
+    signs: str
+    fingerprint: str
+
+
 _described: WeakKeyDictionary[ModelView, ModelInfo] = WeakKeyDictionary()
-_rounded: dict[str, str] = {}  # from the digest of some weights to that of their rounding
+_digests: dict[str, _Digests] = {}  # by the checksum of the weights
 
 
 def describe(view: ModelView) -> ModelInfo:
-    """Every weight is read anew for each `ModelView`: an edit through `.data` leaves no trace."""
+    """Every weight is summed anew for each `ModelView`: an edit through `.data` leaves no trace."""
     if view not in _described:
-        signs = _signs(view.W_O(view.attention_layers[0]), view.W_O(view.attention_layers[-1]))
-        _described[view] = describe_briefly(view) | {
-            "fingerprint": _fingerprint(signs),
-            "identity": _identity(view, signs),
-        }
+        digests = _digests_of(view)
+        identity = Identity(
+            weights=digests.weights,
+            rounded=digests.rounded,
+            config=_json_digest([view.backend.settings(), view.backend.stop_tokens()]),
+            tokenizer=_tokenizer_digest(view),
+            signs=digests.signs,
+            backend=view.backend.kind,
+        )
+        known = describe_briefly(view) | {"fingerprint": digests.fingerprint, "identity": identity}
         if view.headless_layers:
-            _described[view]["headless_layers"] = view.headless_layers
+            known["headless_layers"] = view.headless_layers
+        _described[view] = known
     return _described[view].copy()
 
 
@@ -71,8 +87,15 @@ def describe_briefly(view: ModelView) -> ModelInfo:
         "kv_heads": view.n_kv_heads,
         "weights": "processed" if view.processed else "raw",
         "dtype": str(view.dtype).removeprefix("torch."),
+        "device": str(view.device),
         "prepend_bos": bool(view.model.cfg.default_prepend_bos),
     }
+
+
+def fingerprint_of(view: ModelView) -> str:
+    """Tells a model from its fine-tunes, in any dtype, without reading all its weights."""
+    layers = view.attention_layers
+    return _fingerprint(_signs(view.W_O(layers[0]), view.W_O(layers[-1])))
 
 
 def describe_plain(name: str, first: Any, last: Any) -> ModelInfo:
@@ -107,29 +130,48 @@ def _some_signs(signs: Bool[Tensor, " weight"]) -> str:
     return f"{int(''.join(str(int(sign)) for sign in sample.tolist()), 2):x}"
 
 
-def _identity(view: ModelView, signs: Tensor) -> Identity:
-    weights = _weights_digest(view, None)
-    if weights not in _rounded:
-        _rounded[weights] = _weights_digest(view, torch.bfloat16)
-    return {
-        "weights": weights,
-        "rounded": _rounded[weights],
-        "config": _json_digest([view.backend.settings(), view.backend.stop_tokens()]),
-        "tokenizer": _tokenizer_digest(view),
-        "signs": _some_signs(signs),
-        "backend": view.backend.kind,
-    }
+def _digests_of(view: ModelView) -> _Digests:
+    """Weights leave their device only if their checksum is new. xxHash then reads every byte."""
+    key = checksum(view.backend.root)
+    if key not in _digests:
+        exact = {}
+        rounded = {}
+        for name, tensor in torch.nn.Module.state_dict(view.backend.root).items():
+            own = name.replace("._original_component", "")
+            here = tensor.cpu()
+            exact[own] = _bytes_digest(here)
+            rounded[own] = _bytes_digest(here.bfloat16() if here.is_floating_point() else here)
+        layers = view.attention_layers
+        signs = _signs(view.W_O(layers[0]), view.W_O(layers[-1]))
+        of_signs = _some_signs(signs), _fingerprint(signs)
+        _digests[key] = _Digests(_json_digest(exact), _json_digest(rounded), *of_signs)
+    return _digests[key]
 
 
-def _weights_digest(view: ModelView, dtype: torch.dtype | None) -> str:
-    """Of every byte. xxHash reads about as fast as memory delivers."""
-    digests = {}
-    for name, tensor in torch.nn.Module.state_dict(view.backend.root).items():
-        if dtype is not None and tensor.is_floating_point():
-            tensor = tensor.to(dtype)
-        data = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        digests[name.replace("._original_component", "")] = xxh3_64(data).hexdigest()
-    return _json_digest(digests)
+def checksum(root: torch.nn.Module) -> str:
+    """Changes with any weight. It is summed where the weights are, and only the sums come back.
+
+    The bits of each row and of each column are added up as whole numbers, which is exact. So it
+    also notices a changed last digit, and two heads that were swapped.
+    """
+    by_device: dict[torch.device, list[Tensor]] = {}
+    layout: list[list[Any]] = []
+    tensors = torch.nn.Module.state_dict(root).values()
+    for tensor in {(x.data_ptr(), x.shape): x for x in tensors if x.numel()}.values():
+        layout.append([tensor.shape, tensor.dtype])
+        if tensor.is_cpu:  # where a hash is quicker still
+            layout.append([_bytes_digest(tensor)])
+            continue
+        bits = tensor.reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
+        bits = bits.view(_WHOLE_NUMBERS[tensor.itemsize])
+        sums = torch.cat([bits.sum(0, dtype=bits.dtype), bits.sum(1, dtype=bits.dtype)]).long()
+        odd_numbers = torch.arange(1, 2 * len(sums), 2, device=sums.device)
+        by_device.setdefault(sums.device, []).append((sums * odd_numbers).sum())
+    return _json_digest([layout, [torch.stack(sums).tolist() for sums in by_device.values()]])
+
+
+def _bytes_digest(tensor: Tensor) -> str:
+    return xxh3_64(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
 
 
 def _tokenizer_digest(view: ModelView) -> str:
@@ -139,12 +181,21 @@ def _tokenizer_digest(view: ModelView) -> str:
         return "none"
     digest = xxh3_64()
     # Not `core.to_str()`, which also holds the padding and truncation of the last call.
-    for part in (core.normalizer, core.pre_tokenizer, core.model, core.decoder):
-        if part is not None:
-            digest.update(part.__getstate__())
+    digest.update(_state_of(core.normalizer) + _state_of(core.pre_tokenizer))
+    digest.update(_vocabulary(core, core.get_vocab_size(False)) + _state_of(core.decoder))
     bos = tokenizer.bos_token_id if view.model.cfg.default_prepend_bos else None
     special = [tokenizer.get_added_vocab(), bos, tokenizer.eos_token_id, tokenizer.chat_template]
     return _json_digest([digest.hexdigest(), special])
+
+
+def _state_of(part: Any) -> bytes:
+    return b"" if part is None else part.__getstate__()
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(core: Any, size: int) -> bytes:
+    """Writing it out takes as long as a pass of a small model."""
+    return _state_of(core.model)
 
 
 def _json_digest(value: Any) -> str:

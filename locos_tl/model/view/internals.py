@@ -72,6 +72,20 @@ def record_commit(config: Any, commit: str | None) -> None:
     config._commit_hash = commit
 
 
+def without_peft(model: Any) -> Any:
+    """The `transformers` model inside a `PeftModel`, with its adapters in place."""
+    is_peft = any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
+    return model.get_base_model() if is_peft else model
+
+
+def adapter_state(module: Any) -> str:
+    """Which of a PEFT layer's adapters are in force, and how strongly."""
+    names = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+    return (
+        str([vars(module).get(name) for name in names]) if "base_layer" in module._modules else ""
+    )
+
+
 def bridge_is_processed(model: Model) -> bool:
     return bool(getattr(model, "_weights_processed", False))
 

@@ -1,12 +1,29 @@
-"""Telling that memory has run out, on any device."""
+"""How much memory work may take on a device, and telling that it has run out."""
 
+import psutil
 import torch
 
-_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "Invalid buffer size")
+_CPU_BYTES = 2**28  # more makes a CPU no faster
+_SHARE = 24  # of an accelerator's memory
+_WORDS = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "Invalid buffer size",
+    "_STATUS_ALLOC_FAILED",  # of cuBLAS, cuDNN and cuSOLVER
+)
+
+
+def working_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // _SHARE
+    if device.type == "mps":  # which shares the host's
+        return psutil.virtual_memory().total // _SHARE
+    return _CPU_BYTES
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """CUDA has a class for it; the CPU and MPS have only words."""
+    """CUDA has a class for it; its libraries, the CPU and MPS have only words."""
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return True
     return isinstance(error, RuntimeError) and any(word in str(error) for word in _WORDS)

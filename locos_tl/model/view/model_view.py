@@ -18,11 +18,13 @@ from locos_tl.model.view import internals, shortcuts
 from locos_tl.model.view.backends import backend_of
 from locos_tl.model.view.cache_writes import Writing
 from locos_tl.model.view.hook_points import EvenHook, HookPoints, block_hook
+from locos_tl.model.view.memory import working_memory
+from locos_tl.model.view.precision import products_are_exact
 from locos_tl.model.view.protocol import Model, Past
 from locos_tl.model.view.rotary import Rotary, length_dependent
+from locos_tl.model.view.transfers import as_index
 from locos_tl.model.view.wiring import Norm, Wiring
 
-_CPU_CACHE_BYTES = 2**28
 _MIXERS = ("linear_attn", "mixer", "conv")  # as TransformerLens calls them
 
 # The `SmallCache` of each checkpoint that is inside a `compress` block.
@@ -152,13 +154,20 @@ class ModelView:
         return past
 
     @cached_property
+    def budget(self) -> int:
+        """The bytes that a batch may hold of each: keys and values, logits, patterns."""
+        return working_memory(self.device)
+
+    @cached_property
     def cache_tokens(self) -> int:
         """How many tokens' keys and values a batch may hold."""
-        budget = _CPU_CACHE_BYTES
-        if self.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(self.device).total_memory // 24
         numbers = sum(x.shape[1] * x.shape[3] for pair in self.empty_past(1) for x in pair)
-        return budget // (numbers * self.dtype.itemsize)
+        return self.budget // (numbers * self.dtype.itemsize)
+
+    @property
+    def logit_rows(self) -> int:
+        """How many positions' logits, with their log-probabilities."""
+        return max(1, self.budget // (8 * self.d_vocab))
 
     @property
     def batch_tokens(self) -> int:
@@ -179,7 +188,7 @@ class ModelView:
     @property
     def tolerance(self) -> float:
         """The relative error that rounding can explain within one operation."""
-        exact = self.dtype.itemsize >= 4 and torch.get_float32_matmul_precision() == "highest"
+        exact = self.dtype.itemsize >= 4 and products_are_exact()
         return 2e-4 if exact else 2e-2
 
     @cached_property
@@ -332,7 +341,9 @@ class ModelView:
 
         `real` covers old and new positions, and is False at padding.
         """
-        run = partial(self.backend.run, tokens.to(self.device), real.to(self.device), past, how)
+        both = torch.cat([tokens, real], dim=1).to(self.device)  # in one copy
+        tokens, real = both.tensor_split([tokens.shape[1]], dim=1)
+        run = partial(self.backend.run, tokens, real.bool(), past, how)
         return self.outputs_of(run, columns, unembed=unembed, gradients=gradients)
 
     def outputs_of(
@@ -346,9 +357,10 @@ class ModelView:
         """Make a pass with logits at `columns` alone; without `unembed`, the final norm's."""
 
         def select(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+            chosen = inputs[0][:, as_index(columns)].clone(memory_format=torch.contiguous_format)
             if not unembed:
-                raise _Stop(inputs[0][:, columns].float() if columns else None)
-            return (inputs[0][:, columns],)
+                raise _Stop(chosen.float() if columns else None)
+            return (chosen,)
 
         last_mlp = getattr(self.model.blocks[-1], "mlp", None)
         if columns or last_mlp is None:
@@ -372,7 +384,7 @@ class ModelView:
 
     def require_finite(self, x: Tensor, what: str) -> None:
         """Refuse to go on from NaN or overflow."""
-        if not x.sum().isfinite():
+        if not x.sum(dtype=torch.float32).isfinite():
             raise ModelError(
                 f"{self.name} ({self.architecture}, {self.dtype}) gave NaN or overflow in its "
                 f"{what}: check its weights and your hooks, or load it in float32."

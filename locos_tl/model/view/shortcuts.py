@@ -1,6 +1,6 @@
 """Ways to skip work. Each is used on a model only once `check_shortcuts.py` has verified it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -62,12 +62,19 @@ def onednn_products(layers: Iterable[torch.nn.Linear]) -> Iterator[None]:
 
 
 @contextmanager
-def fused_attention(layers: Iterable[Any], config: Any, split: bool) -> Iterator[None]:
-    """Run the checkpoint's own attention under SDPA. Hooks on q, k, v and z still fire."""
+def fused_attention(
+    layers: Mapping[Any, Float[Tensor, "batch head key"] | None], config: Any, split: bool
+) -> Iterator[None]:
+    """Run the checkpoint's own attention under SDPA. Hooks on q, k, v and z still fire.
+
+    Each attention module comes with what is to be added to a single query's scores, if anything.
+    """
     with ExitStack() as stack:
         stack.enter_context(swapped(config, "_attn_implementation_internal", _registered(split)))
-        for attention in layers:
+        for attention, added in layers.items():
             stack.enter_context(unbridged(attention))
+            if added is not None:
+                stack.enter_context(swapped(attention.original_component, "added_scores", added))
         yield
 
 
@@ -78,8 +85,16 @@ def _registered(split: bool) -> str:
 
     name = "locos_tl_split_sdpa" if split else "locos_tl_sdpa"
     AttentionInterface.register(name, partial(attend, split))
-    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+    AttentionMaskInterface.register(name, partial(_mask, AttentionMaskInterface()["sdpa"]))
     return name
+
+
+def _mask(make: Callable[..., Tensor | None], **options: Any) -> Tensor | None:
+    """To ask a GPU whether one token needs no mask takes longer than to give it one."""
+    padding = options.get("attention_mask")
+    if options.get("q_length") == 1 and padding is not None and not padding.is_cpu:
+        options["allow_is_causal_skip"] = False
+    return make(**options)
 
 
 def attend(
@@ -92,16 +107,33 @@ def attend(
     **options: Any,
 ) -> tuple[Float[Tensor, "batch query head d"], None]:
     """An attention function of `transformers`. No mask means a causal one."""
-    from transformers import AttentionInterface
-
     scale = options.get("scaling")
+    if (added := vars(module).get("added_scores")) is not None:
+        by_group = added.to(q).unflatten(1, (k.shape[1], -1))
+        with_mask = by_group if mask is None else by_group.masked_fill(~mask, -torch.inf)
+        return _grouped(q, k, v, with_mask, scale), None
     if q.shape[2] == 1:
         return _grouped(q, k, v, mask, scale), None
     if mask is None:
-        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+        return _causal(q, k, v, scale), None
     if split and _only_causal(mask) and not torch.is_grad_enabled():
         return _after_prefix(q, k, v, scale), None
     return _in_blocks(q, k, v, mask, scale), None
+
+
+def _causal(
+    q: Float[Tensor, "batch head query d"],
+    k: Float[Tensor, "batch kv_head key d"],
+    v: Float[Tensor, "batch kv_head key d"],
+    scale: float | None,
+) -> Float[Tensor, "batch query head d"]:
+    """In float32, CUDA has only a quadratic kernel for grouped heads. So there we repeat them."""
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and not q.is_cpu and q.dtype == torch.float32:
+        k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
+    grouped = k.shape[1] < q.shape[1]
+    z = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
+    return z.transpose(1, 2).contiguous()
 
 
 def _only_causal(mask: Bool[Tensor, "batch 1 query key"]) -> bool:

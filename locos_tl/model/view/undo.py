@@ -71,7 +71,10 @@ def _lock_of(model: Any) -> threading.RLock:
 
 @contextmanager
 def borrowed(model: Any) -> Iterator[None]:
-    with _lock_of(model):
+    """Also out of any autocast block, so that a result has the dtype that it records."""
+    with _lock_of(model), ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         earlier = set(_thread.pending)
         had_gradients = torch.is_grad_enabled()
         try:

@@ -32,4 +32,5 @@ class Wiring:
     write_scale: float = 1.0  # on each layer's output, as in Granite
     final_norm: Norm | None = None
     logit_scale: float = 1.0
+    takes_score_edits: bool = False  # at hook_attn_scores
     shortcuts: Shortcuts = Shortcuts()

@@ -50,8 +50,9 @@ def ablation_curve(
     Args:
         rankings: From name to `HeadScores`, or to a list of heads with the best first.
         k: The numbers of heads to ablate; 0, 5, 10 and 20 by default.
-        controls: Of "random", "layer_matched", "bottom" and "no_needle". The middle two refer to
-            the ranking named locos, or else to the first.
+        controls: Of "random", "layer_matched" and "bottom", which ablate other heads; the last two
+            refer to the ranking named locos, or else to the first. Also "no_needle", and
+            "wrong_question", which asks another trial's question of the same context.
         random_draws: Draw the random heads this many times for all trials, as the paper does, and
             show each draw. By default every trial has a draw of its own.
         seed: For the random controls and the bootstrap.
@@ -93,7 +94,7 @@ def ablation_curve(
         meta={"k": counts, "controls": list(draws), "reference": reference, "notes": notes},
         calibrate_on=calibrate_on,
         limits=limits,
-        no_needle="no_needle" in controls,
+        levels=controls,
     )
 
 

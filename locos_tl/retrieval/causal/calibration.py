@@ -17,6 +17,7 @@ from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.text.prompt import Prompt, encode_prompt
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.model_view import ModelView
+from locos_tl.runs.ledger import remembered
 from locos_tl.runs.runner import Runner
 
 MODES = ("mean", "zero")
@@ -62,15 +63,18 @@ def calibrate(
     def take_means(indices: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
         return token_means(view, batching, {i: prompts[i].tokens for i in indices}, site)
 
-    # A mean is as large as 100 trials' scores and takes one pass, so it is not worth saving.
-    means = runner.map_batches(
-        "calibration", view, prompts, take_means, save=lambda mean: False
-    ).results
-    if lost := [index for index in range(len(prompts)) if index not in means]:
-        raise ModelError(f"Out of memory on calibration prompts {lost}: calibrate on shorter ones.")
-    total = torch.as_tensor(sum(mean.double() for mean in means.values()))
+    def take_the_mean() -> Tensor:
+        """Each prompt's own is as large as 100 trials' scores, and so is not saved."""
+        means = runner.map_batches(
+            "calibration", view, prompts, take_means, save=lambda mean: False
+        ).results
+        if lost := [index for index in range(len(prompts)) if index not in means]:
+            raise ModelError(f"Out of memory on calibration prompts {lost}: use shorter ones.")
+        return torch.as_tensor(sum(mean.double() for mean in means.values()) / len(means)).float()
+
     origin = digest(repr([bos, [prompt.text for prompt in prompts]]))
-    return Calibrated(Replacement(site, (total / len(prompts)).float(), origin), items)
+    mean = torch.as_tensor(remembered("means", [site, origin], take_the_mean))
+    return Calibrated(Replacement(site, mean, origin), items)
 
 
 def tokenised(

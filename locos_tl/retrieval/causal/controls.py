@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from locos_tl.heads import Head
 
 HEAD_CONTROLS = ("random", "layer_matched", "bottom")
-CONTROLS = (*HEAD_CONTROLS, "no_needle")
+CONTROLS = (*HEAD_CONTROLS, "no_needle", "wrong_question")
 
 
 def control_heads(

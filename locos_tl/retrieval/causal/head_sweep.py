@@ -1,16 +1,17 @@
 """What `ablation_curve` and `sufficiency_curve` share: from sets of heads to a curve."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from locos_tl.curves.curve import Axis, Curve, Design, own_metric
 from locos_tl.data.judge import unanswered
-from locos_tl.data.prompts import forcing_note, tokenise
+from locos_tl.data.prompts import TrialPrompt, forcing_note, tokenise
 from locos_tl.data.task import Task, TaskLike, as_task
 from locos_tl.data.trial import own_seed
 from locos_tl.data.trials import Trials, data_name, some_trials
-from locos_tl.errors import warn
+from locos_tl.data.wrong_question import with_wrong_questions
+from locos_tl.errors import InputError, warn
 from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import describe
@@ -71,7 +72,7 @@ class HeadSweep:
         calibrate_on: Calibration | None,
         limits: Limits,
         at_answer: bool = False,
-        no_needle: bool = False,
+        levels: Collection[str] = (),
     ) -> Curve:
         """`name` is the sweep's in a run's folder. Its conditions' k becomes the axis."""
         tokenizer = self._tokenizer
@@ -89,10 +90,13 @@ class HeadSweep:
             is_held_out = held_out(asked, rankings.values(), calibrated.prompts)
             sweep = Sweep(tokenizer, limits, calibrated.replacement, self._runner, at_answer)
             parts = [sweep.run(name, prompts, conditions)]
-            if no_needle and all(trial.spans for trial in asked):
+            if "no_needle" in levels and all(trial.spans for trial in asked):
                 bare = tokenise(tokenizer, asked, needles=False)
                 guessing = {("no_needle", 0): conditions["none", 0]}
                 parts.append(sweep.run(f"{name}_no_needle", bare, guessing))
+            if "wrong_question" in levels and (misasked := self._misasked(asked)):
+                unrelated = {("wrong_question", 0): conditions["none", 0]}
+                parts.append(sweep.run(f"{name}_wrong_question", misasked, unrelated))
             table, notes = as_table(asked, parts, is_held_out)
             notes += forcing_note(prompts)
             meta |= {**asdict(limits), "data": data_name(asked), "metric": own_metric(asked)}
@@ -102,6 +106,13 @@ class HeadSweep:
         meta["notes"] = meta["notes"] + notes
         design = ablation_design(title, axis, self.is_task)
         return Curve(table.rename(columns={"k": axis.column}), meta, design)
+
+    def _misasked(self, trials: Trials) -> list[TrialPrompt]:
+        """Empty if there are no questions to swap, or a swapped one does not fit the model."""
+        try:
+            return tokenise(self._tokenizer, with_wrong_questions(trials, self._seed) or [])
+        except InputError:
+            return []
 
 
 def ablation_design(title: str, axis: Axis, of_a_task: bool = False) -> Design:

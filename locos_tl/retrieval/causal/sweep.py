@@ -178,15 +178,16 @@ class Sweep:
 
     def _decoded(self, rows: Iterator[_Row], batching: Batching) -> Iterator[list[_Row]]:
         """Rows with finished replies. As many decode together as the KV cache budget holds."""
+        view = self.tokenizer.view
         waiting: list[_Row] = []
         unfinished: list[_Row] = []
         for row in rows:
             waiting.append(row)
             held = waiting + unfinished
             longest = max(len(row.prompt.tokens) for row in held)
-            size = batching.batch_size or min(
-                _MAX_ROWS, self.tokenizer.view.cache_tokens // longest
-            )
+            n_logits = max(len(row.prompt.forced) + 1 for row in held)
+            fits = min(view.cache_tokens // longest, view.logit_rows // n_logits)
+            size = batching.batch_size or min(_MAX_ROWS, fits)
             if len(held) >= size or not batching.share:
                 self._force(waiting)
                 yield self._advance(held, len(held) // _STRAGGLERS)
@@ -200,9 +201,7 @@ class Sweep:
     def _force(self, rows: list[_Row]) -> None:
         """A forced pass gives the answer's log-probability, and the start of the greedy reply."""
         fed = [[row.prompt.tokens[-1], *row.prompt.forced] for row in rows]
-        if (
-            self.tokenizer.view.reads_whole
-        ):  # where a look past the answer is a pass that may be in vain
+        if self.tokenizer.view.reads_whole:  # a look past the answer is then a pass of its own
             fed = [tokens[:-1] for tokens in fed]
         width = max(map(len, fed))
         batch = CachedBatch.stack([_cached(row) for row in rows], room=width)

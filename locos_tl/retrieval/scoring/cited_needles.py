@@ -35,7 +35,7 @@ def with_cited_needles(
         prompt = prompts[index]
         tracer = Tracer(prompt.tokens, prompt.forced, head_mask(view.heads, view.shape))
         [cached] = prefill(view, batching, [prompt.tokens[:-1]], room=len(prompt.forced))
-        written = tracer.direct(cached, range(len(prompt.forced)))[prompt.forced_steps]
+        written = tracer.direct(cached).written[prompt.forced_steps]
         return int(sum_by_span(written.sum(0), prompt, sentences[index]).argmax())
 
     chosen, lost = runner.map("citing", view, prompts, best_sentence, inputs=sentences.__getitem__)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from locos_tl.model.view.hook_points import block_hook, savers
 from locos_tl.model.view.model_view import ModelView
 
 BATCH = 64  # tokens in a training step
+_BYTES_A_WEIGHT = 16  # with its gradient and Adam's two moments
 _WINDOW = 128  # tokens read at a time
 
 Residuals = Float[Tensor, "layer+1 token d_model"]
@@ -60,13 +62,26 @@ def residuals(view: ModelView, text: Any, limit: int) -> Residuals:
 
 
 def fit(view: ModelView, residuals: Residuals, steps: int, seed: int, progress: bool) -> Fitted:
+    """Translators learn nothing from each other, so only some are on the device at a time."""
+    size = max(1, view.budget // (_BYTES_A_WEIGHT * residuals.shape[2] ** 2))
+    parts = [
+        _fit_some(view, torch.cat([inputs, residuals[-1:]]), steps, seed, progress)
+        for inputs in residuals[:-1].split(size)
+    ]
+    weights, biases, before, after = zip(*parts, strict=True)
+    return Fitted(torch.cat(weights), torch.cat(biases), [*chain(*before)], [*chain(*after)])
+
+
+def _fit_some(
+    view: ModelView, residuals: Residuals, steps: int, seed: int, progress: bool
+) -> Fitted:
     n_tokens, d_model = residuals.shape[1:]
     held_out = min(n_tokens // 10, 256)
     batches = torch.randint(n_tokens - held_out, (steps, BATCH), generator=seeded(seed))
     W_U = view.model.unembed.W_U.detach().float()
     b_U = view.model.unembed.b_U.detach().float()
-    weights = [W_U.new_zeros(d_model, d_model, requires_grad=True) for _ in range(view.n_layers)]
-    biases = [W_U.new_zeros(d_model, requires_grad=True) for _ in range(view.n_layers)]
+    weights = [W_U.new_zeros(d_model, d_model, requires_grad=True) for _ in residuals[:-1]]
+    biases = [W_U.new_zeros(d_model, requires_grad=True) for _ in residuals[:-1]]
     # Residuals grow by orders of magnitude with depth, so a bias moves in its layer's units.
     sizes = residuals[:-1].abs().flatten(1).median(1).values.tolist()
     groups = [{"params": [b], "lr": 0.01 * size} for b, size in zip(biases, sizes, strict=True)]
@@ -92,4 +107,6 @@ def fit(view: ModelView, residuals: Residuals, steps: int, seed: int, progress: 
             optimiser.step()
             schedule.step()
         after = [loss.item() for loss in losses(slice(-held_out, None))]
-    return Fitted(torch.stack(weights), torch.stack(biases), before, after)
+    return Fitted(
+        torch.stack(weights).detach().cpu(), torch.stack(biases).detach().cpu(), before, after
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from einops import einsum
@@ -25,6 +26,17 @@ _PATTERN_CELLS = 2**25  # of all heads' attention rows that are held at a time
 Gradients = Float[Tensor, "layer step head d_head"]
 
 
+class Reading(NamedTuple):
+    """How a model reads a prompt at each step of a reply. φ is in logits, toward the step's token
+    less the mean token."""
+
+    written: Float[Tensor, "step key"]  # φ, summed over the chosen heads
+    from_sources: Float[Tensor, "step layer head"]  # φ, summed over the sources
+    lookback: Float[Tensor, "step layer head"]  # attention on a source's token against the reply's
+    logprob: Float[Tensor, " step"]
+    lead: Float[Tensor, " step"]  # of the best token's logit over the mean token's
+
+
 def sum_by_span(
     values: Float[Tensor, "*rows token"], encoded: Encoded, spans: Sequence[Span]
 ) -> Float[Tensor, "*rows span"]:
@@ -42,12 +54,52 @@ class Tracer:
     reply: list[int]
     heads: Bool[Tensor, "layer head"]  # whose writes count
 
-    def direct(self, cached: CachedBatch, steps: range) -> Float[Tensor, "step key"]:
-        """φ in logits, toward each token less the mean token.
+    def direct(self, cached: CachedBatch, sources: Sequence[int] = ()) -> Reading:
+        """`cached` must have read all of the prompt but its last token, and reads on.
 
-        `cached` must have read all before the first step's position, and reads on to the last's.
+        `sources` are positions. The first never counts: it is the attention sink, whose write
+        says nothing about its text.
         """
-        return self._traced(cached, steps, None)
+        view = cached.view
+        inside = torch.zeros(len(self.prompt))
+        inside[[position for position in sources if position]] = 1
+        inside = inside.to(view.device)
+        heads = self.heads.float().to(view.device)
+        parts = []
+        for some, rows, logits in self._passes(
+            cached, range(len(self.reply)), view.attention_layers
+        ):
+            written = torch.zeros(len(some), len(self.prompt), device=view.device)
+            from_sources = []
+            for layer, values in zip(
+                rows.layers, self._toward_the_tokens(view, rows, some), strict=True
+            ):
+                values = values[..., : len(self.prompt)].to(view.device)
+                values *= rows.factors[layer.number, ..., None]
+                written += einsum(heads[layer.number], values, "head, head step key -> step key")
+                from_sources.append(values @ inside)
+            logprobs = logits.log_softmax(-1)[range(len(some)), self._targets(some)]
+            per_step = [
+                written,
+                view.by_layer(from_sources).permute(2, 0, 1),
+                self._lookback(rows, inside, some).permute(2, 0, 1),
+                logprobs,
+                logits.amax(-1) - logits.mean(-1),
+            ]
+            parts.append([x.cpu() for x in per_step])
+        reading = Reading(*map(torch.cat, zip(*parts, strict=True)))
+        view.require_finite(reading.written, "attention or values")
+        reading.written[:, 0] = 0
+        return reading
+
+    def _lookback(
+        self, rows: Rows, inside: Float[Tensor, " key"], steps: range
+    ) -> Float[Tensor, "layer head step"]:
+        """The reply begins with the prompt's last token, which predicts its first."""
+        on_sources = rows.pattern[..., : len(inside)] @ inside / inside.sum().clamp(min=1)
+        n_written = torch.arange(steps.start + 1, steps.stop + 1, device=inside.device)
+        on_reply = rows.pattern[..., len(inside) - 1 :].sum(-1) / n_written
+        return on_sources / (on_sources + on_reply).clamp(min=1e-30)
 
     def along_the_gradient(self, cached: CachedBatch, steps: range) -> Float[Tensor, " key"]:
         """φ along the gradient of those tokens' log-probability, through all later layers."""
@@ -72,35 +124,38 @@ class Tracer:
     def _targets(self, steps: range) -> Tensor:
         return torch.tensor(self.reply[steps.start : steps.stop])
 
-    def _traced(
-        self, cached: CachedBatch, steps: range, gradients: Gradients | None
-    ) -> Float[Tensor, "step key"]:
+    def _passes(
+        self, cached: CachedBatch, steps: range, layers: list[int], at_once: bool = False
+    ) -> Iterator[tuple[range, Rows, Float[Tensor, "step d_vocab"]]]:
+        """Some steps at a time. Under a hook of the user's that is one, unless all go `at_once`."""
         view = cached.view
-        layers = [layer for layer in view.attention_layers if self.heads[layer].any()]
         n_keys = len(self.prompt) + steps.stop
-        size = max(1, _PATTERN_CELLS // (view.n_layers * view.n_heads * n_keys))
-        if view.reads_whole:  # a pass for each step; gradients come with their pass
-            size = 1 if gradients is None else len(steps)
-        parts = []
+        size = max(1, _PATTERN_CELLS // max(view.n_layers * view.n_heads * n_keys, view.d_vocab))
+        if view.reads_whole:
+            size = len(steps) if at_once else 1
         for first in range(0, len(steps), size):
             some = steps[first : first + size]
             columns = range(len(some))
-            recording = recording_of(cached, [self._fed(some)], columns, layers=layers)
-            rows = recording.rows(0, columns, cached.width)
-            if gradients is None:
-                by_layer = self._toward_the_tokens(view, rows, some)
-            else:
-                by_layer = _toward(rows, gradients[:, first : first + size])
-            total = torch.zeros(len(some), len(self.prompt))
-            factors = rows.factors if gradients is None else rows.z_factors
-            for layer, values in zip(layers, by_layer, strict=True):
-                weights = (self.heads[layer, :, None] * factors[layer].cpu()).to(values)
-                from_prompt = values[..., : len(self.prompt)]
-                total += einsum(weights, from_prompt, "head step, head step key -> step key").cpu()
-            parts.append(total)
+            recording = recording_of(cached, [self._fed(some)], columns, columns, layers=layers)
+            yield some, recording.rows(0, columns, cached.width), recording.logits[0]
+
+    def _traced(
+        self, cached: CachedBatch, steps: range, gradients: Gradients
+    ) -> Float[Tensor, "step key"]:
+        view = cached.view
+        layers = [layer for layer in view.attention_layers if self.heads[layer].any()]
+        parts = []
+        for some, rows, _ in self._passes(cached, steps, layers, at_once=True):
+            own = gradients[:, some.start - steps.start : some.stop - steps.start]
+            total = torch.zeros(len(some), len(self.prompt), device=view.device)
+            for layer, values in zip(layers, _toward(rows, own), strict=True):
+                weights = self.heads[layer, :, None].to(total) * rows.z_factors[layer]
+                from_prompt = values[..., : len(self.prompt)].to(total)
+                total += einsum(weights, from_prompt, "head step, head step key -> step key")
+            parts.append(total.cpu())
         result = torch.cat(parts)
         view.require_finite(result, "attention or values")
-        result[:, 0] = 0  # the attention sink, whose write says nothing about its text
+        result[:, 0] = 0  # the sink
         return result
 
     def _toward_the_tokens(

@@ -1,35 +1,27 @@
 """`compress`: a KV cache that is really smaller."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from locos_tl.defaults import RECENT, SINK
-from locos_tl.errors import InputError, finite_number
-from locos_tl.heads import Head
+from locos_tl.errors import InputError
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.model.small_cache.cache import SmallCache
+from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.small_cache.targets import PlainTarget, target_of
 from locos_tl.model.view.undo import UserBlock, borrows_model
 from locos_tl.plots import figures
 from locos_tl.rankings.fit import require_fit_to
-from locos_tl.rankings.head_scores import HeadScores, without_layers
-from locos_tl.rankings.ranking import ranking_of, tie_notes
-from locos_tl.retrieval.causal.cache_budget import check_options
+from locos_tl.rankings.head_scores import HeadScores
 
 
 class Compression(Result):
-    """A model's small cache, which is in use inside a `with` block.
+    """A model's small cache, which is in use inside a `with` block."""
 
-    Attributes:
-        groups: The KV groups that keep every position, best first.
-    """
-
-    def __init__(
-        self, target: PlainTarget, cache: SmallCache, groups: list[Head], notes: list[str]
-    ) -> None:
-        self.groups = groups
+    def __init__(self, target: PlainTarget, cache: SmallCache, notes: list[str]) -> None:
         self.meta = target.describe()
         self._target = target
         self._cache = cache
@@ -46,29 +38,31 @@ class Compression(Result):
     @property
     def nbytes(self) -> int:
         """The keys and values held at the end of the last call; 0 before the first."""
-        return sum(self._cache.held.values())
+        return self._cache.nbytes
 
     def to_frame(self) -> pd.DataFrame:
-        """`layer, kv_head, whole`: a row for each KV group."""
+        """`layer, kv_head, entries`: what each KV group held then, over all rows of the batch."""
         rows = [
-            (layer, kv_head, reach.recent is None)
-            for layer, reaches in self._cache.reaches.items()
-            for kv_head, reach in enumerate(reaches)
+            (layer, kv_head, entries)
+            for layer, groups in self._cache.held.items()
+            for kv_head, entries in enumerate(groups)
         ]
-        return pd.DataFrame(rows, columns=["layer", "kv_head", "whole"])
+        return pd.DataFrame(rows, columns=["layer", "kv_head", "entries"])
 
     @with_origin
     def plot(self) -> Figure:
-        """Where the whole groups are."""
-        table = self.to_frame().pivot(index="kv_head", columns="layer", values="whole")
+        """Which groups got the budget."""
+        table = self.to_frame().pivot(index="kv_head", columns="layer", values="entries")
         table = table.astype(float).rename_axis(index="KV group")
-        title = "The KV groups that keep every position"
-        return figures.matrix(table, title, self._notes[0], "whole").update_traces(showscale=False)
+        return figures.matrix(table, "The entries that each KV group holds", "", "entries")
 
     def _summary(self) -> Summary:
+        entries = self.to_frame()["entries"]
         row = {
-            "KV groups": len(self.to_frame()),
-            "whole": len(self.groups),
+            "keep": self._cache.rule.keep,
+            "KV groups": len(entries),
+            "fewest entries": entries.min(),
+            "most entries": entries.max(),
             "MB held": self.nbytes / 1e6,
         }
         return Summary("A compressed KV cache", pd.DataFrame([row]), self._notes)
@@ -76,31 +70,39 @@ class Compression(Result):
 
 @borrows_model
 def compress(
-    model: Any, scores: HeadScores, *, keep: float, sink: int = SINK, recent: int = RECENT
+    model: Any,
+    scores: HeadScores | None = None,
+    *,
+    keep: float,
+    sink: int = SINK,
+    recent: int = RECENT,
+    reread: bool = True,
 ) -> Compression:
-    """Inside the block, only the top KV groups keep every position. The others keep the first
-    `sink` and the last `recent`, and drop the rest as the prompt is read.
+    """Inside the block, the KV cache keeps only the tokens that heads write most from.
 
     Args:
         model: One from `load`, for `locos_tl.generate`; or a plain `transformers` model, for its
             own `generate`.
-        scores: They are pooled into KV groups by the mean, as in `cache_curve`.
-        keep: The share of the KV groups that keep every position.
+        scores: Not needed, and they change nothing: weighting heads by them gained nothing.
+        keep: The share of the whole cache that may be held.
+        sink: How many first tokens every KV group keeps in any case, and `recent` how many last.
+        reread: When a later turn is added to a cache, read the conversation again with it. Without,
+            the turn is quick, and what it asks about may be gone.
     """
-    [share] = check_options([finite_number("keep", keep)], sink, recent)
-    if not isinstance(scores, HeadScores):
-        raise InputError(
-            f"scores must be HeadScores, such as score_heads(...)['locos'], not "
-            f"{type(scores).__name__}."
-        )
+    rule = Rule(keep, sink, recent)
     target = target_of(model)
-    shape = (target.n_layers, target.n_heads, target.n_kv_heads)
-    notes = [f"The other groups keep {sink} sink and {recent} recent tokens."]
-    notes += require_fit_to(target.describe(), shape, scores.method, scores)
-    headless = [layer for layer in range(target.n_layers) if layer not in target.attention_layers]
-    by_group = without_layers(scores, headless).by_kv_group(target.n_kv_heads)
-    ranking = ranking_of(by_group)
-    whole = ranking[: round(share * len(ranking))]
-    notes += tie_notes(by_group, [len(whole)])
-    cache = target.cache_for(set(whole), sink, recent)
-    return Compression(target, cache, whole, notes)
+    notes = [f"Every group keeps at least the first {sink} and the last {recent} tokens."]
+    notes += unused_scores(target, {} if scores is None else {"given": scores})
+    return Compression(target, target.cache_for(rule, reread), notes)
+
+
+def unused_scores(target: PlainTarget, rankings: Mapping[str, Any]) -> list[str]:
+    """A stranger's scores are a mistake all the same."""
+    sizes = (target.n_layers, target.n_heads, target.n_kv_heads)
+    for scores in rankings.values():
+        if not isinstance(scores, HeadScores):
+            raise InputError(
+                f"scores must be HeadScores, or left out, not {type(scores).__name__}."
+            )
+        require_fit_to(target.describe(), sizes, scores.method, scores)
+    return ["The head scores play no part: each prompt chooses its own tokens."] if rankings else []

@@ -12,6 +12,7 @@ from locos_tl.heads import Head, HeadLike, head_mask
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
 from locos_tl.model.view.protocol import Hook, Model
+from locos_tl.model.view.transfers import Sent
 from locos_tl.model.view.undo import borrows_model
 
 
@@ -34,10 +35,11 @@ def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> 
     view = checked_view(model)
     chosen = view.checked_heads(heads)
     factors = torch.where(head_mask(chosen, view.shape), factor, 1.0)
+    sent = Sent(factors)
 
     def scaler(layer: int) -> Hook:
         def scale_heads(z: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
-            return z * factors[layer, :, None].to(z)
+            return z * sent.beside(z)[layer, :, None]
 
         return attention_hook(layer, "z"), EvenHook(scale_heads, layer, factors[layer])
 

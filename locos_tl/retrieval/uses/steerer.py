@@ -1,8 +1,10 @@
 """Greedy decoding that is steered toward a context. One prompt's conditions decode together.
 
-- "boost" adds to the logits what some heads write from the context. It takes one pass a token.
+- "attend" adds a constant to some heads' attention scores at the context. It takes one pass.
 - "cad" contrasts the prediction with that of a prompt without the context.
-- "decore" contrasts it with that of the model without those heads' queries.
+- "adacad" does so as strongly as the two predictions differ.
+- "attend+adacad" does both.
+- "decore" contrasts it with that of the model without some heads' queries.
 """
 
 from collections.abc import Sequence
@@ -14,41 +16,57 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.errors import InputError
-from locos_tl.heads import Head, head_mask
+from locos_tl.errors import InputError, ModelError
+from locos_tl.heads import Head
 from locos_tl.io.spans import Span, without
-from locos_tl.model.intervening.head_edits import Replacement
+from locos_tl.maths.statistics import jensen_shannon
+from locos_tl.model.intervening.head_edits import Nudge, Nudges
 from locos_tl.model.running.cached_batch import Batching, CachedBatch
 from locos_tl.model.running.decode import Batch, decode
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.reply import Reply
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
-from locos_tl.model.view.model_view import ModelView
-from locos_tl.retrieval.uses.context_writes import step_with_writes
 
-METHODS = ("boost", "cad", "decore")
+DEFAULT_STRENGTH = {"attend": 1.0, "adacad": 1.0, "attend+adacad": 1.0, "cad": 0.5, "decore": 0.5}
+NEED_NO_HEADS = ("cad", "adacad")
+WITH_HEADS = "attend"  # the default method
+WITHOUT_HEADS = "adacad"
 
 _USUAL_REPLY = 256  # tokens that get room in the cache before decoding starts
-_LONGEST_COPY = 8  # tokens in a row from the context, after which the boost lets go
 
 Logits = Float[Tensor, " d_vocab"]
 
 
 @dataclass(frozen=True)
 class Steering:
-    """At a strength of 0, every method is plain greedy decoding."""
+    """A method with its settings. At a strength of 0, every method is plain greedy decoding."""
 
-    method: str = "boost"
+    method: str = "attend"
     strength: float = 0.0
     heads: tuple[Head, ...] = ()
 
     @property
-    def is_boost(self) -> bool:
-        return self.method == "boost" and self.strength != 0
+    def nudge(self) -> Nudge:
+        """What is done to the row that writes the reply."""
+        attends = self.method.startswith("attend") and self.strength != 0
+        return Nudge(self.heads, self.strength) if attends else Nudge()
 
     @property
     def is_contrast(self) -> bool:
-        return self.method != "boost" and self.strength != 0
+        return self.method != "attend" and self.strength != 0
+
+    def contrast(self, own: Logits, rival: Logits) -> Logits:
+        """(1 + a) log p − a log p′."""
+        own = own.log_softmax(-1)
+        rival = rival.log_softmax(-1)
+        a: Tensor | float = self.strength
+        if self.method == "decore":
+            a = self.strength * torch.special.entr(own.exp()).sum()
+        elif self.method == "adacad":
+            a = self.strength * jensen_shannon(own.exp(), rival.exp())
+        elif self.method == "attend+adacad":  # whose strength is that of attending
+            a = jensen_shannon(own.exp(), rival.exp())
+        return (1 + a) * own - a * rival
 
 
 class _Rival(NamedTuple):
@@ -88,118 +106,71 @@ class Steerer:
         self.context = context
         self.steerings = steerings
         self._contrasted = [index for index, one in enumerate(steerings) if one.is_contrast]
-        self._masks = [head_mask(list(one.heads), self.view.shape) for one in steerings]
-        positions = prompt.overlapping(*context)
-        self._keys = torch.tensor([at for at in positions if at > 0], dtype=torch.long)  # no sink
-        self._copies = set(_runs([prompt.tokens[at] for at in positions], _LONGEST_COPY + 1))
+        self._keys = [at for at in prompt.overlapping(*context) if at > 0]  # not the sink
+        if any(one.nudge.attending for one in steerings):
+            self._require_attending()
+
+    def _require_attending(self) -> None:
+        view = self.view
+        if not view.wiring.takes_score_edits:
+            raise ModelError(
+                f"{view.architecture} ({view.name}) ignores edits of hook_attn_scores, so its "
+                "heads cannot attend more: use method='adacad'."
+            )
+        if not self._keys:
+            raise InputError(
+                "The context is only the prompt's first token, on which heads rest their "
+                "attention: put some text before it."
+            )
 
     def fill(self, replies: Sequence[Reply], batching: Batching) -> None:
         """Decode a reply for each steering."""
         prompts = [self.prompt.tokens] * len(replies)
-        silenced: list[Sequence[Head]] = [()] * len(replies)
+        nudges = [steering.nudge for steering in self.steerings]
         rivals = []
         for index in self._contrasted:
-            is_cad = self.steerings[index].method == "cad"
-            prompts.append(self._without_context if is_cad else self.prompt.tokens)
-            silenced.append(() if is_cad else self.steerings[index].heads)
+            steering = self.steerings[index]
+            if steering.method == "decore":
+                prompts.append(self.prompt.tokens)
+                nudges.append(Nudge(silenced=steering.heads))
+            else:
+                prompts.append(self._without_context)
+                nudges.append(Nudge())
             rivals.append(_Rival(replies[index], prompts[-1]))
         room = min(replies[0].limits.max_new_tokens + 1, _USUAL_REPLY)
-        batch = _read(self.view, batching, prompts, silenced, room)
-        decode(batch, [*replies, *rivals], partial(self._choose, replies))
+        batch = self._read(batching, prompts, nudges, room)
+        decode(batch, [*replies, *rivals], partial(self._choose, len(replies)))
 
     @cached_property
     def _without_context(self) -> list[int]:
         tokens = self.tokenizer.encode(without(self.prompt.text, self.context)).tokens
         if not tokens:
-            raise InputError("CAD needs a prompt that is more than its context.")
+            raise InputError("A contrast needs a prompt that is more than its context.")
         return tokens
 
+    def _read(
+        self, batching: Batching, prompts: list[list[int]], nudges: list[Nudge], room: int
+    ) -> Batch:
+        """A row for each prompt, up to its last token. From there on, it is nudged."""
+        view = self.view
+        intervention = Nudges(view, self._keys)
+        if view.small_cache is not None:
+            from locos_tl.model.small_cache.batch import SteeredRows  # imports `transformers`
+
+            return SteeredRows(view, prompts, intervention, nudges)
+        distinct = list(dict.fromkeys(map(tuple, prompts)))
+        read = prefill(view, batching, [prompt[:-1] for prompt in distinct], room=room)
+        batch = CachedBatch.stack([read[distinct.index(tuple(x))] for x in prompts], room=room)
+        return replace(batch, intervention=intervention, ablated=nudges)
+
     def _choose(
-        self, replies: Sequence[Reply], batch: Batch, going: list[int], tokens: list[int]
+        self, n_replies: int, batch: Batch, going: list[int], tokens: list[int]
     ) -> list[int]:
+        logits = batch.step(tokens)
         row_of = {index: row for row, index in enumerate(going)}
-        own = {index: row for index, row in row_of.items() if index < len(replies)}
-        masks = {row: self._masks[i] for i, row in own.items() if self.steerings[i].is_boost}
-        logits, boosts = step_with_writes(self.view, batch, tokens, masks, self._keys)
-        chosen = logits.argmax(-1).tolist()
-        for index, row in own.items():
-            steering = self.steerings[index]
-            if steering.is_boost:
-                steered = logits[row] + steering.strength * boosts[row]
-                chosen[row] = self.guarded(replies[index], logits[row], steered)
-            elif steering.is_contrast:
-                rival = row_of[len(replies) + self._contrasted.index(index)]
-                chosen[row] = int(_contrast(steering, logits[row], logits[rival]).argmax())
-        return chosen
-
-    def guarded(self, reply: Reply, plain: Logits, steered: Logits) -> int:
-        """The boost chooses what is said. It may not prolong a reply, repeat it, or paste."""
-        own = int(plain.argmax())
-        choice = int(steered.argmax())
-        if choice == own:
-            return own
-        ends = own in self.tokenizer.stop_tokens or "\n" in self.tokenizer.decode([own])
-        prolongs = ends and bool(reply.text.strip())
-        with_it = [*reply.tokens, choice]
-        repeats = tuple(with_it[-2:]) in _runs(reply.tokens, 2)
-        pastes = tuple(with_it[-_LONGEST_COPY - 1 :]) in self._copies
-        return own if prolongs or repeats or pastes else choice
-
-
-def _read(
-    view: ModelView,
-    batching: Batching,
-    prompts: list[list[int]],
-    silenced: list[Sequence[Head]],
-    room: int,
-) -> Batch:
-    """A row for each prompt, up to its last token. From there on, some queries are zeroed."""
-    distinct = list(dict.fromkeys(map(tuple, prompts)))
-    places = [distinct.index(tuple(prompt)) for prompt in prompts]
-    bodies = [prompt[:-1] for prompt in distinct]
-    silencing = Replacement("query", torch.zeros(*view.shape, view.d_head))
-    if view.small_cache is None:
-        read = prefill(view, batching, bodies, room=room)
-        batch = CachedBatch.stack([read[place] for place in places], room=room)
-        return replace(batch, intervention=silencing, ablated=list(silenced))
-
-    from locos_tl.model.small_cache.batch import SmallBatch, SmallRow  # imports `transformers`
-
-    originals = [SmallRow(view, view.small_cache) for _ in bodies]
-    for original, body in zip(originals, bodies, strict=True):
-        original.read(body, batching.chunk_size)
-    rows = [
-        originals[x].copied() if x in places[:i] else originals[x] for i, x in enumerate(places)
-    ]
-    for row, heads in zip(rows, silenced, strict=True):
-        row.hooks = silencing.hooks([heads])
-    return SmallBatch(rows)
-
-
-def _runs(tokens: Sequence[int], length: int) -> list[tuple[int, ...]]:
-    return [tuple(tokens[at : at + length]) for at in range(len(tokens) - length + 1)]
-
-
-def _contrast(steering: Steering, own: Logits, rival: Logits) -> Logits:
-    """(1 + a) log p − a log p′. For DeCoRe, a is the strength times the entropy of p."""
-    a = steering.strength
-    if steering.method == "decore":
-        a *= float(torch.special.entr(own.softmax(-1)).sum())
-    return (1 + a) * own.log_softmax(-1) - a * rival.log_softmax(-1)
-
-
-def repeated_share(tokens: Sequence[int]) -> float:
-    """Of a reply's runs of four tokens, the share that it has said before."""
-    runs = _runs(tokens, 4)
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
-
-
-def pasted_share(tokens: Sequence[int], context: Sequence[int]) -> float:
-    """The share of a reply's tokens that lie in a run of more than eight from the context."""
-    length = _LONGEST_COPY + 1
-    copies = set(_runs(context, length))
-    pasted = set()
-    for start, run in enumerate(_runs(tokens, length)):
-        if run in copies:
-            pasted |= set(range(start, start + length))
-    return len(pasted) / len(tokens) if tokens else 0.0
+        for number, index in enumerate(self._contrasted):
+            if index in row_of:
+                own = row_of[index]
+                rival = row_of[n_replies + number]
+                logits[own] = self.steerings[index].contrast(logits[own], logits[rival])
+        return logits.argmax(-1).tolist()

@@ -11,7 +11,7 @@ from locos_tl.data.groups import group_names
 from locos_tl.data.prompts import TrialPrompt, tokenise
 from locos_tl.data.trial import Trial, meta_of, own_seed
 from locos_tl.data.trials import data_name, some_trials
-from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
+from locos_tl.defaults import MAX_NEW_TOKENS, STEERING_HEADS, THINKING_BUDGET
 from locos_tl.errors import InputError, checked_seed, finite_number, one_of
 from locos_tl.io.files import digest
 from locos_tl.io.spans import Span
@@ -23,13 +23,23 @@ from locos_tl.model.view.identity import describe
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
+from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.retrieval.causal.controls import control_heads
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, held_out, named, rank_heads
-from locos_tl.retrieval.uses.steerer import Steerer, Steering, pasted_share, repeated_share
+from locos_tl.retrieval.uses.steerer import (
+    DEFAULT_STRENGTH,
+    NEED_NO_HEADS,
+    WITH_HEADS,
+    Steerer,
+    Steering,
+)
 from locos_tl.runs.runner import Cell, Runner
 
 STRENGTHS = (0.0, 0.5, 1.0, 2.0)
-CONTROLS = ("random", "all", "cad", "decore")
+CONTROLS = ("random", "all", "adacad", "cad", "decore")
+_OTHER_METHODS = tuple(name for name in DEFAULT_STRENGTH if name != WITH_HEADS)
+_KNOWN_CONTROLS = ("random", "all", *_OTHER_METHODS)
+_LONGEST_COPY = 8  # tokens in a row from the context that do not count as pasted
 
 _DESIGN = Design(
     "Steering toward the context",
@@ -49,7 +59,7 @@ def steering_curve(
     trials: Iterable[Trial],
     rankings: Rankings,
     *,
-    k: int | Sequence[int] = 5,
+    k: int | Sequence[int] | None = None,
     strength: float | Sequence[float] = STRENGTHS,
     controls: Sequence[str] = CONTROLS,
     max_new_tokens: int = MAX_NEW_TOKENS,
@@ -60,13 +70,14 @@ def steering_curve(
     chunk_size: int | None = None,
     progress: bool = True,
 ) -> Curve:
-    """Boost each ranking's top k heads at each strength, and judge the greedy replies.
+    """Have each ranking's top k heads attend more to the context, and judge the greedy replies.
 
     Args:
         trials: Each needs a `context`, or else its needle is taken for one. `meta["memory"]` lists
             what a model would answer without it.
-        controls: The boost with "random" heads and with "all"; "cad"; and "decore", with the heads
-            of the ranking named locos or else of the first.
+        k: By default 40, or as many as there are.
+        controls: The same with "random" heads and with "all"; and other methods of `generate`, with
+            the heads of the ranking named locos or else of the first.
         batch_size: Conditions of one trial at a time.
 
     The other options are those of `generate` and `ablation_curve`.
@@ -85,7 +96,8 @@ def steering_curve(
     view = checked_view(model)
     tokenizer = Tokenizer(view)
     prompts = tokenise(tokenizer, trials)
-    methods = _Methods(view, rankings, counts_for(view, k), controls, seed)
+    counts = counts_for(view, _usual_count(view, rankings) if k is None else k)
+    methods = _Methods(view, rankings, counts, controls, seed)
     points = {
         f"{name}/{count}/{x:g}": (name, count, x)
         for name, count in methods.lines
@@ -97,7 +109,9 @@ def steering_curve(
             own = [cell for cell in cells if cell[0] == index]
             wanted = {cell: methods.steering(*points[cell[1]], trials[index]) for cell in own}
             distinct = list(dict.fromkeys(wanted.values()))
-            results = _answers(tokenizer, trials[index], prompts[index], distinct, limits, batching)
+            results = judged_replies(
+                tokenizer, trials[index], prompts[index], distinct, limits, batching
+            )
             yield {cell: results[steering] for cell, steering in wanted.items()}
 
     def inputs(cell: Cell) -> list[Any]:
@@ -134,6 +148,13 @@ def checked_strengths(strength: float | Sequence[float]) -> list[float]:
     return sorted({finite_number("strength", x) for x in listed})
 
 
+def _usual_count(view: ModelView, rankings: dict[str, Any]) -> int:
+    listed = [
+        len(view.checked_heads(x)) for x in rankings.values() if not isinstance(x, HeadScores)
+    ]
+    return min(STEERING_HEADS, len(view.heads), *listed)
+
+
 def _require_contexts(trials: Sequence[Trial]) -> None:
     for index, trial in enumerate(trials):
         if not (trial.context_span or trial.spans):
@@ -154,7 +175,7 @@ class _Methods:
         controls: Sequence[str],
         seed: int,
     ) -> None:
-        if taken := set(rankings) & set(CONTROLS):
+        if taken := set(rankings) & set(_KNOWN_CONTROLS):
             raise InputError(f"A ranking cannot be named {min(taken)!r}, as a control is.")
         if 0 in counts:
             raise InputError("k must be at least 1: strength=0 gives the plain reply.")
@@ -164,23 +185,25 @@ class _Methods:
         self.reference = "locos" if "locos" in rankings else next(iter(rankings))
         self.lines: list[Line] = [(name, count) for name in rankings for count in counts]
         for control in [controls] if isinstance(controls, str) else dict.fromkeys(controls):
-            one_of("control", control, CONTROLS)
-            own_counts = {"all": [len(view.heads)], "cad": [0]}.get(control, counts)
+            one_of("control", control, _KNOWN_CONTROLS)
+            own_counts = [0] if control in NEED_NO_HEADS else counts
+            if control == "all":
+                own_counts = [len(view.heads)]
             self.lines += [(control, count) for count in own_counts]
 
     def steering(self, name: str, count: int, strength: float, trial: Trial) -> Steering:
         if strength == 0:
             return Steering()
-        if name in ("cad", "decore"):
+        if name in _OTHER_METHODS:
             return Steering(name, strength, tuple(self._ranked[self.reference][:count]))
         heads = self._ranked.get(name, self._view.heads)[:count]
         if name == "random":
             draw = own_seed(trial, self._seed)
             heads = control_heads("random", [], count, self._view.heads, draw)
-        return Steering("boost", strength, tuple(heads))
+        return Steering(WITH_HEADS, strength, tuple(heads))
 
 
-def _answers(
+def judged_replies(
     tokenizer: Tokenizer,
     trial: Trial,
     prompt: TrialPrompt,
@@ -222,3 +245,24 @@ def _judged(trial: Trial, prompt: TrialPrompt, reply: Reply, context: list[int])
         "tokens": len(tokens),
         "verdict": verdict,
     }
+
+
+def _runs(tokens: Sequence[int], length: int) -> list[tuple[int, ...]]:
+    return [tuple(tokens[at : at + length]) for at in range(len(tokens) - length + 1)]
+
+
+def repeated_share(tokens: Sequence[int]) -> float:
+    """Of a reply's runs of four tokens, the share that it has said before."""
+    runs = _runs(tokens, 4)
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def pasted_share(tokens: Sequence[int], context: Sequence[int]) -> float:
+    """The share of a reply's tokens that lie in a run of more than eight from the context."""
+    length = _LONGEST_COPY + 1
+    copies = set(_runs(context, length))
+    pasted = set()
+    for start, run in enumerate(_runs(tokens, length)):
+        if run in copies:
+            pasted |= set(range(start, start + length))
+    return len(pasted) / len(tokens) if tokens else 0.0

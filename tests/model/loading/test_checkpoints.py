@@ -39,6 +39,7 @@ def adapter(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path, kind):
+    """Also under an adapter that was trained with its vision tower."""
     family, others = MULTIMODAL[kind]
     text = tiny.config(family).to_dict()
     config = transformers.AutoConfig.for_model(kind, text_config=text, **others)
@@ -46,6 +47,13 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path, kind):
     whole.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     assert_close(lt.load(tmp_path, device="cpu")(TOKENS).detach(), whole(TOKENS).logits.detach())
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=r".*\.(q|v)_proj", init_lora_weights=False)
+    adapted = peft.get_peft_model(whole, config)
+    adapted.save_pretrained(tmp_path / "lora")
+    got = lt.load(tmp_path / "lora", device="cpu")(TOKENS).detach()
+    assert_close(got, adapted(input_ids=TOKENS).logits.detach())
 
 
 def test_an_adapter_is_merged_and_is_part_of_the_models_identity(adapter, checkpoint):

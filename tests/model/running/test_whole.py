@@ -162,7 +162,6 @@ def every_experiment(model):
     effects = lt.direct_path_check(model, [trial]).scores
     cited = lt.cite(model, trial.prompt, " so. Yes.", verify=True)
     kept = lt.sufficiency_curve(model, [trial], {"x": heads}, keep=[2], calibrate_on=FIT, **options)
-    limited = lt.cache_curve(model, HELD_OUT[:1], scores["qrhead"], keep=[0.5], recent=4, **options)
     numbers = [
         *(x.values for x in (*scores.values(), *effects.values())),
         lt.patch_heads(model, [trial], exact=False).values,
@@ -173,12 +172,11 @@ def every_experiment(model):
         cited.drops,
         lt.cite(model, trial.prompt, " so. Yes.", gradient=True).scores,
         kept.trials["logprob"].tolist(),
-        limited.trials["logprob"].tolist(),
         lt.transport.diagnose(model, trial.prompt, "so").sigma2.nan_to_num(),
     ]
     steered = [
         lt.generate(model, trial.prompt, context=trial.needle, heads=heads, method=x, **options)
-        for x in ("boost", "cad", "decore")
+        for x in ("attend", "cad", "decore")
     ]
     return numbers, steered
 

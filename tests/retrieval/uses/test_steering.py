@@ -8,12 +8,12 @@ import pytest
 import torch
 from cases import FIT, HELD_OUT, MILL, ROAD, ROME, assert_close, ending, hooks_on
 from oracle import STOP_TOKENS, Plain
+from scipy.spatial.distance import jensenshannon
 
 import locos_tl as lt
-from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.text.reply import Limits, Reply
-from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.retrieval.uses import steerer
+from locos_tl.retrieval.uses.steering_curve import pasted_share, repeated_share
 
 PROMPT = f"{MILL}{ROME} {ROAD}Noor speaks"
 HEADS = [(1, 0), (1, 3)]
@@ -30,37 +30,76 @@ def decoded(plain, logits_after, limit=6):
     return plain.tokenizer.decode(reply)
 
 
-def boosted(plain, strength):
-    _, keys = plain.encode(lt.Trial(PROMPT, ROME, "x"))
+def attending(plain, strength):
+    """The mask of plain `transformers` is added to the scores, so it can carry the emphasis."""
+    ids, keys = plain.encode(lt.Trial(PROMPT, ROME, "x"))
+
+    def emphasise(_, args, options):
+        mask = options["attention_mask"].repeat(1, 4, 1, 1)
+        for _, head in HEADS:
+            mask[0, head, len(ids) - 1 :, keys] += strength
+        return args, options | {"attention_mask": mask}
 
     def logits_after(ids, reply):
-        out, seen = plain.run(ids + reply)
-        logits = out.logits[0, -1]
-        for layer, head in HEADS:
-            module, part = plain.projection(layer, "v")
-            values = part(seen[module][1])
-            pattern = out.attentions[plain.attention_layers.index(layer)][0, head, -1, keys]
-            z = pattern @ values[keys, head // (4 // values.shape[1])]
-            write = z * plain.gate(seen, layer, -1)[head] @ plain.W_O(layer)[head]
-            logits = logits + strength * plain.in_logits(write, seen, -1, slice(None), layer)
-        return logits
+        with plain.attention(1).register_forward_pre_hook(emphasise, with_kwargs=True):
+            return plain.logits(ids + reply)[-1]
 
     return logits_after
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "granite", "qwen3_5_text"])
-def test_the_boost_adds_what_the_heads_write_from_the_context(checkpoint, family, monkeypatch):
+@pytest.fixture
+def chosen_from(monkeypatch):
+    """The logits from which each token was chosen."""
+    seen = []
+    step = CachedBatch.step
+
+    def noted(batch, tokens):
+        seen.append(step(batch, tokens))  # which a contrast then edits in place
+        return seen[-1]
+
+    monkeypatch.setattr(CachedBatch, "step", noted)
+    return seen
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_heads_attend_more_to_the_context(checkpoint, family, hooked, monkeypatch, chosen_from):
     model = lt.load(checkpoint(family), device="cpu")
     plain = Plain(checkpoint(family))
     options = {"context": ROME, "heads": HEADS, "max_new_tokens": 6}
-    unsteered = decoded(plain, boosted(plain, 0))
+    unsteered = decoded(plain, attending(plain, 0))
     assert lt.generate(model, PROMPT, max_new_tokens=6) == unsteered
     assert lt.generate(model, PROMPT, strength=0, **options) == unsteered
-    monkeypatch.setattr(steerer.Steerer, "guarded", lambda *given: int(given[-1].argmax()))
     monkeypatch.setattr(steerer, "_USUAL_REPLY", 4)
-    assert lt.generate(model, PROMPT, strength=30, **options) == decoded(plain, boosted(plain, 30))
-    assert decoded(plain, boosted(plain, 30)) != unsteered
+    chosen_from.clear()
+    with model.hooks([("blocks.0.hook_resid_pre", lambda x, hook: x)] if hooked else []):
+        assert lt.generate(model, PROMPT, strength=4, **options) == decoded(
+            plain, attending(plain, 4)
+        )
+    ids = plain.tokenizer.encode(PROMPT)
+    said = [int(logits.argmax()) for logits in chosen_from[:-1]]
+    assert_close(chosen_from[-1][0], attending(plain, 4)(ids, said))
+    assert not torch.allclose(chosen_from[-1][0], attending(plain, 0)(ids, said), atol=1e-2)
     assert hooks_on(model) == {}
+
+
+@pytest.mark.parametrize(("method", "emphasis"), [("adacad", 0), ("attend+adacad", 1)])
+def test_adacad_contrasts_as_strongly_as_the_predictions_differ(
+    llama, checkpoint, method, emphasis, chosen_from
+):
+    plain = Plain(checkpoint("llama"))
+    ids = plain.tokenizer.encode(PROMPT)
+    bare = plain.tokenizer.encode(PROMPT.replace(ROME, ""))
+    lt.generate(llama, PROMPT, context=ROME, heads=HEADS, method=method, max_new_tokens=4)
+    said = []
+    for logits in chosen_from:
+        own = attending(plain, emphasis)(ids, said).log_softmax(-1)
+        rival = plain.logits(bare + said)[-1].log_softmax(-1)
+        a = jensenshannon(own.exp(), rival.exp()) ** 2
+        assert a > 0.01
+        assert_close(logits[0], (1 + a) * own - a * rival)
+        said.append(int(logits[0].argmax()))
+    assert len(said) == 4
 
 
 def test_cad(llama, checkpoint):
@@ -71,7 +110,7 @@ def test_cad(llama, checkpoint):
         return 4 * plain.logits(ids + reply)[-1] - 3 * plain.logits(bare + reply)[-1]
 
     got = lt.generate(llama, PROMPT, context=ROME, method="cad", strength=3, max_new_tokens=6)
-    assert got == decoded(plain, logits_after) != decoded(plain, boosted(plain, 0))
+    assert got == decoded(plain, logits_after) != decoded(plain, attending(plain, 0))
 
 
 def test_decore_zeroes_the_queries_only_while_decoding(llama, checkpoint):
@@ -89,41 +128,12 @@ def test_decore_zeroes_the_queries_only_while_decoding(llama, checkpoint):
         return (1 + entropy) * own - entropy * rival
 
     got = lt.generate(llama, PROMPT, heads=HEADS, method="decore", strength=1, max_new_tokens=6)
-    assert got == decoded(plain, logits_after) != decoded(plain, boosted(plain, 0))
-
-
-def test_the_boost_neither_loops_nor_prolongs_a_reply(scripted):
-    """Far past any useful strength, the write is the same at every step and drowns the logits."""
-    options = {"context": ROME, "heads": HEADS, "strength": 1e7, "max_new_tokens": 12}
-    reply = lt.generate(scripted, f"{MILL}{ROME} H:", **options)
-    tokens = scripted.tokenizer.encode(reply, add_special_tokens=False)
-    assert reply != " French"
-    assert steerer.repeated_share(tokens) == 0
-
-
-def test_the_guards(scripted):
-    tokenizer = Tokenizer(checked_view(scripted))
-    encoded = tokenizer.encode(PROMPT)
-    decoder = steerer.Steerer(tokenizer, encoded, [(0, len(PROMPT))], [])
-    passage = encoded.tokens[1:]
-
-    def chosen(said, own, steered):
-        reply = Reply(tokenizer, Limits(), encoded)
-        reply.tokens = said
-        one_hot = torch.eye(tokenizer.view.d_vocab)
-        return decoder.guarded(reply, one_hot[own], one_hot[steered])
-
-    assert chosen([70], 71, 72) == 72
-    assert chosen([70], STOP_TOKENS[0], 72) == STOP_TOKENS[0]
-    assert chosen([], STOP_TOKENS[0], 72) == 72
-    assert chosen([70, 72, 70], 71, 72) == 71
-    assert chosen(passage[:7], 71, passage[7]) == passage[7]
-    assert chosen(passage[:8], 71, passage[8]) == 71
+    assert got == decoded(plain, logits_after) != decoded(plain, attending(plain, 0))
 
 
 def test_repetition_and_pasting_in_closed_form():
-    assert steerer.repeated_share([1, 2, 3, 4] * 3) == 1 - 4 / 9
-    assert steerer.pasted_share([*range(10), 0, 1, 2, 3, 4], range(20)) == 10 / 15
+    assert repeated_share([1, 2, 3, 4] * 3) == 1 - 4 / 9
+    assert pasted_share([*range(10), 0, 1, 2, 3, 4], range(20)) == 10 / 15
 
 
 @pytest.mark.parametrize(
@@ -131,7 +141,7 @@ def test_repetition_and_pasting_in_closed_form():
     [
         ({"heads": HEADS}, "needs a context"),
         ({"method": "cad"}, "needs a context"),
-        ({"context": ROME, "strength": 1}, "needs heads"),
+        ({"context": ROME, "method": "attend"}, "needs heads"),
         ({"heads": HEADS, "context": "Not there"}, "not in the prompt"),
         ({"heads": HEADS, "context": ROME, "strength": float("nan")}, "finite number"),
         ({"heads": HEADS, "context": ROME, "strength": float("inf")}, "finite number"),
@@ -161,7 +171,8 @@ def test_scale(llama, checkpoint):
 def test_every_cell_of_the_curve_is_what_generate_gives(llama):
     trials = [lt.Trial(t.prompt, t.needle, t.answer, context=t.needle) for t in HELD_OUT[:2]]
     curve = lt.steering_curve(llama, trials, {"x": HEADS}, k=2, strength=[0, 9], max_new_tokens=5)
-    assert curve.to_frame()["method"].tolist()[::2] == ["x", "random", "all", "cad", "decore"]
+    others = ["adacad", "cad", "decore"]
+    assert curve.to_frame()["method"].tolist()[::2] == ["x", "random", "all", *others]
     every_head = [(layer, head) for layer in range(3) for head in range(4)]
     for row in curve.trials.query("method != 'random'").itertuples():
         trial = trials[int(row.id)]
@@ -170,7 +181,7 @@ def test_every_cell_of_the_curve_is_what_generate_gives(llama):
             trial.prompt,
             context=trial.context,
             heads=every_head if row.method == "all" else HEADS,
-            method=row.method if row.method in ("cad", "decore") else "boost",
+            method=row.method if row.method in others else None,
             strength=row.strength,
             max_new_tokens=5,
             end_at="line",
@@ -184,17 +195,14 @@ def test_every_cell_of_the_curve_is_what_generate_gives(llama):
 
 
 def test_the_curve_tells_context_from_memory(models):
-    """Turned against the context, the head that copies it gives the other answer."""
+    """The rest of the prompt outweighs the context, until the heads that copy attend more."""
     meta = {"memory": ["B"]}
-    trials = [lt.Trial(f"{i} #{i} is\n", f"#{i}", "A", meta=meta) for i in range(12)]
-    options = {"k": 1, "strength": [-50, 0], "controls": [], "max_new_tokens": 1}
-    curve = lt.steering_curve(models("hand_set"), trials, {"x": ["L2H2"]}, **options)
+    trials = [lt.Trial(f"{i} %% #{i} is\n", f"#{i}", "A", meta=meta) for i in range(12)]
+    options = {"strength": [0, 5], "controls": [], "max_new_tokens": 1}
+    curve = lt.steering_curve(models("hand_set"), trials, {"x": ["L0H1", "L2H2"]}, **options)
     assert curve.to_frame()[["accuracy", "memory"]].values.tolist() == [[0, 1], [1, 0]]
-    assert curve.test("x", "none")["difference"].tolist() == [-1, 0]
-    joined = type(curve)(curve.trials.copy(), curve.meta, curve.design)
-    joined.trials.loc[joined.trials["strength"] == -50, "method"] = "cad"
-    assert joined.test("cad", "none")["difference"].tolist() == [-1]
-    assert "lower with x than with the untouched model at strength=-50 (0.00 against 1.00" in repr(
+    assert curve.test("x", "none")["difference"].tolist() == [0, 1]
+    assert "higher with x than with the untouched model at strength=5 (1.00 against 0" in repr(
         curve
     )
     with pytest.raises(ValueError, match="no context to steer toward"):
@@ -208,7 +216,7 @@ def test_the_command_steers_and_resumes(command):
     line = "steer own.json --model model --trials t.jsonl --steer-heads 2 --strength 0,1"
     assert command(line)[0] == 0
     table = pd.read_csv("locos-steering/steering.csv")
-    assert table.query("strength == 0")["memory"].tolist() == [1] * 5
+    assert table.query("strength == 0")["memory"].tolist() == [1] * 6
     journal = Path("locos-steering/state/progress/steering.0.jsonl")
     lines = journal.read_text().splitlines(keepends=True)
     journal.write_text("".join(lines[:8]))

@@ -16,7 +16,8 @@ _TITLE = "Do they matter"
 _METHOD = (
     "Each ranking's top k heads are ablated, and the model answers again. The controls ablate as "
     "many other heads: drawn at random, drawn from the same layers, or from the bottom of the "
-    "ranking. With no needle in the prompt, the model can only guess. Accuracy is the share of "
+    "ranking. With no needle in the prompt, the model can only guess, and with another "
+    "trial's question it should fail too. Accuracy is the share of "
     "replies that hold the answer. ROUGE-L, the paper's measure, is the overlap of their words, "
     "which also falls if a right reply is wordy."
 )
@@ -76,7 +77,8 @@ def _ablate(inputs: StageInputs, config: AblationConfig) -> Findings:
         Section("The test trials, with no ablation", [unablated]),
     ]
     files = {"ablation.csv": curve.to_frame(), "generations.csv": curve.trials}
-    return Findings(files, [curve], [Section(_TITLE, items)], curve.levels() + curve.reading())
+    sentences = curve.levels() + curve.reading()
+    return Findings(files, [curve], [Section(_TITLE, items)], sentences, doubts=curve.shortcut())
 
 
 STAGE = Stage("ablate", _TITLE, _ablate, AblationConfig, ("ablation.csv", "generations.csv"))

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 from locos_tl.defaults import RECENT, SINK
 from locos_tl.jobs.retrieval.stage import Findings, Stage, StageInputs
-from locos_tl.retrieval.causal import cache_budget
-from locos_tl.retrieval.causal.cache_budget import cache_curve
+from locos_tl.retrieval.uses.cache_curve import KEEP, cache_curve, checked_shares
 from locos_tl.runs.report import Section
 
 _TITLE = "KV-cache budget"
 _METHOD = (
-    "Do only the top heads need the whole context? Heads that share their keys and values form a "
-    "KV group. The top groups see every token. The others see only the first few, which are the "
-    "attention sink, and the most recent ones."
+    "How much of the KV cache can go? compress keeps the tokens that heads write most from while "
+    "they read the end of the prompt. snapkv keeps those that get the most attention, and recent "
+    "the last ones. All keep the first few, which are the attention sink."
 )
 
 
@@ -24,7 +23,7 @@ class CacheConfig:
     recent: int = RECENT
 
     def __post_init__(self) -> None:
-        cache_budget.check_options(self.keep or cache_budget.KEEP, self.sink, self.recent)
+        checked_shares(self.keep or KEEP, self.sink, self.recent)
 
 
 def _cache(inputs: StageInputs, config: CacheConfig) -> Findings:
@@ -32,8 +31,7 @@ def _cache(inputs: StageInputs, config: CacheConfig) -> Findings:
     curve = cache_curve(
         inputs.model,
         inputs.sets["held_out"],
-        inputs.rankings(most=2),
-        keep=config.keep or cache_budget.KEEP,
+        keep=config.keep or KEEP,
         sink=config.sink,
         recent=config.recent,
         max_new_tokens=limits.max_new_tokens,

@@ -10,21 +10,23 @@ from locos_tl.runs.report import Section
 
 _TITLE = "Can they steer"
 _METHOD = (
-    "The boost adds to the logits what a ranking's top heads write from the context, times the "
-    "strength. The controls boost as many random heads, or all heads. Two rival methods take a "
-    "second pass for each token: cad contrasts the prediction with that of a prompt without the "
-    "context, and decore with that of the model without the heads. A reply follows the context if "
-    "it gives the context's answer, and memory if it gives the remembered one instead."
+    "A ranking's top heads attend more to the context: the strength is added to their attention "
+    "scores there. The controls do so with as many random heads, or all heads. Three other methods "
+    "take a second pass for each token. cad contrasts the prediction with that of a prompt without "
+    "the context, and adacad does so as strongly as the two differ. decore contrasts it with that "
+    "of the model without the heads. A reply follows the context if it gives the context's answer, "
+    "and memory if it gives the remembered one instead."
 )
 
 
 @dataclass(frozen=True)
 class SteerConfig:
-    steer_heads: int = 5
+    steer_heads: int | None = None
     strength: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        whole_number("--steer-heads", self.steer_heads, 1)
+        if self.steer_heads is not None:
+            whole_number("--steer-heads", self.steer_heads, 1)
         checked_strengths(self.strength or STRENGTHS)
 
 

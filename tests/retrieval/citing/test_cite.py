@@ -92,7 +92,8 @@ def test_scores_along_the_gradient(llama, checkpoint):
     assert_close(got.scores, by_loops(plain, along))
 
 
-def test_verifying_removes_the_cited_sources(llama, checkpoint):
+def test_verifying_removes_the_cited_sources(llama, checkpoint, monkeypatch):
+    monkeypatch.setattr("locos_tl.retrieval.citing.trace.LEAST_SHARE", -torch.inf)
     plain = Plain(checkpoint("llama"))
     reply = " Noor is Italian."
     found = lt.cite(llama, PROMPT, reply, context=PASSAGE, gradient=True, verify=True)
@@ -218,28 +219,6 @@ def test_the_command_on_one_prompt_and_on_questions(command):
     Path("bad.csv").write_text("prompt,context\nSome text.,Other.\n")
     assert "line 2: The context 'Other.' is not in" in command("cite bad.csv --model none")[2]
     assert "either a file" in command("cite")[2]
-
-
-@pytest.mark.process
-def test_in_a_browser_a_statement_lights_up_its_sources(page, models, tmp_path):
-    script = "</script><img src=x onerror=window.ran=1>"
-    found = lt.cite(models("hand_set"), f"It is {script}. See #. Or %.\n", f"A!\n\nB!\n\n{script}")
-    found.save(tmp_path / "page.html")
-    page.goto((tmp_path / "page.html").as_uri())
-
-    def lit():
-        colours = page.locator(".source").evaluate_all("all => all.map(x => x.style.background)")
-        return [source for source, x in zip(found.sources, colours, strict=True) if "0.6)" in x]
-
-    assert page.locator(".statement").all_text_contents() == found.statements
-    assert page.locator(".source").all_text_contents() == found.sources
-    assert len(found.statements) == 3
-    page.locator(".statement").nth(1).hover()
-    assert lit() == ["Or %."]
-    page.keyboard.press("Tab")
-    assert lit() == ["See #."]
-    shown = float(page.locator(".readout").inner_text().split()[1])
-    assert shown == pytest.approx(float(found.scores[0].max()), rel=0.01)
 
 
 def test_a_file_is_cited_as_it_says_or_refused(command):

@@ -1,8 +1,8 @@
 """`cite`: where did each statement of a reply come from?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -11,28 +11,29 @@ from torch import Tensor
 from locos_tl.defaults import THINKING_BUDGET
 from locos_tl.errors import InputError
 from locos_tl.heads import HeadLike, head_mask
-from locos_tl.io.sentences import sentence_spans
+from locos_tl.io.files import PathLike
+from locos_tl.io.sentences import statement_spans
 from locos_tl.io.spans import Span, without
 from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.loading.in_memory import as_model
 from locos_tl.model.running.cached_batch import Batching, CachedBatch
 from locos_tl.model.running.decode import finish
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.prompt import Prompt, encode_prompt
 from locos_tl.model.text.reply import Limits, Reply
+from locos_tl.model.text.template import Message
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
 from locos_tl.model.view.identity import describe_briefly
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Model
-from locos_tl.model.view.undo import borrows_model
+from locos_tl.model.view.undo import borrowed
+from locos_tl.retrieval.citing.citations import Citations, Cited
+from locos_tl.retrieval.citing.sources import Sourced, sourced
+from locos_tl.retrieval.citing.support import Evidence, SupportProbe, probe_for, words_of
+from locos_tl.retrieval.citing.trace import Trace
 from locos_tl.retrieval.scoring.tracing import Tracer, sum_by_span
 from locos_tl.retrieval.uses.asking import (
     Context,
-    as_asked,
-    checked_text,
-    context_spans,
-    is_one_part,
 )
-from locos_tl.retrieval.uses.citations import Citations, Cited, cited_sources
 
 Heads = HeadLike | Iterable[HeadLike] | None
 _USUAL_REPLY = 256  # tokens that get room in the cache before the reply is known
@@ -53,12 +54,14 @@ class CiteOptions:
         return Limits(self.max_new_tokens, self.thinking_budget, "stop token")
 
 
-@borrows_model
 def cite(
-    model: Model,
-    prompt: str,
+    model: Any,
+    prompt: str | Sequence[Message],
     reply: str | None = None,
     *,
+    documents: Sequence[Mapping[str, Any]] | None = None,
+    tokenizer: Any = None,
+    support: SupportProbe | PathLike | None = None,
     context: Context | None = None,
     heads: Heads = None,
     chat: bool = False,
@@ -71,8 +74,15 @@ def cite(
     """Score each source for each sentence of the reply, by what heads write from it, in logits.
 
     Args:
-        reply: Text that follows the prompt exactly as written, so mind its first space. By default
-            the model's own greedy reply.
+        model: One from `load`; or a plain `transformers` model with its `tokenizer`, which are
+            left as they were.
+        prompt: A text, or messages with a `role` and a `content`, which go into the chat template.
+        reply: It follows a plain prompt exactly as written, so mind its first space. By default the
+            last message, if that is the assistant's, and else the model's own greedy reply.
+        documents: Each has an `id`, a `text` and maybe a `title`, and their sentences are the
+            sources. One that is not in the prompt is put before the user's last turn.
+        support: A probe from `fit_support`, or its file. By default a bundled one if it is this
+            model's, and else a score that needs no labels.
         context: A part of the prompt, whose sentences are the sources; or a list of parts, which
             are the sources as they are. By default, the whole prompt's sentences.
         heads: Whose writes count. By default all heads'.
@@ -83,21 +93,15 @@ def cite(
             drops. It costs a pass for each statement.
     """
     options = CiteOptions(chat, gradient, verify, max_new_tokens, thinking_budget)
-    sources = source_spans(checked_text("prompt", prompt), context)
-    if reply is not None:
-        checked_text("reply", reply)
-    view = checked_view(model)
-    citer = Citer(Tokenizer(view), chosen_heads(view, heads), options)
-    request = citer.request("The prompt", prompt, reply, sources, as_written=not chat)
-    return Citations(citer.cite(request, Batching(chunk_size=chunk_size)), describe_briefly(view))
-
-
-def source_spans(prompt: str, context: Context | None) -> list[Span]:
-    if context is not None and not is_one_part(context):
-        return context_spans(prompt, context, "source")
-    if context is None:
-        return sentence_spans(prompt)
-    return sentence_spans(prompt, *context_spans(prompt, context))
+    asked, reply = sourced(prompt, reply, context, documents)
+    model = as_model(model, tokenizer)
+    with borrowed(model):
+        view = checked_view(model)
+        citer = Citer(Tokenizer(view), chosen_heads(view, heads), options, probe_for(view, support))
+        as_written = not (chat or asked.is_conversation)
+        request = citer.request("The prompt", asked, reply, as_written=as_written)
+        cited, trace = citer.cite(request, Batching(chunk_size=chunk_size))
+        return Citations(cited, describe_briefly(view), trace)
 
 
 def chosen_heads(view: ModelView, heads: Heads) -> Bool[Tensor, "layer head"]:
@@ -110,8 +114,7 @@ def chosen_heads(view: ModelView, heads: Heads) -> Bool[Tensor, "layer head"]:
 class Request(NamedTuple):
     """A prompt with its sources: as the user gave them, and as the model reads them."""
 
-    text: str
-    sources: list[Span]
+    asked: Sourced
     prompt: Prompt  # with the reply as its answer, if one was given
     sources_in_prompt: list[Span]
 
@@ -121,20 +124,22 @@ class Citer:
     tokenizer: Tokenizer
     heads: Bool[Tensor, "layer head"]
     options: CiteOptions
+    probe: SupportProbe | None = None
 
     def request(
-        self, label: str, text: str, reply: str | None, sources: list[Span], *, as_written: bool
+        self, label: str, asked: Sourced, reply: str | None, *, as_written: bool
     ) -> Request:
         """A reply that is not `as_written` gets the space, or the template's lead, before it."""
-        asked, moved = as_asked(self.tokenizer, text, sources, self.options.chat)
-        if reply and self.options.chat:
+        text, sources = asked.as_read(self.tokenizer, self.options.chat)
+        if reply and (self.options.chat or asked.is_conversation):
             self.tokenizer.template.require_plain_text(reply)
-        prompt = encode_prompt(self.tokenizer, label, asked, reply or "", as_written=as_written)
+        prompt = encode_prompt(self.tokenizer, label, text, reply or "", as_written=as_written)
         self.tokenizer.require_fit(label, len(prompt.tokens), 1)
-        return Request(text, sources, prompt, moved)
+        return Request(asked, prompt, sources)
 
-    def cite(self, request: Request, batching: Batching) -> Cited:
-        prompt = request.prompt
+    def cite(self, request: Request, batching: Batching) -> tuple[Cited, Trace | None]:
+        """Along the gradient there is no trace by token, as each statement has its own."""
+        asked, prompt, sources = request
         view = self.tokenizer.view
         room = len(prompt.forced) or min(self.options.max_new_tokens, _USUAL_REPLY)
         with view.pinned(prompt.length):
@@ -142,46 +147,60 @@ class Citer:
             if prompt.forced:
                 reply = prompt.answer.after(prompt.lead.tokens)
             else:
-                reply = self._generated(prompt, cached)
-            statements = sentence_spans(reply.text)
-            written = self._written(prompt, reply, statements, cached)
-            scores = sum_by_span(written, prompt, request.sources_in_prompt)
+                reply = self._generated(request, cached)
+            statements = statement_spans(reply.text)
+            evidence = self.evidence(request, reply, cached)
+            trace = Trace(
+                sum_by_span(evidence.reading.written, prompt, sources), evidence, self.probe
+            )
+            scores = trace.scores(statements)
+            if self.options.gradient:
+                written = self._along_the_gradient(prompt, reply, statements, cached)
+                scores = sum_by_span(written, prompt, sources)
+            judged = trace.judged(statements, scores)
             drops = None
             if self.options.verify:
-                removed = [[request.sources_in_prompt[i] for i in cited_sources(x)] for x in scores]
+                removed = [[sources[index] for index in own] for own in judged["cited"]]
                 drops = self._drops(prompt, reply, statements, removed, cached)
-        return Cited(
-            prompt=request.text,
+        cited = Cited(
+            prompt=asked.text,
             reply=reply.text,
-            statements=statements,
-            sources=request.sources,
-            scores=scores.tolist(),
+            sources=asked.sources,
+            documents=list(asked.documents),
+            owners=asked.owners,
             drops=drops,
             gradient=self.options.gradient,
+            **judged,
         )
+        return cited, None if self.options.gradient else trace
 
-    def _generated(self, prompt: Prompt, cached: CachedBatch) -> Encoded:
+    def evidence(self, request: Request, reply: Encoded, cached: CachedBatch) -> Evidence:
+        """`cached` has read the prompt but for its last token, and reads on through the reply."""
+        prompt = request.prompt
+        tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
+        reading = tracer.direct(cached, prompt.overlapping(*request.sources_in_prompt))
+        texts = [prompt.text[start:end] for start, end in request.sources_in_prompt]
+        return Evidence(reply, reading, frozenset(words_of(" ".join(texts))))
+
+    def _generated(self, request: Request, cached: CachedBatch) -> Encoded:
         """The batch is left as it was."""
-        reply = Reply(self.tokenizer, self.options.limits(), prompt)
+        reply = Reply(self.tokenizer, self.options.limits(), request.prompt)
         finish([cached], [reply])
         reply.require_answer()
         if not reply.text.strip():
-            way_out = "" if self.options.chat else "use the chat template (chat=True, --chat), or "
+            is_chat = self.options.chat or request.asked.is_conversation
+            way_out = "" if is_chat else "use the chat template (chat=True, --chat), or "
             raise InputError(
                 f"The model's reply is empty, so there is nothing to cite: {way_out}give a reply."
             )
         thinking = reply.tokens[: reply.start]  # which is read, and is in no statement
         return self.tokenizer.locate(reply.tokens[reply.start :]).after(thinking)
 
-    def _written(
+    def _along_the_gradient(
         self, prompt: Prompt, reply: Encoded, statements: list[Span], cached: CachedBatch
     ) -> Float[Tensor, "statement key"]:
         tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
-        if not self.options.gradient:
-            by_step = tracer.direct(cached, range(len(reply.tokens)))
-            return sum_by_span(by_step.T, reply, statements).T
-        start = cached.width
-        cached.feed([[prompt.tokens[-1], *reply.tokens[:-1]]])
+        start = len(prompt.tokens) - 1
         rows = []
         for statement in statements:
             steps = reply.tokens_in(statement)

@@ -1,0 +1,255 @@
+"""One sequence's cache: it attends, and then drops what is worth least.
+
+A prompt is read exactly. As soon as a layer has read it, that layer's entries compete with those of
+the layers below, so the whole cache never exists. A reply is read from what is left, and every few
+tokens the entries compete again.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from locos_tl.model.intervening.head_edits import Emphasis
+from locos_tl.model.small_cache.group import Group, Queries, Softmax
+from locos_tl.model.small_cache.rules import N_QUERIES, Evidence, Grams, Rule, Worth
+
+_BLOCK = 256  # queries whose pattern is formed at a time
+_FEWEST_SPARE = 8  # tokens that are read between two drops
+_SPARE_SHARE = 1 / 32  # of the budget, if that is more
+_OVERDRAFT = 1.1  # times the budget, that may be held while the layers above have yet to read
+
+NewPairs = Float[Tensor, "kv_head 2 new d_head"]
+
+
+class Shape(NamedTuple):
+    """What the cache needs to know of an attention layer."""
+
+    n_groups: int
+    window: int | None
+    grams: Grams
+
+    def heads_of(self, group: int) -> slice:
+        size = len(self.grams) // self.n_groups
+        return slice(group * size, (group + 1) * size)
+
+
+@dataclass(frozen=True)
+class Held:
+    """A layer's groups after `length` tokens, with its last queries and the stream's size there."""
+
+    groups: list[Group]
+    length: int
+    softmax: Softmax
+    queries: Queries
+    stream: Float[Tensor, " query"]
+
+
+Kept = dict[int, list[Int[Tensor, " position"]]]  # by layer and group
+
+
+class Row:
+    """A sequence without padding. A copy shares its tensors, and goes on by itself.
+
+    Attributes:
+        emphasis: What steering adds to attention scores, from the position `emphasis_from` on.
+        drops: If it is not None, what was kept at each length is noted here. A row that has not
+            reached those lengths yet repeats those drops as it gets there.
+    """
+
+    def __init__(self, rule: Rule, shapes: Mapping[int, Shape]) -> None:
+        self.rule = rule
+        self.shapes = shapes
+        self.layers: dict[int, Held] = {}
+        self.emphasis: Emphasis | None = None
+        self.emphasis_from = 0
+        self.drops: dict[int, Kept] | None = None
+        self._next_drop = 0  # the length at which one is due
+        self._worth: dict[int, list[Worth]] = {}  # of the layers that compete in this pass
+
+    def copied(self) -> Row:
+        twin = copy.copy(self)
+        twin.layers = dict(self.layers)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Row:
+        return self.copied()
+
+    def rewound(self) -> Row:
+        """To read the same tokens again from the start, in one pass, with the same `drops`."""
+        twin = self.copied()
+        twin.layers = {}
+        return twin
+
+    def adopt(self, rule: Rule) -> None:
+        """Hold what another rule would hold now. This row must have kept everything."""
+        self.rule = rule
+        self._worth = {layer: self._judged(layer) for layer in self.layers}
+        self._drop(self.layers[max(self.layers)].length)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(group.nbytes for held in self.layers.values() for group in held.groups)
+
+    # Attending
+
+    def attend(self, layer: int, q: Queries, new: NewPairs, softmax: Softmax) -> Queries:
+        """Read new tokens in one layer, and give their z."""
+        if layer not in self.layers:
+            groups = [Group.empty(new)] * len(new)
+            self.layers[layer] = Held(groups, 0, softmax, q[:, :0], q.new_empty(0).float())
+        held = self.layers[layer]
+        start = held.length
+        end = start + q.shape[1]
+        drops = self.drops or {}
+        cuts = {x for x in (self.emphasis_from, *drops) if start < x < end}
+        groups = held.groups
+        z = []
+        for first, stop in pairwise(sorted({start, *cuts, end})):
+            own = slice(first - start, stop - start)
+            room = max(0, self._next_drop - stop)
+            groups = [x.extended(y[:, own], first, room) for x, y in zip(groups, new, strict=True)]
+            z.append(self._attended(layer, groups, q[:, own], stop, softmax))
+            if stop in drops:
+                groups = self._as_before(layer, groups, drops[stop][layer], stop)
+        queries = torch.cat([held.queries, q[:, -N_QUERIES:].detach()], dim=1)[:, -N_QUERIES:]
+        self.layers[layer] = Held(groups, end, softmax, queries, held.stream)
+        return z[0] if len(z) == 1 else torch.cat(z, dim=1)
+
+    def _attended(
+        self, layer: int, groups: list[Group], q: Queries, end: int, softmax: Softmax
+    ) -> Queries:
+        start = end - q.shape[1]
+        emphasis = self.emphasis if start >= self.emphasis_from else None
+        amounts = emphasis.amounts.get(layer) if emphasis else None
+        is_plain = not softmax.cap and softmax.sinks is None and end <= (softmax.window or end)
+        if start == 0 and is_plain and amounts is None:
+            return _fused(groups, q, softmax.scale)
+        z = []
+        for number, group in enumerate(groups):
+            heads = self.shapes[layer].heads_of(number)
+            added = None
+            if emphasis and amounts is not None:
+                added = (amounts[0, heads, None] * emphasis.holds(group.positions)).to(q.device)
+            blocks = []
+            for first in range(0, q.shape[1], _BLOCK):
+                block = q[heads, first : first + _BLOCK]
+                stop = start + first + block.shape[1]
+                seen = group.without_last(end - stop)
+                own = None if added is None else added[:, : seen.length]
+                blocks.append(seen.weighted(seen.pattern(block, stop, softmax.of(heads), own)))
+            z.append(blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1))
+        return torch.cat(z)
+
+    def _as_before(
+        self, layer: int, groups: list[Group], kept: list[Tensor], length: int
+    ) -> list[Group]:
+        slots = [torch.searchsorted(x.positions, y) for x, y in zip(groups, kept, strict=True)]
+        summarises = self._summarises(layer)
+        return [x.keeping(y, summarises, length, 0) for x, y in zip(groups, slots, strict=True)]
+
+    # Dropping
+
+    def settle(self, layer: int, stream: Float[Tensor, " new"]) -> None:
+        """After a layer has attended, with the size of the stream at the new positions."""
+        held = self.layers[layer]
+        self.layers[layer] = replace(held, stream=torch.cat([held.stream, stream])[-N_QUERIES:])
+        if held.length < self._next_drop:
+            return
+        self._worth = {**self._worth, layer: self._judged(layer)}
+        n_entries = sum(len(worth) for groups in self._worth.values() for worth in groups)
+        if layer == max(self.shapes) or n_entries > _OVERDRAFT * self._budget(held.length):
+            self._drop(held.length)
+
+    @torch.no_grad()
+    def _judged(self, layer: int) -> list[Worth]:
+        """Tokens that have left a sliding window count as gone already."""
+        held = self.layers[layer]
+        shape = self.shapes[layer]
+        window = shape.window or held.length
+        stream = held.stream[-window:]
+        worths = []
+        for number, group in enumerate(held.groups):
+            heads = shape.heads_of(number)
+            queries = held.queries[heads, -window:]
+            hidden = None
+            if shape.window:
+                hidden = torch.where(group.positions < held.length - window, -torch.inf, 0)[None]
+            pattern = group.pattern(queries, held.length, held.softmax.of(heads), hidden)
+            evidence = Evidence(group, held.length, pattern, shape.grams[heads], stream)
+            worths.append(self.rule.standing(evidence, shape.window))
+        return worths
+
+    def _spare(self, length: int) -> int:
+        return max(_FEWEST_SPARE, int(_SPARE_SHARE * self.rule.keep * length))
+
+    def _budget(self, length: int) -> float:
+        """The entries that may be kept now, so that the share still holds at the next drop."""
+        if self.rule.keep == 1:
+            return torch.inf
+        spare = self._spare(length)
+        budget = 0.0
+        for layer, shape in self.shapes.items():
+            whole = min(length + spare, shape.window or length + spare)
+            budget += shape.n_groups * (self.rule.keep * whole - spare - self._summarises(layer))
+        return budget
+
+    def _summarises(self, layer: int) -> bool:
+        """Not in a sliding window, which the tokens of a summary would never leave."""
+        return self.rule.summarises and not self.shapes[layer].window
+
+    def _drop(self, length: int) -> None:
+        """Keep the best of the layers that have been judged so far."""
+        worths = [worth for groups in self._worth.values() for worth in groups]
+        chosen = iter(_best(worths, self._budget(length)))
+        spare = self._spare(length)
+        for layer, own_worths in self._worth.items():
+            held = self.layers[layer]
+            groups = []
+            for number, slots in enumerate(islice(chosen, len(own_worths))):
+                group = held.groups[number].keeping(slots, self._summarises(layer), length, spare)
+                groups.append(group)
+                of_the_summary = own_worths[number].new_full([group.first_token], -torch.inf)
+                own_worths[number] = torch.cat([of_the_summary, own_worths[number][slots]])
+            self.layers[layer] = replace(held, groups=groups)
+        if len(self._worth) == len(self.shapes):
+            self._worth = {}
+            self._next_drop = length + spare
+            if self.drops is not None:
+                self.drops = {**self.drops, length: self.kept()}
+
+    def kept(self) -> Kept:
+        return {
+            layer: [group.positions[group.first_token :] for group in held.groups]
+            for layer, held in self.layers.items()
+        }
+
+
+def _fused(groups: list[Group], q: Queries, scale: float) -> Queries:
+    """Plain causal attention, for groups that hold just these queries' own tokens."""
+    z = []
+    for group, own in zip(groups, q.chunk(len(groups)), strict=True):
+        keys, values = group.pairs[:, None, None].expand(-1, 1, len(own), -1, -1)
+        z.append(scaled_dot_product_attention(own[None], keys, values, is_causal=True, scale=scale))
+    return torch.cat(z, dim=1)[0]
+
+
+def _best(worths: list[Worth], budget: float) -> list[Int[Tensor, " kept"]]:
+    """Each group's slots among the best of all. The host waits for the device once."""
+    together = torch.cat([worth.to(worths[0].device) for worth in worths])
+    best = together.argsort(descending=True, stable=True)[: int(min(max(budget, 0), len(together)))]
+    is_kept = (together == torch.inf).index_fill(0, best, True) & (together != -torch.inf)
+    by_group = is_kept.split([len(worth) for worth in worths])
+    counts = torch.stack([own.sum() for own in by_group]).tolist()
+    return [
+        own.byte().argsort(descending=True, stable=True)[:count].to(worth.device)
+        for own, count, worth in zip(by_group, counts, worths, strict=True)
+    ]

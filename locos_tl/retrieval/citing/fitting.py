@@ -1,0 +1,161 @@
+"""`fit_support`: learn from labelled replies what a supported statement looks like to a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import precision_recall_curve, roc_auc_score
+from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from locos_tl.data.labelled_replies import LabelledReply, read_labelled
+from locos_tl.errors import InputError, counted
+from locos_tl.io.sentences import statement_spans
+from locos_tl.io.spans import Span
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.loading.in_memory import as_model
+from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.prefill import prefill
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.identity import describe_briefly, fingerprint_of
+from locos_tl.model.view.undo import borrowed
+from locos_tl.retrieval.citing.cite import CiteOptions, Citer, Request, chosen_heads
+from locos_tl.retrieval.citing.sources import sourced
+from locos_tl.retrieval.citing.support import SupportProbe
+from locos_tl.runs.runner import Runner
+
+_FOLDS = 5
+_C = 0.003  # strong shrinkage, as there are more features than unsupported statements
+_NO_QUESTION = "Summarise the document."
+
+
+class Statements(NamedTuple):
+    """Labelled statements as one model reads them."""
+
+    features: Float[np.ndarray, "statement feature"]
+    shares: Float[np.ndarray, " statement"]  # the score that needs no labels
+    supported: Bool[np.ndarray, " statement"]
+    contexts: np.ndarray  # a number for each distinct one
+
+    def only(self, chosen: np.ndarray) -> "Statements":
+        return Statements(*(column[chosen] for column in self))
+
+
+def fit_support(
+    model: Any, labelled_replies: Any, *, tokenizer: Any = None, progress: bool = True
+) -> SupportProbe:
+    """Fit a probe for `cite(support=)`. Each reply takes one pass of the model.
+
+    Args:
+        model: One from `load`, or a plain `transformers` model with its `tokenizer`.
+        labelled_replies: A file, a DataFrame or dicts: in RAGTruth's layout, or with a `context`,
+            a `reply`, whether it is `supported`, and maybe a `question`.
+    """
+    name, replies = read_labelled(labelled_replies)
+    labels = [(one.context, label) for one in replies for _, label in _labelled_spans(one)]
+    _require_both_classes(labels)
+    model = as_model(model, tokenizer)
+    with borrowed(model):
+        view = checked_view(model)
+        statements = read_statements(Tokenizer(view), replies, Runner(None, None, progress))
+        meta = {"fingerprint": fingerprint_of(view), "shape": list(view.shape), "data": name}
+        return fitted(statements, {**describe_briefly(view), **meta})
+
+
+def _labelled_spans(labelled: LabelledReply) -> list[tuple[Span, bool]]:
+    """A reply that is labelled as a whole is one statement: we cannot tell which part is meant."""
+    spans = statement_spans(labelled.reply)
+    if isinstance(labelled.verdict, bool):
+        return [((spans[0][0], spans[-1][1]), labelled.verdict)]
+    faults = labelled.verdict
+    return [((a, b), not any(start < b and end > a for start, end in faults)) for a, b in spans]
+
+
+def _require_both_classes(labels: list[tuple[str, bool]]) -> None:
+    for wanted, word in ((True, "supported"), (False, "unsupported")):
+        contexts = {context for context, label in labels if label == wanted}
+        if not contexts:
+            raise InputError(
+                f"The labels are of one class: no statement is {word}. A probe needs both kinds."
+            )
+        if len(contexts) < 2:
+            raise InputError(
+                f"Only {counted(len(contexts), 'context')} has {word} statements. A probe is "
+                "checked on contexts that it was not fitted on, so it needs two or more."
+            )
+
+
+def read_statements(
+    tokenizer: Tokenizer, replies: Sequence[LabelledReply], runner: Runner
+) -> Statements:
+    view = tokenizer.view
+    citer = Citer(tokenizer, chosen_heads(view, None), CiteOptions(chat=tokenizer.template.exists))
+    requests = [_request(citer, one) for one in replies]
+    labelled = [_labelled_spans(one) for one in replies]
+
+    def measure(indices: list[int], batching: Batching) -> Iterator[tuple[int, Any]]:
+        last = None  # replies to one prompt come in a row, and it is read once
+        for index in indices:
+            prompt = requests[index].prompt
+            [cached] = prefill(view, batching, [prompt.tokens[:-1]], after=last)
+            last = prompt.tokens[:-1], cached
+            reply = prompt.answer.after(prompt.lead.tokens)
+            evidence = citer.evidence(requests[index], reply, cached.repeat(1))
+            space = len(reply.text) - len(replies[index].reply)
+            spans = [(start + space, end + space) for (start, end), _ in labelled[index]]
+            yield index, torch.cat([evidence.features(spans), evidence.share(spans)[:, None]], 1)
+
+    prompts = [replace(x.prompt, label=one.where) for x, one in zip(requests, replies, strict=True)]
+    results, _ = runner.map_batches("support", view, prompts, measure)
+    table = torch.cat([torch.as_tensor(rows) for rows in results.values()]).double().numpy()
+    numbers = {context: i for i, context in enumerate(dict.fromkeys(x.context for x in replies))}
+    supported = [label for index in results for _, label in labelled[index]]
+    contexts = [numbers[replies[index].context] for index in results for _ in labelled[index]]
+    return Statements(table[:, :-1], table[:, -1], np.array(supported), np.array(contexts))
+
+
+def _request(citer: Citer, labelled: LabelledReply) -> Request:
+    try:
+        documents = [{"id": 1, "text": labelled.context}]
+        asked, reply = sourced(labelled.question or _NO_QUESTION, labelled.reply, None, documents)
+        return citer.request("The prompt", asked, reply, as_written=False)
+    except InputError as error:
+        raise InputError(f"{labelled.where}: {error}") from None
+
+
+def regression() -> Pipeline:
+    return make_pipeline(StandardScaler(), LogisticRegression(C=_C, max_iter=2000))
+
+
+def folds(statements: Statements) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Those to fit on, and those to check on. No context is in both."""
+    features, _, supported, contexts = statements
+    fewest = min(len(set(contexts[supported == label])) for label in (False, True))
+    return list(StratifiedGroupKFold(min(_FOLDS, fewest)).split(features, supported, contexts))
+
+
+def fitted(statements: Statements, meta: dict[str, Any]) -> SupportProbe:
+    features, _, supported, _ = statements
+    held_out = cross_val_predict(
+        regression(), features, supported, cv=folds(statements), method="predict_proba"
+    )[:, 1]
+    precision, recall, cuts = precision_recall_curve(~supported, -held_out)
+    best = (precision * recall / (precision + recall).clip(min=1e-12))[:-1].argmax()
+    meta = meta | {
+        "statements": len(supported),
+        "unsupported": int((~supported).sum()),
+        "auroc": float(roc_auc_score(supported, held_out)),
+        "precision": float(precision[best]),
+        "recall": float(recall[best]),
+    }
+    threshold = -float(cuts[max(best - 1, 0) : best + 1].mean())  # between two statements
+    scaler, classifier = regression().fit(features, supported)
+    weights = classifier.coef_[0] / scaler.scale_
+    bias = float(classifier.intercept_[0] - weights @ scaler.mean_)
+    tensors = torch.tensor(np.stack([weights, scaler.scale_]), dtype=torch.float32)
+    return SupportProbe(tensors[0].clone(), tensors[1].clone(), bias, threshold, meta)
