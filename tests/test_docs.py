@@ -48,6 +48,7 @@ def test_examples_run(program, scripted, checkpoint, monkeypatch, tmp_path):
     names = {}
     for code in program:
         tiny = code.replace("k=[0, 5, 10, 20]", "k=[0, 5]").replace("n=1000", "n=10")
+        tiny = tiny.replace("top(40)", "top(4)")
         exec(tiny.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(folder))), names)
     assert_close(names["scores"]["locos"].values, Plain(folder).pooled(names["fit"])["locos"])
     assert hooks_on(scripted) == {}
