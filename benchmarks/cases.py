@@ -66,7 +66,7 @@ CASES: dict[str, list[Entry]] = {
         Entry("ours, on the floor's kernels", retrieval.scoring, one(4096), onednn=False),
     ],
     "depths": _scoring(_DEPTHS),
-    "sweep": _against_the_floor(retrieval.default_sweep, {"n": 48, "seed": 5}, scale=1 / 18),
+    "sweep": _against_the_floor(retrieval.default_sweep, {"n": 48, "seed": 5}, scale=1 / 19),
     "granite": [
         Entry("floor", partial(floor, GRANITE), one(1024)),
         Entry("ours", partial(retrieval.scoring, GRANITE), one(1024)),

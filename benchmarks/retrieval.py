@@ -83,7 +83,7 @@ def authors(checkout: str) -> Timed:
 
 def default_sweep() -> Timed:
     """That of `locos-tl run`: two rankings and three controls at k = 5, 10 and 20, the unablated
-    model, no needle, and the pass for the means. These 18 conditions are what it is divided by."""
+    model, no needle, the wrong question and the pass for the means. It is divided by these 19."""
     model = lt.load(MODEL, device="cpu")
     fit, _ = lt.make_trials(model, n=48).split()
     scores = lt.score_heads(model, fit, methods=["locos", "attention"], progress=False)

@@ -95,7 +95,7 @@ def test_an_interrupt_keeps_the_scores_and_resumes(command, monkeypatch):
     assert Path("out/locos.json").read_text() == before
 
 
-def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monkeypatch):
+def test_version_1_run_folder_resumes_and_computes_only_what_is_new(command, monkeypatch):
     shutil.copytree(SAMPLE_RUN, "out")
     describe = opening.describe  # random weights need not be the same on every platform
     monkeypatch.setattr(
@@ -109,7 +109,10 @@ def test_version_1_run_folder_resumes_with_nothing_left_to_compute(command, monk
         )[0]
         == 0
     )
-    assert contents("out/state/progress") == before
+    after = contents("out/state/progress")
+    added = {path.name: after.pop(path) for path in set(after) - set(before)}
+    assert after == before
+    assert set(added) == {"cache.0.v3.jsonl", "means.0.v3.jsonl"}
     assert len(pd.read_csv("out/generations.csv")) == 6
 
 

@@ -36,6 +36,7 @@ def read_nolima(fields: Fields, reading: Reading) -> Iterator[Needle]:
     template = fields.get("task_template") or assemble("{haystack}", asking("{question}")).text
     if template.count("{haystack}") != 1 or "{question}" not in template:
         raise InputError("The task_template must hold {haystack} once, and {question}.")
+    template = template.replace("{{", "{").replace("}}", "}")  # it is a Python format string
     before, after = template.split("{haystack}")
     if system := (fields.get("system_prompt") or "").strip():
         before = f"{system}\n\n{before}"

@@ -259,6 +259,32 @@ def test_real_files_have_the_answer_in_the_needle(shared_data, tmp_path, name, c
     assert whole(lt.read_trials(tmp_path / "t")) == whole(trials)
 
 
+@pytest.mark.filterwarnings("ignore:No haystack")
+@pytest.mark.parametrize(
+    ("name", "count", "needle", "answer"),
+    [
+        ("hotpotqa_dev_30.json", 30, "Scott Derrickson (born", "yes"),
+        ("wu_needles.jsonl", 15, "A new report from the WMO", "records were"),
+        ("nolima/needle_set.json", 290, "Kiasma", "Katie"),
+        ("nolima/needle_set_hard.json", 50, "European Central Bank", "Megan"),
+        ("longbench_multifieldqa_zh_5.jsonl", 5, "", "主人公"),
+    ],
+)
+def test_other_real_files(shared_data, name, count, needle, answer):
+    trials = lt.read_trials(shared_data / name)
+    assert len(trials) == count
+    assert needle in " ".join(needles(trials[0]))
+    assert trials[0].answers[0].startswith(answer)
+
+
+@pytest.mark.filterwarnings("ignore:No haystack")
+def test_a_task_template_is_a_format_string():
+    template = 'Say {{"a": 1}}. {haystack}\nAsk: {question} {{}}'
+    prompt = lt.read_trials([NOLIMA[0] | {"task_template": template}])[0].prompt
+    assert 'Say {"a": 1}. ' in prompt
+    assert prompt.endswith("? {}")
+
+
 def test_real_medhallu_keeps_its_passages_apart(shared_data):
     path = shared_data / "medhallu_labeled_300.csv"
     assert "PCD in plants. The following" in lt.read_trials(path)[0].context
