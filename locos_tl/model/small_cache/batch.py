@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,7 +107,8 @@ class SmallBatch:
             tokens = torch.tensor(new, device=view.device)
             positions = torch.arange(start, start + tokens.shape[1], device=view.device)
             options = self._options(self._cache)
-            return view.model(tokens, position_ids=positions.expand_as(tokens), **options)
+            with _mlps_in_pieces(view, tokens.shape[1]):
+                return view.model(tokens, position_ids=positions.expand_as(tokens), **options)
 
         with view.hooks.attached(from_position(max(0, self._hooked_from - start), self._hooks)):
             logits = view.outputs_of(run, columns)
@@ -128,6 +131,26 @@ class SmallBatch:
     def _options(self, cache: object) -> dict[str, Any]:
         name = internals.cache_argument(self.view.backend.root)
         return {"use_cache": True, "output_attentions": False, name: cache}
+
+
+@contextmanager
+def _mlps_in_pieces(view: ModelView, n_tokens: int) -> Iterator[None]:
+    """A prompt is read in one pass, whose largest tensors would be the MLPs' hidden layers."""
+
+    def in_pieces(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        output = torch.empty_like(x)
+        for first in range(0, n_tokens, view.batch_tokens):
+            piece = slice(first, first + view.batch_tokens)
+            output[:, piece] = forward(x[:, piece])
+        return output
+
+    with ExitStack() as stack:
+        for block in view.model.blocks if n_tokens > view.batch_tokens else []:
+            mlp = getattr(block, "mlp", None)
+            if mlp is not None and hasattr(mlp.original_component, "down_proj"):  # a plain one
+                forward = partial(in_pieces, mlp.forward)
+                stack.enter_context(internals.swapped(mlp, "forward", forward))
+        yield
 
 
 class SteeredRows:

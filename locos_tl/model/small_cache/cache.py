@@ -17,7 +17,10 @@ from locos_tl.model.small_cache.layer import Conversations, SmallLayer
 from locos_tl.model.small_cache.row import Row, Shape
 from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
+from locos_tl.model.view.memory import return_freed_memory
 from locos_tl.model.view.protocol import KeysOrValues
+
+_LONG_PASS = 2048  # tokens
 
 
 class Block(NamedTuple):
@@ -215,6 +218,8 @@ class SmallCache:
         device = self.shapes[layer].grams.device
         for number, row, real in self._rows_with_tokens(device):
             row.settle(layer, stream.to(device)[number, real])
+        if stream.is_cpu and stream.numel() > _LONG_PASS:
+            return_freed_memory()
 
     def _rows_with_tokens(self, device: torch.device) -> Iterator[tuple[int, Row, slice | Tensor]]:
         assert self._pass is not None

@@ -1,10 +1,14 @@
 """How much memory work may take on a device, and telling that it has run out."""
 
+import ctypes
+import platform
+
 import psutil
 import torch
 
 _CPU_BYTES = 2**28  # more makes a CPU no faster
 _SHARE = 24  # of an accelerator's memory
+_GLIBC = ctypes.CDLL("libc.so.6") if platform.libc_ver()[0] == "glibc" else None
 _WORDS = (
     "out of memory",
     "can't allocate memory",
@@ -20,6 +24,12 @@ def working_memory(device: torch.device) -> int:
     if device.type == "mps":  # which shares the host's
         return psutil.virtual_memory().total // _SHARE
     return _CPU_BYTES
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed pages that lie between tensors still in use, unless it is asked."""
+    if _GLIBC is not None:
+        _GLIBC.malloc_trim(0)
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -20,6 +20,7 @@ from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.small_cache import row as row_module
 from locos_tl.model.small_cache.batch import SteeredRows
 from locos_tl.model.small_cache.row import Row
+from locos_tl.model.view.model_view import ModelView
 
 SERVED = [*tiny.FAMILIES, *tiny.OTHERS, *tiny.SCALED, *tiny.HYBRIDS]
 SERVED = [family for family in SERVED if family not in ("olmo", "bloom", "mamba")]
@@ -66,7 +67,7 @@ def plain(checkpoint):
 
 
 @pytest.mark.parametrize("family", SERVED)
-def test_the_logits_are_those_of_the_mask(checkpoint, family, rows):
+def test_the_logits_are_those_of_the_mask(checkpoint, family, rows, monkeypatch):
     """Of a plain model's padded batch, past a second drop; and a bridge keeps the same."""
     model = lt.load(checkpoint(family), device="cpu")
     plain = plain_model(checkpoint(family))
@@ -86,6 +87,7 @@ def test_the_logits_are_those_of_the_mask(checkpoint, family, rows):
     assert not torch.allclose(got[0], whole, atol=1e-2)
 
     kept = rows[-3].drops[len(tokens)]
+    monkeypatch.setattr(ModelView, "batch_tokens", 14)  # so that the MLPs read in pieces
     with lt.compress(model, keep=0.5, **LIMITS):
         reply = lt.generate(model, PROMPT, max_new_tokens=4)
     assert str(rows[-1].drops[len(tokens)]) == str(kept)
