@@ -27,7 +27,7 @@ def main(options: argparse.Namespace) -> None:
     frame = curve.to_frame()
     frame.to_csv(options.out / "cache.csv", index=False)
     columns = ["method", "keep", "kept", "accuracy", "change", "change_low", "change_high"]
-    print(f"{len(held_out)} questions", frame[[*columns, "logprob"]].round(3), sep="\n")
+    print(f"{len(held_out)} questions", frame[[*columns, "logprob"]].to_string(), sep="\n")
     if not options.alone:
         metrics = ("accuracy", "logprob")
         print(pd.concat({x: curve.test("compress", "snapkv", metric=x) for x in metrics}).round(3))

@@ -171,7 +171,8 @@ def curves(
     frame = frame.set_axis(["name", "x", "y", "low", "high"], axis=1)
     figure = blank(title, subtitle, x_name, y_name)
     colours = cycle(SERIES)
-    dashes = cycle(("dash", "dot", "dashdot"))
+    dashes = cycle(("dash", "dot", "dashdot", "longdash"))
+    symbols = cycle(("square", "diamond", "triangle-up", "x", "circle-open"))
     lines = list(frame.groupby("name", sort=False))
     colour_of = {name: GREY if name in controls else next(colours) for name, _ in lines}
     for name, rows in lines:  # all bands first, so that none is painted over a line
@@ -192,6 +193,7 @@ def curves(
                 "dash": next(dashes) if name in controls else "solid",
                 "width": 4 if colour_of[name] == RED else 2,
             },
+            marker={"symbol": next(symbols), "size": 8} if name in controls else None,
             hovertemplate=hover,
         )
     xs = sorted(set(frame["x"]))
@@ -233,7 +235,8 @@ def dots(
 def matrix(
     table: pd.DataFrame, title: str, subtitle: str, name: str, *, signed: bool = False
 ) -> go.Figure:
-    """A labelled heat map: from 0 to 1, or `signed` about zero. The axes take the table's names."""
+    """A labelled heat map: from 0 to at least 1, or `signed` about zero. The axes take the table's
+    names."""
     figure = blank(title, subtitle, table.columns.name or "", table.index.name or "")
     limit = float(np.nan_to_num(table.abs().max().max())) or 1.0
     figure.add_heatmap(
@@ -241,10 +244,10 @@ def matrix(
         x=[plain(str(label)) for label in table.columns],
         y=[plain(str(label)) for label in table.index],
         zmin=-limit if signed else 0,
-        zmax=limit if signed else 1,
+        zmax=limit if signed else max(limit, 1),
         colorscale=DIVERGING if signed else "Blues",
         colorbar={"title": name, "thickness": 14},
-        texttemplate="%{z:.2f}" if table.size <= 100 else None,
+        texttemplate="%{z:.2f}" if table.size <= 100 and table.shape[1] <= 16 else None,
         xgap=1,
         ygap=1,
         hovertemplate="%{y}, %{x}: %{z:.3g}<extra></extra>",

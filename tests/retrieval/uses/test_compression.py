@@ -154,7 +154,8 @@ def test_the_bytes_are_really_gone_and_never_all_there(plain, rows):
         gc.collect()
         assert alive() is None
     assert small.to_frame()["entries"].sum() * ENTRY == small.nbytes
-    assert small.plot().data[0].z.sum() * ENTRY == small.nbytes
+    [drawn] = small.plot().data
+    assert (drawn.z.sum() * ENTRY, drawn.zmax) == (small.nbytes, drawn.z.max())
     assert "first 2 and the last 5" in repr(small)
 
 
