@@ -53,9 +53,9 @@ def _sudoku(preset: str) -> list[Entry]:
 _DEPTHS = {"task": "literal", "n": 6, "lengths": [1024], "depths": [i / 5 for i in range(6)]}
 _FORCED = partial(retrieval.scoring, teacher_force=True)
 
-_NEEDLE = "Ida was born and raised in Rome."
+_NEEDLE = "The secret word is apple."
 _SHORT = lt.Trials(
-    [lt.Trial(f"Read this. {_NEEDLE} It rained. Ida's native language is", _NEEDLE, "Italian")]
+    [lt.Trial(f"Read this. {_NEEDLE} It rained all day long. The secret word is", _NEEDLE, "apple")]
 )
 
 CASES: dict[str, list[Entry]] = {
