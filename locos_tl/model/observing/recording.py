@@ -17,6 +17,7 @@ from locos_tl.model.running.whole import saving_outputs
 from locos_tl.model.view.hook_points import attention_hook, block_hook, savers
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Tokens
+from locos_tl.model.view.transfers import as_index
 
 
 class Recording:
@@ -62,7 +63,7 @@ class Recording:
             target = self._patterns[:, layer, :, first : first + len(columns)]
 
             def save(pattern: Tensor, hook: Any) -> None:
-                target[..., : pattern.shape[-1]] = pattern[:, :, columns]
+                target[..., : pattern.shape[-1]] = pattern[:, :, as_index(columns)]
 
             return attention_hook(layer, "pattern"), save
 
@@ -81,10 +82,7 @@ class Recording:
     ) -> Float[Tensor, "layer head row key"]:
         """One sequence's attention from `columns` to its first `n_keys` tokens."""
         every = self._patterns[index, ..., self.cached.span(index, n_keys)]
-        at = [self._index[column] for column in columns]
-        if at and at[-1] - at[0] + 1 == len(at):  # a view, which takes no memory
-            return every[:, :, at[0] : at[-1] + 1]
-        return every[:, :, at]
+        return every[:, :, as_index([self._index[column] for column in columns])]
 
     def rows(self, index: int, columns: Sequence[int], n_keys: int) -> Rows:
         pattern = self.pattern(index, columns, n_keys)
