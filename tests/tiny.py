@@ -238,12 +238,14 @@ def hooked_transformer(folder, family, **processing):
     }
     gemma = {"act_fn": "gelu_pytorch_tanh", "use_normalization_before_and_after": True}
     gemma |= {"use_qk_norm": True, "rotary_base": 1000000, "rotary_base_local": 10000}
+    rope = getattr(plain.config, "rope_parameters", {})  # OLMo-3's default differs by release
+    theta = rope.get("full_attention", rope).get("rope_theta")
     convert, settings = {
         "llama": (weights.convert_llama_weights, llama),
         "qwen3": (weights.convert_qwen3_weights, llama | {"use_qk_norm": True}),
         "mistral": (weights.convert_mistral_weights, llama | local | {"attn_types": ["local"] * 3}),
         "gemma3_text": (weights.convert_gemma_weights, llama | local | gemma),
-        "olmo3": (weights.convert_olmo3_weights, llama | local | {"rotary_base": 500000}),
+        "olmo3": (weights.convert_olmo3_weights, llama | local | {"rotary_base": theta}),
         "gpt2": (weights.convert_gpt2_weights, {"act_fn": "gelu_new", "d_mlp": 128}),
         "gpt_neox": (
             weights.convert_neox_weights,
