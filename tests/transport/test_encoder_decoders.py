@@ -76,7 +76,7 @@ def test_every_kind_of_attention(t5, folder):
 
 @pytest.mark.skipif("hooked" not in BACKENDS, reason="needs TransformerLens 3.9")
 def test_an_old_bridge_is_refused(folder):
-    with pytest.raises(ValueError, match="fails the self-check.*newest TransformerLens"):
+    with pytest.raises(ValueError, match=r"fails the self-check.*newest TransformerLens"):
         lt.load(folder, device="cpu")
 
 
