@@ -1,20 +1,20 @@
 """A contender's peak memory."""
 
 import contextlib
-import ctypes
 import gc
 import threading
 from collections.abc import Callable, Iterator
 
 import psutil
 
+from locos_tl.model.view.memory import return_freed_memory
+
 
 @contextlib.contextmanager
 def watching_memory() -> Iterator[Callable[[], float]]:
     """Yields a function that gives the peak resident size so far, in MB above that at the start."""
     gc.collect()
-    with contextlib.suppress(OSError, AttributeError):  # or what loading freed would hide the peak
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    return_freed_memory()  # or what loading freed would hide the peak
     process = psutil.Process()
     start = process.memory_info().rss
     peak = start
