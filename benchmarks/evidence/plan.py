@@ -1,0 +1,76 @@
+"""What is asked, and how it is decided. All of it was fixed before any study ran."""
+
+from typing import NamedTuple
+
+from locos_tl.curves.estimates import Estimate
+
+
+class Subject(NamedTuple):
+    name: str
+    checkpoint: str
+    k: int = 0  # about 2% of its heads. Twice as many is the paper's share
+
+
+SMALL = Subject("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", 5)
+MEDIUM = Subject("SmolLM2-360M", "HuggingFaceTB/SmolLM2-360M-Instruct", 10)
+GRANITE = Subject("Granite-350M", "ibm-granite/granite-4.0-350m", 10)
+PYTHIA_70 = Subject("Pythia-70M", "EleutherAI/pythia-70m")
+PYTHIA_160 = Subject("Pythia-160M", "EleutherAI/pythia-160m")
+
+SEED = 1  # a pilot on the everyday relations had seed 0
+RANKINGS = ["locos", "attention", "wu"]
+CALIBRATION = 32  # scoring prompts that give the mean query
+
+# Of each set of relations
+LENGTH = 64  # tokens
+HELD_OUT = 200
+SCORED = 100
+CHECKED = 100  # held-out trials that are also asked literally, and from memory
+TRACED = 16  # held-out trials on which every head's total effect is taken
+FAMILIES = {
+    "places": [
+        "city in country",
+        "country capital city",
+        "country currency",
+        "country language",
+        "food from country",
+        "landmark in country",
+    ],
+    "words": ["adjective antonym", "verb past tense"],
+    "things": ["fruit outside color", "object superclass", "task done by tool", "work location"],
+    "people and products": [
+        "person lead singer of band",
+        "person plays instrument",
+        "plays pro sport",
+        "product by company",
+        "superhero person",
+    ],
+}
+
+# Of XQuAD
+QUESTIONS = 240  # half of them are held out
+QUESTIONS_SCORED = 60
+CAN_DO_IT = 0.25  # the accuracy on German passages below which nothing is ablated
+
+RAGTRUTH_SOURCES = 50  # of the other sets for transport, all rows are read
+
+HARMLESS = -0.10  # a change of accuracy that is no worse than this is no harm
+WEAKEST_DETECTION = 0.62  # the least LC-AUROC that the transport paper reports
+
+
+def below(found: Estimate, bound: float) -> str:
+    """The verdict on a claim that a value is below the bound."""
+    if found.high < bound:
+        return "Held"
+    return "Failed" if found.low > bound else "Open"
+
+
+def above(found: Estimate, bound: float) -> str:
+    return below(Estimate(-found.mean, -found.high, -found.low), -bound)
+
+
+def detects(found: Estimate) -> str:
+    """Better than chance, or else clearly worse than all that the paper reports."""
+    if found.low > 0.5:
+        return "Held"
+    return "Failed" if found.high < WEAKEST_DETECTION else "Open"
