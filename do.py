@@ -5,6 +5,7 @@
     python3 do.py lint              ruff and mypy
     python3 do.py docs              the manual as a site, in site/
     python3 do.py bench [OPTIONS]   the benchmarks
+    python3 do.py results [DATA]    the studies behind docs/results.md, and its tables
     python3 do.py setup             only the environment
 
 TRANSFORMER_LENS=3.9 in the environment picks that line, in an environment of its own, with the
@@ -27,6 +28,7 @@ COMMANDS = {
     "docs": [["-m", "mkdocs", "build", "--strict", "--quiet"]],
     "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
     "bench": [["benchmarks/run.py"]],
+    "results": [[str(ROOT / "benchmarks" / "reproduce.py")]],
     "setup": [],
 }
 
@@ -61,7 +63,7 @@ def main() -> None:
     try:
         python = environment()
         for command in COMMANDS[sys.argv[1]]:
-            folder = None if sys.argv[1] == "run" else ROOT  # a run's paths are the user's own
+            folder = None if sys.argv[1] in ("run", "results") else ROOT  # the user's own paths
             subprocess.run([python, *command, *sys.argv[2:]], cwd=folder, check=True)
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)

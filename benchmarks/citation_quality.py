@@ -5,7 +5,6 @@ were chosen on the first part, and the second is reported.
 """
 
 import argparse
-import json
 import random
 import re
 import time
@@ -36,16 +35,12 @@ Removed = frozenset[int]
 class Question:
     """A trial with its expected answer as the reply."""
 
-    def __init__(self, model: Model, trial: lt.Trial, by_paragraph: bool) -> None:
+    def __init__(self, model: Model, trial: lt.Trial) -> None:
         self.model = model
         self.tokenizer = Tokenizer(checked_view(model))
         self.trial = trial
         self.reply = f" {trial.answers[0]}"
         self.sources = source_spans(trial.prompt, trial.context_span)
-        if by_paragraph:
-            paragraphs = re.compile(r"(?s)\S.*?(?=\n\n|$)")
-            found = paragraphs.finditer(trial.prompt, *trial.context_span)
-            self.sources = [match.span() for match in found]
         self.known: dict[Removed, float] = {}
 
     def is_true(self, source: int) -> bool:
@@ -103,20 +98,10 @@ class Question:
         return Lasso(alpha=0.01).fit(scaler.transform(kept), logits).coef_ / scaler.scale_
 
 
-def musique_in_five_paragraphs(data: Path) -> lt.Trials:
-    """Its supporting paragraphs, and as many of its distractors as make five."""
-    rows = json.loads((data / "musique_train_60.json").read_text(encoding="utf-8"))
-    for row in rows:
-        chosen = sorted(row["paragraphs"], key=lambda x: not x["is_supporting"])[:5]
-        row["paragraphs"] = [x for x in row["paragraphs"] if x in chosen]
-    return lt.read_trials(rows)
-
-
 def _sets(model: Model, data: Path) -> dict[str, lt.Trials]:
     return {
         "XQuAD": lt.read_trials(data / "xquad_en.json", n=120),
         "inferred": lt.make_trials(model, n=60, lengths=[96], rival=True),
-        "MuSiQue": musique_in_five_paragraphs(data),
     }
 
 
@@ -148,9 +133,8 @@ def compare(model: Model, options: argparse.Namespace) -> None:
     for name, trials in _sets(model, options.data).items():
         part = list(trials.split()[0 if options.study == "choose" else 1])
         random.Random(0).shuffle(part)
-        questions = [Question(model, trial, name == "MuSiQue") for trial in part]
-        count = options.n // 2 if name == "MuSiQue" else options.n
-        for question in [x for x in questions if len(x.sources) >= 4][:count]:
+        questions = [Question(model, trial) for trial in part]
+        for question in [x for x in questions if len(x.sources) >= 4][: options.n]:
             for method, function in methods.items():
                 rows.append({"set": name, "method": method, **_judged(question, function)})
         table = pd.DataFrame(rows).query(f"set == '{name}'").groupby(["set", "method"], sort=False)
@@ -172,9 +156,7 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=studies)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument(
-        "--n", type=int, default=20, help="questions a set; half as many of MuSiQue"
-    )
+    parser.add_argument("--n", type=int, default=20, help="questions a set")
     parser.add_argument("--dtype", default="float32")
     arguments = parser.parse_args()
     studies[arguments.study](lt.load(arguments.model, dtype=arguments.dtype), arguments)

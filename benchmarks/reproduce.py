@@ -11,12 +11,12 @@ from pathlib import Path
 from evidence import findings, hallucinations, passages, plan, relations
 from evidence.default_run import default_run
 from evidence.lab import Lab
+from evidence.manual import MEASURED, write_manual
 
 import locos_tl as lt
 from locos_tl.runs.journal import Journal
 from locos_tl.runs.ledger import resumable
 
-MEASURED = Path(__file__).resolve().parents[1] / "docs" / "measured"
 STUDIES = {
     "inferred-135m": (relations.inferred, plan.SMALL),
     "checks-135m": (relations.checks, plan.SMALL),
@@ -52,3 +52,4 @@ if __name__ == "__main__":
     if options.data:
         for chosen in options.only:
             run(chosen, options.data, options.work)
+    write_manual()

@@ -23,6 +23,13 @@ FILES = {
     "MedHallu": "medhallu_labeled_300.csv",
     "RAGTruth QA": "ragtruth_qa_100.jsonl",
 }
+RIVALS = (
+    "transport, fitted",
+    "LLM-Check, attention",
+    "LLM-Check, hidden",
+    "LapEigvals",
+    "EigenTrack-style",
+)
 SIGNED = ("conductance, mean", "conductance, sd", "asymmetry, mean", "asymmetry, sd")
 
 
@@ -38,7 +45,7 @@ def _on_one_set(lab: Lab, name: str) -> Findings:
         found = transport.evaluate(lab.model, path, seed=plan.SEED)
     table = found.to_frame().set_index("method")
     joint = table[["lc_auroc", "lc_joint_low", "lc_joint_high"]]
-    single = table[table.index.str.endswith((", mean", ", sd"))]
+    best = table.loc[table.index.str.endswith((", mean", ", sd")), "lc_auroc"].idxmax()
     signed = {column: _signed(found.examples, column) for column in SIGNED}
     lead = (signed["conductance, sd"] - 0.5).abs() - (signed["conductance, mean"] - 0.5).abs()
     return {
@@ -46,8 +53,9 @@ def _on_one_set(lab: Lab, name: str) -> Findings:
         "hallucinated": found.examples["hallucinated"].sum(),
         "pairs": found.pairs,
         "length alone": table.loc["length alone", "auroc"],
-        "best measure": single["lc_auroc"].idxmax(),
-        "joint": {method: Estimate(*row) for method, *row in joint.itertuples()},
+        "best measure": best,
+        "best": Estimate(*joint.loc[best]),
+        "joint": {method: Estimate(*joint.loc[method]) for method in RIVALS},
         "signed": {column: _estimate(values) for column, values in signed.items()},
         "lead of sd": _estimate(lead),
     }

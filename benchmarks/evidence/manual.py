@@ -1,0 +1,43 @@
+"""Which table goes under which name, and writing them all."""
+
+from pathlib import Path
+
+from evidence import findings, tables
+from evidence.claims import claims
+from evidence.figure import central_claim
+from evidence.findings import Findings
+from evidence.markdown import Writer, filled
+
+ROOT = Path(__file__).resolve().parents[2]
+MEASURED = ROOT / "docs" / "measured"
+PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "transport.md"]
+FIGURE = ROOT / "docs" / "img" / "central_claim.png"
+WRITERS: dict[str, Writer] = {
+    "claims": claims,
+    "samples": tables.samples,
+    "inferred": tables.inferred,
+    "twice k": tables.twice_k,
+    "heads": tables.heads,
+    "families": tables.families,
+    "literal": tables.literal,
+    "translated": tables.translated,
+    "specificity": tables.specificity,
+    "depth": tables.depth,
+    "detectors": tables.detectors,
+    "default run": tables.default_run,
+    "replies": tables.replies,
+    "detection": tables.detection,
+    "polarity": tables.polarity,
+}
+
+
+def all_findings() -> Findings:
+    return {path.stem: findings.load(path) for path in sorted(MEASURED.glob("*.json"))}
+
+
+def write_manual() -> None:
+    studies = all_findings()
+    for page in PAGES:
+        text = filled(page.read_text(encoding="utf-8"), WRITERS, studies)
+        page.write_text(text, encoding="utf-8")
+    central_claim(studies).write_image(FIGURE, scale=1.5)
