@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import locos_tl as lt
-from locos_tl.model.checking import self_check
+from locos_tl.model.checking import check_wiring
 from locos_tl.retrieval.causal import effects
 from locos_tl.retrieval.scoring import detectors
 
@@ -59,13 +59,13 @@ def _one_heads_total_effect(c: lt.Capture) -> torch.Tensor:
 
 
 def report() -> None:
-    verified = self_check.verified_shortcuts
+    verified = check_wiring.verified_shortcuts
 
     def off_the_cpu(*arguments: Any) -> Any:
         shortcuts, troubles = verified(*arguments)
         return replace(shortcuts, split_attention=False, onednn_products=False), troubles
 
-    with patch.object(self_check, "verified_shortcuts", off_the_cpu):
+    with patch.object(check_wiring, "verified_shortcuts", off_the_cpu):
         model = lt.load(MODEL, device="cpu")
     cfg = model.cfg
     cache = 2 * cfg.n_layers * cfg.n_key_value_heads * cfg.d_head * 4 * _TOKENS

@@ -10,7 +10,7 @@ from torch import Tensor
 from locos_tl.errors import ModelError, first_line
 from locos_tl.heads import Head, KVGroup
 from locos_tl.maths.statistics import relative_error, seeded
-from locos_tl.model.checking.self_check import stirred
+from locos_tl.model.checking.check_wiring import stirred
 from locos_tl.model.intervening.edges import run_circuit, strays
 from locos_tl.model.intervening.graph import (
     EMBEDDING,
