@@ -11,7 +11,9 @@ nav:
   - Measured: [results.md, performance.md]
   - Look up: [models.md, formats.md, reference.md, api.md, architecture.md]
 hooks: [docs/site_hooks.py]
-exclude_docs: site_hooks.py
+exclude_docs: |
+  site_hooks.py
+  measured/
 markdown_extensions: [tables, pymdownx.superfences]
 validation:
   links:

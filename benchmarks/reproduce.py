@@ -5,11 +5,9 @@ DATA, the manual is written from the findings in docs/measured.
 """
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 from evidence import findings, hallucinations, passages, plan, relations
-from evidence.default_run import default_run
 from evidence.lab import Lab
 from evidence.manual import MEASURED, write_manual
 
@@ -20,13 +18,11 @@ from locos_tl.runs.ledger import resumable
 STUDIES = {
     "inferred-135m": (relations.inferred, plan.SMALL),
     "checks-135m": (relations.checks, plan.SMALL),
-    "detectors-135m": (relations.detectors, plan.SMALL),
     "copied-135m": (passages.copied, plan.SMALL),
-    "default-135m": (default_run, plan.SMALL),
     "inferred-360m": (relations.inferred, plan.MEDIUM),
     "checks-360m": (relations.checks, plan.MEDIUM),
     "translated-360m": (passages.translated, plan.MEDIUM),
-    "inferred-granite": (partial(relations.inferred, sets=relations.SETS[:1]), plan.GRANITE),
+    "inferred-granite": (relations.inferred, plan.GRANITE),
     "translated-granite": (passages.translated, plan.GRANITE),
     "transport-70m": (hallucinations.detection, plan.PYTHIA_70),
     "transport-160m": (hallucinations.detection, plan.PYTHIA_160),
@@ -46,7 +42,8 @@ def run(name: str, data: Path, work: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", metavar="DATA")
-    parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES))
+    reported = [name for name in STUDIES if (MEASURED / f"{name}.json").exists()]
+    parser.add_argument("--only", nargs="+", choices=STUDIES, default=reported)
     parser.add_argument("--work", type=Path, default=Path("locos-evidence"))
     options = parser.parse_args()
     if options.data:

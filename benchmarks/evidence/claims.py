@@ -30,18 +30,20 @@ _harmless = partial(plan.above, bound=plan.HARMLESS)
 _INFERRED = "inferred-{lm}/pooled"
 _CHECKS = "checks-{lm}"
 _TRANSPORT = "transport-{pythia}"
+_CENTRAL = "**Where the answer is inferred, LOCOS finds heads that matter more than attention's**"
+_OPEN = "**Open**: not run"
 _LESS = "Accuracy without LOCOS's heads, less that without"
 
 CLAIMS = [
     Claim(
-        "**Where the answer is inferred, LOCOS finds heads that matter more than attention's**",
+        _CENTRAL,
         "Relations",
         f"{_LESS} attention's, at 2% of the heads",
         f"{_INFERRED}/attention/locos less it",
         _negative,
     ),
     Claim(
-        "**Where the answer is inferred, LOCOS finds heads that matter more than attention's**",
+        _CENTRAL,
         "Relations",
         "The same at 4%, the paper's share",
         f"{_INFERRED}/twice k/attention/locos less it",
@@ -128,14 +130,26 @@ CLAIMS = [
         partial(plan.above, bound=0.5),
     ),
 ]
+NOT_RUN = {
+    "The heads carry NoLiMa's answers": "NoLiMa",
+    "Ablating them harms other tasks that need retrieval": "MuSiQue, BABILong",
+    "In large models, the signal of hallucination moves to the spread over heads": "HaluEval",
+}
 
 
 def claims(studies: Findings) -> str:
     rows = []
     for claim in CLAIMS:
         row = {"Claim": claim.says, "Public data": claim.data, "Measure": claim.measure}
-        for column, models in _SIZES.items():
-            found = reduce(getitem, claim.path.format(**models).split("/"), studies)
-            row[column] = f"**{claim.verdict(found)}**: {cell(found)}"
-        rows.append(row)
+        rows.append(row | {size: _decided(claim, studies, x) for size, x in _SIZES.items()})
+    for says, data in NOT_RUN.items():
+        rows.append({"Claim": says, "Public data": data} | dict.fromkeys(_SIZES, _OPEN))
     return table(rows)
+
+
+def _decided(claim: Claim, studies: Findings, models: dict[str, str]) -> str:
+    study, *keys = claim.path.format(**models).split("/")
+    if study not in studies:
+        return _OPEN
+    found = reduce(getitem, keys, studies[study])
+    return f"**{claim.verdict(found)}**: {cell(found)}"

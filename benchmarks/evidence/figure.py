@@ -9,25 +9,22 @@ from locos_tl.plots import figures
 
 
 def central_claim(studies: Findings) -> Figure:
-    """How much more accuracy LOCOS's heads cost than attention's, by kind of answer."""
+    """The accuracy without LOCOS's heads less that without attention's, by kind of answer."""
     parts = []
     for model, study in by_model(studies, "inferred"):
-        parts.append(("must be inferred", f"Public facts, {model}", study["pooled"]))
+        parts.append(("must be inferred", f"Facts, {model}, 2%", study["pooled"]))
+        parts.append(("must be inferred", f"Facts, {model}, 4%", study["pooled"]["twice k"]))
     for model, study in by_model(studies, "checks"):
-        parts.append(("can be copied", f"The same facts stated, {model}", study["literal"]))
+        parts.append(("can be copied", f"Stated facts, {model}, 2%", study["literal"]))
     for model, study in by_model(studies, "copied"):
-        parts.append(("can be copied", f"XQuAD, {model}", study))
-    rows = []
-    for kind, label, found in parts:
-        mean, low, high = found["attention"]["locos less it"]
-        rows.append((kind, f"{label} ({found['trials']} trials)", -mean, -high, -low))
+        parts.append(("can be copied", f"XQuAD, {model}, 2%", study))
+    rows = [(kind, label, *found["attention"]["locos less it"]) for kind, label, found in parts]
     figure = figures.dots(
         pd.DataFrame(rows),
         "Do LOCOS's heads matter more than attention's?",
-        "2% of the heads are ablated, on held-out trials. Bars: paired 95% intervals",
-        "accuracy lost without LOCOS's heads, less that lost without attention's",
+        "Left of the line, they do. 2% or 4% of heads are ablated. Bars: paired 95% intervals",
+        "accuracy without LOCOS's heads, less that without attention's",
         level=0,
     )
-    return figure.update_layout(
-        scattermode="overlay", legend_title="The answer", width=900, height=360
-    )
+    legend = {"title": "The answer", "orientation": "h", "x": 0, "y": -0.2}
+    return figure.update_layout(scattermode="overlay", legend=legend, width=680, height=480)

@@ -10,9 +10,10 @@ from evidence.markdown import Writer, filled
 
 ROOT = Path(__file__).resolve().parents[2]
 MEASURED = ROOT / "docs" / "measured"
-PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "transport.md"]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "transport.md"]
 FIGURE = ROOT / "docs" / "img" / "central_claim.png"
 WRITERS: dict[str, Writer] = {
+    "headline": tables.headline,
     "claims": claims,
     "samples": tables.samples,
     "inferred": tables.inferred,
@@ -23,8 +24,6 @@ WRITERS: dict[str, Writer] = {
     "translated": tables.translated,
     "specificity": tables.specificity,
     "depth": tables.depth,
-    "detectors": tables.detectors,
-    "default run": tables.default_run,
     "replies": tables.replies,
     "detection": tables.detection,
     "polarity": tables.polarity,
@@ -40,4 +39,4 @@ def write_manual() -> None:
     for page in PAGES:
         text = filled(page.read_text(encoding="utf-8"), WRITERS, studies)
         page.write_text(text, encoding="utf-8")
-    central_claim(studies).write_image(FIGURE, scale=1.5)
+    central_claim(studies).write_image(FIGURE, scale=2)

@@ -28,7 +28,7 @@ def translated(lab: Lab) -> Findings:
     lab = replace(lab, max_new_tokens=_REPLY)
     fit, held_out = in_german_passages(lab.data).as_chat(lab.model).split()
     scores = lab.score(fit)
-    replies: pd.DataFrame = scores["locos"].trials
+    replies = pd.DataFrame(scores["locos"].sample.records)  # `.trials` leaves out the groups
     is_correct = (replies["verdict"] == "correct").astype(float)
     accuracy = estimate(is_correct, replies, plan.SEED, (0, 1))
     found: Findings = {"k": lab.subject.k, "asked": len(fit), "accuracy": accuracy}

@@ -39,6 +39,22 @@ def _lead(found: Findings) -> Findings:
     return {"`locos` less `attention`": found["attention"]["locos less it"]}
 
 
+def _leads(found: Findings) -> Findings:
+    return _lead(found) | {"The same, in nats": found["attention"]["locos less it, in nats"]}
+
+
+def headline(studies: Findings) -> str:
+    return table(
+        [
+            {"Model": model, "Heads ablated": share, "None": found["none"]["accuracy"].mean}
+            | {f"`{x}`": found[x]["accuracy"].mean for x in ("locos", "attention")}
+            | _lead(found)
+            for model, study in by_model(studies, "inferred")
+            for share, found in (("2%", study["pooled"]), ("4%", study["pooled"]["twice k"]))
+        ]
+    )
+
+
 def samples(studies: Findings) -> str:
     return table(
         [
@@ -58,8 +74,7 @@ def inferred(studies: Findings) -> str:
             label
             | _accuracies(found)
             | {"Bottom": found["bottom"]["accuracy"].mean}
-            | _lead(found)
-            | {"The same, in nats": found["attention"]["locos less it, in nats"]}
+            | _leads(found)
             for label, found in _by_set(studies)
         ]
     )
@@ -70,7 +85,7 @@ def twice_k(studies: Findings) -> str:
         [
             label
             | {f"`{x}`": found["twice k"][x]["accuracy"].mean for x in ("locos", "attention")}
-            | _lead(found["twice k"])
+            | _leads(found["twice k"])
             for label, found in _by_set(studies)
         ]
     )
@@ -96,15 +111,20 @@ def families(studies: Findings) -> str:
 
 
 def literal(studies: Findings) -> str:
-    rows = []
-    for model, study in by_model(studies, "checks"):
-        for task, title in (("inferred", "Inferred"), ("literal", "Stated")):
-            rows.append({"Model": model, "Answer": title} | _accuracies(study[task]))
-            rows[-1] |= _lead(study[task])
-    for model, found in by_model(studies, "copied"):
-        title = f"XQuAD, {found['trials']} questions"
-        rows.append({"Model": model, "Answer": title} | _accuracies(found) | _lead(found))
-    return table(rows)
+    parts = [
+        (model, title, study[task])
+        for model, study in by_model(studies, "checks")
+        for task, title in (("inferred", "Inferred"), ("literal", "Stated"))
+    ]
+    parts += [(model, "In XQuAD's passage", study) for model, study in by_model(studies, "copied")]
+    return table(
+        [
+            {"Model": model, "The answer is": title, "Trials": found["trials"]}
+            | _accuracies(found)
+            | _leads(found)
+            for model, title, found in sorted(parts, key=lambda part: part[0])
+        ]
+    )
 
 
 def translated(studies: Findings) -> str:
@@ -143,23 +163,6 @@ def depth(studies: Findings) -> str:
             for model, study in by_model(studies, "checks")
         ]
     )
-
-
-def detectors(studies: Findings) -> str:
-    lines = {name: x for name, x in studies["detectors-135m"].items() if isinstance(x, dict)}
-    titles = {"none": "None", "random": "Random"}
-    return table(
-        [
-            {"Heads ablated": titles.get(name, f"`{name}`"), "Accuracy": found["accuracy"]}
-            | {"`locos` less that, paired": "" if name == "locos" else found["locos less it"]}
-            for name, found in sorted(lines.items(), key=lambda item: item[1]["accuracy"].mean)
-        ]
-    )
-
-
-def default_run(studies: Findings) -> str:
-    lines = studies["default-135m"]["lines"]
-    return table([{"Accuracy under": f"`{name}`"} | points for name, points in lines.items()])
 
 
 def _by_replies(studies: Findings) -> Iterator[tuple[dict[str, str], Findings]]:
