@@ -5,6 +5,7 @@ DATA, the manual is written from the findings in docs/measured.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from evidence import findings, hallucinations, passages, plan, relations
@@ -22,7 +23,7 @@ STUDIES = {
     "inferred-360m": (relations.inferred, plan.MEDIUM),
     "checks-360m": (relations.checks, plan.MEDIUM),
     "translated-360m": (passages.translated, plan.MEDIUM),
-    "inferred-granite": (relations.inferred, plan.GRANITE),
+    "inferred-granite": (partial(relations.inferred, sets=relations.SETS[:1]), plan.GRANITE),
     "translated-granite": (passages.translated, plan.GRANITE),
     "transport-70m": (hallucinations.detection, plan.PYTHIA_70),
     "transport-160m": (hallucinations.detection, plan.PYTHIA_160),

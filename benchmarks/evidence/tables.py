@@ -35,6 +35,10 @@ def _accuracies(found: Findings) -> Findings:
     return {title: found[line]["accuracy"].mean for line, title in lines.items()}
 
 
+def _locos_and_attention(found: Findings) -> Findings:
+    return {f"`{line}`": found[line]["accuracy"].mean for line in ("locos", "attention")}
+
+
 def _lead(found: Findings) -> Findings:
     return {"`locos` less `attention`": found["attention"]["locos less it"]}
 
@@ -47,7 +51,7 @@ def headline(studies: Findings) -> str:
     return table(
         [
             {"Model": model, "Heads ablated": share, "None": found["none"]["accuracy"].mean}
-            | {f"`{x}`": found[x]["accuracy"].mean for x in ("locos", "attention")}
+            | _locos_and_attention(found)
             | _lead(found)
             for model, study in by_model(studies, "inferred")
             for share, found in (("2%", study["pooled"]), ("4%", study["pooled"]["twice k"]))
@@ -83,9 +87,7 @@ def inferred(studies: Findings) -> str:
 def twice_k(studies: Findings) -> str:
     return table(
         [
-            label
-            | {f"`{x}`": found["twice k"][x]["accuracy"].mean for x in ("locos", "attention")}
-            | _leads(found["twice k"])
+            label | _locos_and_attention(found["twice k"]) | _leads(found["twice k"])
             for label, found in _by_set(studies)
         ]
     )
