@@ -11,7 +11,8 @@ from torch import Tensor
 
 from locos_tl.circuits.gap import about, require_a_gap
 from locos_tl.circuits.on_edges import run_circuits, scores_and_gaps
-from locos_tl.curves.curve import Axis, Curve, Design
+from locos_tl.curves.curve import Curve
+from locos_tl.curves.design import Axis, Design
 from locos_tl.data.task import Task, TaskLike, as_task
 from locos_tl.errors import InputError, checked_seed, counted, warn, whole_number
 from locos_tl.heads import Head, as_head

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from locos_tl.curves.curve import Axis, Curve
+from locos_tl.curves.curve import Curve
+from locos_tl.curves.design import Axis
 from locos_tl.data.task import TaskLike
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import checked_seed, one_of, whole_number

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from locos_tl.curves.curve import Axis, Curve, Design, own_metric
+from locos_tl.curves.curve import Curve
+from locos_tl.curves.design import Axis, Design, own_metric
 from locos_tl.data.judge import unanswered
 from locos_tl.data.prompts import TrialPrompt, forcing_note, tokenise
 from locos_tl.data.task import Task, TaskLike, as_task

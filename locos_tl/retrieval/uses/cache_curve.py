@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from locos_tl.curves.curve import Axis, Curve, Design
+from locos_tl.curves.curve import Curve
+from locos_tl.curves.design import Axis, Design
 from locos_tl.data.groups import group_names
 from locos_tl.data.prompts import TrialPrompt, question_span, tokenise
 from locos_tl.data.trial import Trial

@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from locos_tl.curves.curve import Axis, Curve, Design
+from locos_tl.curves.curve import Curve
+from locos_tl.curves.design import Axis, Design
 from locos_tl.data import matching
 from locos_tl.data.groups import group_names
 from locos_tl.data.prompts import TrialPrompt, tokenise

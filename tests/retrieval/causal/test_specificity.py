@@ -6,7 +6,8 @@ import torch
 from cases import FIT, HELD_OUT, ending
 
 import locos_tl as lt
-from locos_tl.curves.curve import Axis, Curve
+from locos_tl.curves.curve import Curve
+from locos_tl.curves.design import Axis
 from locos_tl.data import side_tasks
 from locos_tl.data.judge import Judge
 from locos_tl.retrieval.causal.head_sweep import ablation_design
