@@ -18,8 +18,12 @@ import torch
 from common import MODEL
 from sklearn.linear_model import Lasso
 from sklearn.preprocessing import StandardScaler
+from tqdm import tqdm
 
 import locos_tl as lt
+from locos_tl.curves.estimates import difference, estimate
+from locos_tl.data.groups import group_names
+from locos_tl.io.display import with_interval
 from locos_tl.io.spans import without
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.cached_batch import Batching
@@ -67,6 +71,11 @@ class Question:
     def cite(self, **options: object) -> np.ndarray:
         found = lt.cite(self.model, self.trial.prompt, self.reply, context=self.sources, **options)
         return found.scores.sum(0).numpy()
+
+    def is_marked_unsupported(self) -> bool:
+        """A false alarm, as the reply is the right answer."""
+        found = lt.cite(self.model, self.trial.prompt, self.reply, context=self.sources)
+        return not all(found.cited)
 
     def attention(self) -> np.ndarray:
         def by_source(c: lt.Capture) -> torch.Tensor:
@@ -129,16 +138,34 @@ def compare(model: Model, options: argparse.Namespace) -> None:
     else:
         methods |= {"attention": Question.attention, "word overlap": Question.word_overlap}
         methods |= {"leave one out": Question.leave_one_out, "ContextCite": Question.context_cite}
-    rows = []
     for name, trials in _sets(model, options.data).items():
         part = list(trials.split()[0 if options.study == "choose" else 1])
         random.Random(0).shuffle(part)
         questions = [Question(model, trial) for trial in part]
-        for question in [x for x in questions if len(x.sources) >= 4][: options.n]:
-            for method, function in methods.items():
-                rows.append({"set": name, "method": method, **_judged(question, function)})
-        table = pd.DataFrame(rows).query(f"set == '{name}'").groupby(["set", "method"], sort=False)
-        print(table.agg(["mean", "sem"]).round(2).to_string(), flush=True)
+        questions = [x for x in questions if len(x.sources) >= 4][: options.n]
+        groups = group_names([question.trial for question in questions])
+        rows = [
+            {"method": method, "run": method, "group": group, **_judged(question, function)}
+            for question, group in zip(tqdm(questions, name), groups, strict=True)
+            for method, function in methods.items()
+        ]
+        alarms = sum(question.is_marked_unsupported() for question in questions)
+        print(f"{name}: {len(questions)} questions, {alarms} of them marked as unsupported")
+        print(_table(pd.DataFrame(rows)).to_string(), flush=True)
+
+
+def _table(rows: pd.DataFrame) -> pd.DataFrame:
+    """Intervals resample passages or facts. Each difference from `cite` is paired."""
+    ours = rows[rows["method"] == "cite"]
+    table = {}
+    for method, own in rows.groupby("method", sort=False):
+        cells = {"seconds": f"{own['seconds'].mean():.1f}"}
+        for metric, limits in (("first", (0, 1)), ("drop 1", None), ("drop 2", None)):
+            cells[metric] = with_interval(*estimate(own[metric], own, 0, limits))
+            paired = difference(own, ours, metric, 0, limits)
+            cells[f"{metric}, less cite"] = with_interval(*paired[:3])
+        table[method] = cells
+    return pd.DataFrame(table).T
 
 
 def needles(model: Model, options: argparse.Namespace) -> None:
@@ -156,7 +183,7 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=studies)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--n", type=int, default=20, help="questions a set")
+    parser.add_argument("--n", type=int, default=30, help="questions a set")
     parser.add_argument("--dtype", default="float32")
     arguments = parser.parse_args()
     studies[arguments.study](lt.load(arguments.model, dtype=arguments.dtype), arguments)

@@ -20,6 +20,7 @@ STUDIES = {
     "inferred-135m": (relations.inferred, plan.SMALL),
     "checks-135m": (relations.checks, plan.SMALL),
     "copied-135m": (passages.copied, plan.SMALL),
+    "detectors-135m": (relations.detectors, plan.SMALL),
     "inferred-360m": (relations.inferred, plan.MEDIUM),
     "checks-360m": (relations.checks, plan.MEDIUM),
     "translated-360m": (passages.translated, plan.MEDIUM),

@@ -6,9 +6,11 @@ import pandas as pd
 import pytest
 import reproduce
 from evidence import findings, manual, markdown, passages, plan, relations
+from evidence.lab import Lab
 
 import locos_tl as lt
-from locos_tl.curves.curve import Axis, Curve, Design
+from locos_tl.curves.curve import Curve
+from locos_tl.curves.design import Axis, Design
 from locos_tl.curves.estimates import Estimate
 from locos_tl.model.running.cached_batch import CachedBatch
 
@@ -23,7 +25,7 @@ def test_the_manual_shows_the_findings(page):
 def test_all_findings_have_a_study_and_every_table_a_place():
     text = "".join(page.read_text(encoding="utf-8") for page in manual.PAGES)
     assert {name for _, name, _ in markdown.BLOCK.findall(text)} == set(manual.WRITERS)
-    not_run = {"checks-360m", "copied-135m", "inferred-granite"}  # as docs/results.md says
+    not_run = {"checks-360m", "copied-135m", "detectors-135m", "inferred-granite"}
     assert set(manual.all_findings()) == set(reproduce.STUDIES) - not_run
 
 
@@ -91,6 +93,23 @@ def test_a_german_passage_gets_its_english_question_and_never_holds_the_answer(t
     [trial] = passages.in_german_passages(tmp_path)
     assert trial.prompt.endswith("Ida kam. Da ist ein Hund.\n\nQuestion: What?\nAnswer:")
     assert (trial.prompt[slice(*trial.spans[0])], trial.answer) == ("Da ist ein Hund.", "dog")
+
+
+@pytest.mark.download
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("can_do_it", [True, False])
+def test_heads_are_ablated_only_if_the_model_can_translate(can_do_it, smol, monkeypatch):
+    trials = []
+    for colour in ("red", "blue", "green", "black"):
+        needle = f"The gate is {colour}."
+        prompt = f"Read the text. {needle} What colour is the gate?"
+        trials.append(lt.Trial(prompt, needle, colour))
+    monkeypatch.setattr(passages, "in_german_passages", lambda _: lt.Trials(trials))
+    monkeypatch.setattr(plan, "CAN_DO_IT", 1.0 if can_do_it else 1.1)
+    monkeypatch.setattr(lt, "load", lambda *_, **__: smol)
+    found = passages.translated(Lab(plan.SMALL, None, None))
+    assert (found["asked"], found["accuracy"].mean) == (2, 1)
+    assert ("ablated" in found) == can_do_it
 
 
 @pytest.mark.download

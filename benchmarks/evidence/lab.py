@@ -30,8 +30,10 @@ class Lab:
             make().save(path)
         return lt.read_trials(path)
 
-    def score(self, trials: Iterable[lt.Trial]) -> Mapping[str, lt.HeadScores]:
-        return lt.score_heads(self.model, trials, methods=plan.RANKINGS, **self._options)
+    def score(
+        self, trials: Iterable[lt.Trial], methods: Sequence[str] = plan.RANKINGS
+    ) -> Mapping[str, lt.HeadScores]:
+        return lt.score_heads(self.model, trials, methods=methods, **self._options)
 
     def ablate(
         self,

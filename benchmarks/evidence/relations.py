@@ -17,6 +17,7 @@ from locos_tl.maths.statistics import paired_test
 
 SETS = ("relations_everyday", "relations")
 FAMILY_OF = {relation: name for name, family in plan.FAMILIES.items() for relation in family}
+DETECTORS = "locos locos_logit locos_total dla attention wu headkv headkv_r2 qrhead contrastive"
 _CONTROLS = ("random", "bottom", "no_needle", "wrong_question")
 
 
@@ -78,6 +79,16 @@ def checks(lab: Lab) -> Findings:
     found["depth"] = {x.effect: Estimate(x.depth, x.low, x.high) for x in depths.itertuples()}
     found["traced"] = len(traced)
     return found
+
+
+def detectors(lab: Lab) -> Findings:
+    """Every ranking that the package has."""
+    curves = []
+    for name in SETS:
+        fit, held_out = _halves(lab, name)
+        rankings = lab.score(fit, DETECTORS.split())
+        curves.append(lab.ablate(fit, held_out[: plan.CHECKED], rankings))
+    return {"k": lab.subject.k, **accuracies(pooled(curves))}
 
 
 def stated_outright(trials: lt.Trials) -> lt.Trials:
