@@ -44,8 +44,7 @@ def run(name: str, data: Path, work: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", metavar="DATA")
-    reported = [name for name in STUDIES if (MEASURED / f"{name}.json").exists()]
-    parser.add_argument("--only", nargs="+", choices=STUDIES, default=reported)
+    parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES))
     parser.add_argument("--work", type=Path, default=Path("locos-evidence"))
     options = parser.parse_args()
     if options.data:

@@ -25,8 +25,7 @@ def test_the_manual_shows_the_findings(page):
 def test_all_findings_have_a_study_and_every_table_a_place():
     text = "".join(page.read_text(encoding="utf-8") for page in manual.PAGES)
     assert {name for _, name, _ in markdown.BLOCK.findall(text)} == set(manual.WRITERS)
-    not_run = {"detectors-135m", "inferred-granite"}
-    assert set(manual.all_findings()) == set(reproduce.STUDIES) - not_run
+    assert set(manual.all_findings()) == set(reproduce.STUDIES)
 
 
 @pytest.mark.parametrize(

@@ -141,15 +141,15 @@ def claims(studies: Findings) -> str:
     rows = []
     for claim in CLAIMS:
         row = {"Claim": claim.says, "Public data": claim.data, "Measure": claim.measure}
-        rows.append(row | {size: _decided(claim, studies, x) for size, x in _SIZES.items()})
+        row |= {size: _decided(claim, studies, models) for size, models in _SIZES.items()}
+        if claim.path.startswith(_INFERRED):  # the one study that Granite took
+            row["Granite"] = _decided(claim, studies, {"lm": "granite"})
+        rows.append(row)
     for says, data in NOT_RUN.items():
         rows.append({"Claim": says, "Public data": data} | dict.fromkeys(_SIZES, _OPEN))
     return table(rows)
 
 
 def _decided(claim: Claim, studies: Findings, models: dict[str, str]) -> str:
-    study, *keys = claim.path.format(**models).split("/")
-    if study not in studies:
-        return _OPEN
-    found = reduce(getitem, keys, studies[study])
+    found = reduce(getitem, claim.path.format(**models).split("/"), studies)
     return f"**{claim.verdict(found)}**: {cell(found)}"

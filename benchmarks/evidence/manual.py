@@ -20,6 +20,7 @@ WRITERS: dict[str, Writer] = {
     "twice k": tables.twice_k,
     "heads": tables.heads,
     "families": tables.families,
+    "detectors": tables.detectors,
     "literal": tables.literal,
     "translated": tables.translated,
     "specificity": tables.specificity,

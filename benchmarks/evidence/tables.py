@@ -167,6 +167,19 @@ def depth(studies: Findings) -> str:
     )
 
 
+def detectors(studies: Findings) -> str:
+    lines = {name: x for name, x in studies["detectors-135m"].items() if isinstance(x, dict)}
+    titles = {"none": "None", "random": "Random"}
+    rows = []
+    for name, found in sorted(lines.items(), key=lambda line: line[1]["accuracy"].mean):
+        row = {"Heads ablated": titles.get(name, f"`{name}`"), "Accuracy": found["accuracy"]}
+        if name != "locos":
+            row["`locos` less that"] = found["locos less it"]
+            row["The same, in nats"] = found["locos less it, in nats"]
+        rows.append(row)
+    return table(rows)
+
+
 def _by_replies(studies: Findings) -> Iterator[tuple[dict[str, str], Findings]]:
     for name in FILES:
         for model, study in by_model(studies, "transport"):
