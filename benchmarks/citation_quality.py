@@ -21,6 +21,7 @@ from sklearn.preprocessing import StandardScaler
 from tqdm import tqdm
 
 import locos_tl as lt
+from locos_tl.curves.curve import rows_of
 from locos_tl.curves.estimates import difference, estimate
 from locos_tl.data.groups import group_names
 from locos_tl.io.display import with_interval
@@ -30,6 +31,7 @@ from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
+from locos_tl.retrieval.citing.citations import Citations
 from locos_tl.retrieval.citing.sources import source_spans
 from locos_tl.retrieval.scoring.tracing import sum_by_span
 
@@ -68,14 +70,15 @@ class Question:
             last = (tokens[:-1], cached)
         return np.array([self.known[removed] for removed in removals])
 
+    def citations(self, **options: object) -> Citations:
+        return lt.cite(self.model, self.trial.prompt, self.reply, context=self.sources, **options)
+
     def cite(self, **options: object) -> np.ndarray:
-        found = lt.cite(self.model, self.trial.prompt, self.reply, context=self.sources, **options)
-        return found.scores.sum(0).numpy()
+        return self.citations(**options).scores.sum(0).numpy()
 
     def is_marked_unsupported(self) -> bool:
         """A false alarm, as the reply is the right answer."""
-        found = lt.cite(self.model, self.trial.prompt, self.reply, context=self.sources)
-        return not all(found.cited)
+        return not all(self.citations().cited)
 
     def attention(self) -> np.ndarray:
         def by_source(c: lt.Capture) -> torch.Tensor:
@@ -156,7 +159,7 @@ def compare(model: Model, options: argparse.Namespace) -> None:
 
 def _table(rows: pd.DataFrame) -> pd.DataFrame:
     """Intervals resample passages or facts. Each difference from `cite` is paired."""
-    ours = rows[rows["method"] == "cite"]
+    ours = rows_of(rows, "cite")
     table = {}
     for method, own in rows.groupby("method", sort=False):
         cells = {"seconds": f"{own['seconds'].mean():.1f}"}

@@ -22,7 +22,7 @@ def test_the_manual_shows_the_findings(page):
     assert markdown.filled(text, manual.WRITERS, manual.all_findings()) == text
 
 
-def test_all_findings_have_a_study_and_every_table_a_place():
+def test_every_study_has_findings_and_every_table_a_place():
     text = "".join(page.read_text(encoding="utf-8") for page in manual.PAGES)
     assert {name for _, name, _ in markdown.BLOCK.findall(text)} == set(manual.WRITERS)
     assert set(manual.all_findings()) == set(reproduce.STUDIES)
