@@ -1,8 +1,8 @@
 """Where the sentences of a text are.
 
 sentencex knows abbreviations and every script's full stops. It does not look at a text's layout,
-and it never splits between two quotation marks, however far apart. So we cut at the line breaks
-that are meant, and hide the quotation marks from it. No step changes the text's length.
+and it never splits between two quotation marks or two brackets, however far apart. So we cut at the
+line breaks that are meant, and hide those marks from it. No step changes the text's length.
 """
 
 from collections.abc import Iterator
@@ -16,9 +16,14 @@ from locos_tl.io.spans import Span
 _LINE_BREAK = regex.compile(r"[\r\n\u2028\u2029]\s*")
 _WRAPPED = 50  # characters, from which a line may have ended only because it was full
 _LIST_ITEM = regex.compile(r"[-*•+>#|]+\s|\[\d+\]|\(?\d{1,3}[.)]\s")
-_QUOTE = r"[\p{Pi}\p{Pf}\"'„‚「」『』«»]"
+_QUOTE = r"[\p{Pi}\p{Pf}\"'`„‚「」『』《》«»]"
+_OPENING = regex.compile(r"[\p{Ps}<>]")
+_CLOSING = regex.compile(r"\p{Pe}")
+# An aside inside a sentence, such as "(born c. 1950)": no new sentence starts in it.
+_IN_AN_ASIDE = r"(?:(?!\p{Sentence_Terminal}\W*[\p{Lu}\p{Lo}])[^()\[\]]){1,200}+"
+_ASIDE = regex.compile(rf"(?<![:;]-?)(?:\({_IN_AN_ASIDE}\)|\[{_IN_AN_ASIDE}\])")
 _QUOTED_END = regex.compile(rf"(\p{{Sentence_Terminal}})({_QUOTE}+)(?=(\s+\p{{Ll}})?)")
-_QUOTES = regex.compile(rf"(?<!\p{{L}}){_QUOTE}|{_QUOTE}(?!\p{{Ll}})")  # but for "isn't"
+_QUOTES = regex.compile(rf"(?<!\p{{L}}){_QUOTE}|{_QUOTE}(?!\p{{Ll}})|»")  # but for "isn't"
 _SPACES = regex.compile(r"\s")  # sentencex crashes on a no-break space after an initial
 _BLANK = "_"
 
@@ -72,8 +77,18 @@ def _masked(block: str) -> str:
 
     if marker := _LIST_ITEM.match(block):  # the full stop of "1." ends no sentence
         block = marker[0].replace(".", ")") + block[marker.end() :]
-    block = _QUOTED_END.sub(stop_after_the_quote, block)
+    block = _QUOTED_END.sub(stop_after_the_quote, _without_brackets(block))
     return _SPACES.sub(" ", _QUOTES.sub(_BLANK, block))
+
+
+def _without_brackets(block: str) -> str:
+    """The block with no brackets but those of asides. A closing one acts as a closing quote."""
+    characters = list(_CLOSING.sub("»", _OPENING.sub(_BLANK, block)))
+    for aside in _ASIDE.finditer(block):
+        start, end = aside.span()
+        characters[start] = block[start]
+        characters[end - 1] = block[end - 1]
+    return "".join(characters)
 
 
 def statement_spans(reply: str) -> list[Span]:
