@@ -1,9 +1,8 @@
 """Does `.support` tell unsupported sentences? `python benchmarks/support_quality.py DATA_FOLDER`.
 
 DATA_FOLDER holds the public files that docs/results.md names. The model reads other models' replies
-in RAGTruth. Every QA sentence is scored by a probe that was fitted on other sources, and every
-sentence of a summary by the probe of all QA sources. `--save` writes that probe, which is the
-bundled one. It resumes if it is repeated.
+in RAGTruth. Every sentence is scored by a probe that was fitted on other sources of both tasks.
+`--save` writes the probe of all sources, which is the bundled one. It resumes if it is repeated.
 """
 
 import argparse
@@ -22,7 +21,7 @@ from locos_tl.data.labelled_replies import read_labelled
 from locos_tl.io.display import with_interval
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.identity import describe_briefly, fingerprint_of
+from locos_tl.model.view.identity import describe
 from locos_tl.retrieval.citing.fitting import Statements, fitted, folds, read_statements, regression
 from locos_tl.retrieval.citing.support import LEAST_SHARE, NEXT_TO_NOTHING
 from locos_tl.runs.journal import Journal
@@ -87,12 +86,16 @@ def main(options: argparse.Namespace) -> None:
         with resumable(Journal(options.out / file, 0), None):
             sets.append(read_statements(Tokenizer(view), replies, Runner(6, None, True)))
     qa, summaries = sets
-    report("QA", pd.concat([scored(qa.only(fit), qa.only(new)) for fit, new in folds(qa)]))
-    report("Summaries", scored(qa, summaries))
+    n_qa_sources = qa.contexts.max() + 1
+    summaries = summaries._replace(contexts=summaries.contexts + n_qa_sources)
+    both = Statements(*map(np.concatenate, zip(qa, summaries, strict=True)))
+    table = pd.concat([scored(both.only(fit), both.only(new)) for fit, new in folds(both)])
+    report("QA", table[table["context"] < n_qa_sources])
+    report("Summaries", table[table["context"] >= n_qa_sources])
     if options.save:
-        meta = {"fingerprint": fingerprint_of(view), "shape": list(view.shape)}
-        meta["data"] = "100 QA sources of RAGTruth (Niu et al., 2024)"
-        fitted(qa, describe_briefly(view) | meta).save(options.save)
+        meta = {**describe(view), "shape": list(view.shape)}
+        meta["data"] = "100 QA and 50 news sources of RAGTruth (Niu et al., 2024)"
+        fitted(both, meta).save(options.save)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,10 @@ _NAMES_SHOWN = 20
 
 class InputError(ValueError):
     """An argument, trial or file that we cannot use."""
+
+
+class NoGapError(InputError):
+    """A corruption that does not lower the metric, so that nothing can be recovered."""
 
 
 class ModelError(ValueError):
@@ -44,6 +48,27 @@ def whole_number(name: str, value: Any, minimum: int = 0, maximum: int | None = 
     if maximum is not None and int(value) > maximum:
         raise InputError(f"{name} must be at most {maximum:,}, not {int(value):,}.")
     return int(value)
+
+
+def as_list(given: Any) -> list[Any]:
+    """One item or several as a list. Arrays, Series and tensors give plain Python numbers."""
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [given]
+    return [item.tolist() if hasattr(item, "tolist") else item for item in given]
+
+
+def picked(items: Sequence[Any], index: Any) -> list[Any]:
+    """The items at an index, a slice, several indices, or a mask of truth values."""
+    if isinstance(index, slice):
+        return list(items[index])
+    indices = as_list(index)
+    if len(indices) == len(items) and all(type(i) is bool for i in indices):
+        return [item for item, is_chosen in zip(items, indices, strict=True) if is_chosen]
+    if not all(type(i) is int for i in indices):
+        raise InputError(f"Cannot pick by {index!r:.40}: give indices, a slice or a mask.")
+    return [items[i] for i in indices]
 
 
 def finite_number(name: str, value: Any) -> float:

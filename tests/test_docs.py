@@ -20,12 +20,18 @@ def examples(text):
 
 
 TODAY = {page.name: examples(page.read_text(encoding="utf-8")) for page in PAGES}
-_, *_released = (SAMPLES / "release_2" / "examples.md").read_text(encoding="utf-8").split("\n## ")
-RELEASED = {part.partition("\n")[0]: examples(part) for part in _released}
+
+
+def released(folder):
+    _, *pages = (SAMPLES / folder / "examples.md").read_text(encoding="utf-8").split("\n## ")
+    return {page.partition("\n")[0]: examples(page) for page in pages}
+
+
+MANUALS = {"of 0.1.0": released("release_2"), "of 0.2.0": released("release_3"), "today": TODAY}
 # Each page's code after the first example of method.md, which all pages start from.
 PROGRAMS = {
     (manual["method.md"][0], *code): f"{name} {when}"
-    for when, manual in (("of 0.1.0", RELEASED), ("today", TODAY))
+    for when, manual in MANUALS.items()
     for name, code in manual.items()
     if code
 }

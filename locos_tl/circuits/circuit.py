@@ -14,15 +14,14 @@ from locos_tl.circuits.on_edges import run_circuits, scores_and_gaps
 from locos_tl.curves.curve import Curve
 from locos_tl.curves.design import Axis, Design
 from locos_tl.data.task import Task, TaskLike, as_task
-from locos_tl.errors import InputError, checked_seed, counted, warn, whole_number
-from locos_tl.heads import Head, as_head
+from locos_tl.errors import InputError, as_list, checked_seed, counted, warn, whole_number
+from locos_tl.heads import Head, KVGroup, as_head
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.io.files import digest
 from locos_tl.maths.statistics import seeded
 from locos_tl.model.checking.check_graph import checked_graph
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.intervening.graph import Graph
-from locos_tl.model.intervening.replay import warn_if_coarse
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrowed, borrows_model
@@ -80,10 +79,24 @@ class Circuit(Result):
         frame.insert(0, "sender", pd.Series(graph.sender_names).to_numpy()[senders.numpy()])
         return frame.assign(score=self._scores[receivers, senders].double().numpy())
 
+    def connected(self) -> pd.DataFrame:
+        """The edges that have a path to the logits. The others change no output."""
+        frame = self.to_frame()
+        group_size = self.meta["shape"][1] // self.meta["kv_heads"]
+        reaching = {"logits"}
+        while True:
+            edges = frame[frame["receiver"].isin(reaching)]
+            senders = set(edges["sender"])
+            heads = [as_head(name, self.meta["shape"]) for name in senders if "H" in name]
+            senders |= {str(KVGroup(layer, head // group_size)) for layer, head in heads}
+            if senders <= reaching:
+                return edges.reset_index(drop=True)
+            reaching |= senders
+
     @property
     def heads(self) -> list[Head]:
-        """Those at either end of an edge, in the order of their strongest. A KV group is none."""
-        names = self.to_frame()[["sender", "receiver"]].to_numpy().ravel()
+        """The attention heads that have a path to the logits, strongest first."""
+        names = self.connected()[["sender", "receiver"]].to_numpy().ravel()
         heads = [name for name in dict.fromkeys(names) if "H" in name]
         return [as_head(name, self.meta["shape"]) for name in heads]
 
@@ -94,7 +107,7 @@ class Circuit(Result):
 
         All edges give 1, and none 0. Measure it on other pairs than the circuit was found on.
         """
-        runner = Runner(batch_size, None, progress)
+        runner = Runner(batch_size, None, progress, in_float32=True)
         with borrowed(self._model):
             curve = self._measured(task, {"circuit": self._ranked}, [len(self)], runner)
         return float(curve.to_frame()["faithfulness"].item())
@@ -103,7 +116,7 @@ class Circuit(Result):
         self,
         task: TaskLike,
         *,
-        edges: Sequence[int] | None = None,
+        edges: int | Sequence[int] | None = None,
         batch_size: int | None = None,
         progress: bool = True,
     ) -> Curve:
@@ -112,11 +125,11 @@ class Circuit(Result):
         Args:
             edges: The numbers of edges. By default from none to twice this circuit's, doubling.
         """
-        runner = Runner(batch_size, None, progress)
+        runner = Runner(batch_size, None, progress, in_float32=True)
         total = len(self._ranked)
         if edges is None:
             edges = [0, *(min(total, int(len(self) * 2**power)) for power in range(-4, 2))]
-        counts = sorted({_count(count, total) for count in edges})
+        counts = sorted({_count(count, total) for count in as_list(edges)})
         if not counts:
             raise InputError("edges is empty: give some numbers, such as [50, 100, 200].")
         shuffle = torch.randperm(total, generator=seeded(self.meta["seed"]))
@@ -133,7 +146,6 @@ class Circuit(Result):
     ) -> Curve:
 
         view = checked_view(self._model)
-        warn_if_coarse(view)
         tokenizer = Tokenizer(view)
         seed = self.meta["seed"]
         task = as_task(tokenizer, given, seed)
@@ -176,16 +188,20 @@ class Circuit(Result):
     @with_origin
     def plot(self) -> Figure:
         """The graph, from the embedding at the bottom to the logits at the top."""
-        frame = self.to_frame()[:_MOST_DRAWN]
-        frame["score"] /= self.gap
-        part = f"The strongest {len(frame):,} edges of a" if len(frame) < len(self) else "A"
-        return graph_figure(frame, f"{part} circuit of {counted(len(self), 'edge')}")
+        connected = self.connected()
+        frame = connected[:_MOST_DRAWN].assign(score=connected["score"] / self.gap)
+        title = f"A circuit of {counted(len(self), 'edge')}"
+        if len(frame) < len(self):
+            which = "strongest " if len(frame) < len(connected) else ""
+            title += f": the {which}{len(frame):,} that have a path to the logits"
+        return graph_figure(frame, title)
 
     def _summary(self) -> Summary:
         title = f"A circuit of {len(self):,} of {len(self._ranked):,} edges, strongest first"
         note = (
-            f"It has {counted(len(self.heads), 'head')}. A score estimates how much of the gap, "
-            f"{self.gap:.2f}, passes along that edge."
+            f"{counted(len(self.connected()), 'edge')} and {counted(len(self.heads), 'head')} have "
+            f"a path to the logits. A score estimates how much of the gap, {self.gap:.2f}, passes "
+            "along that edge."
         )
         return Summary(title, self.to_frame()[:_ROWS_SHOWN], [note, *self.meta["notes"]])
 
@@ -209,7 +225,7 @@ def find_circuit(
         steps: Points of the integrated gradient, from the corrupted run toward the clean one. With
             one, this is plain edge attribution patching.
     """
-    runner = Runner(batch_size, chunk_size, progress)
+    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     steps = whole_number("steps", steps, 1, MAX_STEPS)
     seed = checked_seed(seed)
     view = checked_view(model)

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from locos_tl.data.pair import Pair
 from locos_tl.data.task import Task
-from locos_tl.errors import InputError, excerpt, first_few
+from locos_tl.errors import NoGapError, excerpt, first_few
 from locos_tl.io.versions import library_versions
 from locos_tl.maths.statistics import interval, numbered_groups, resampled_means
 from locos_tl.model.view.identity import describe
 from locos_tl.model.view.model_view import ModelView
+
+_COLUMNS = 512  # that are resampled at a time
 
 PerPair = Float[Tensor, " pair"]
 
@@ -23,7 +25,7 @@ def require_a_gap(pairs: Sequence[Pair], gaps: PerPair) -> list[str]:
     without = [pair.prompt.label for pair, gap in zip(pairs, gaps, strict=True) if gap <= 0]
     if gaps.mean() <= 0:
         worst = pairs[int(gaps.argmin())].prompt
-        raise InputError(
+        raise NoGapError(
             f"The gap is {float(gaps.mean()):.3g}, and must be positive: the metric is no higher "
             f"on the clean prompts than on the corrupted ones. Pair {worst.label} has "
             f"{float(gaps.min()):.3g}: {excerpt(worst.text)}. Check that the answer and the rival "
@@ -39,13 +41,17 @@ def shares(
 ) -> Float[Tensor, "3 *shape"]:
     """The mean effect over the mean gap, and the two ends of its 95% interval."""
     numbers = numbered_groups(groups)
-    gaps = gaps.reshape(-1, *[1] * (effects.ndim - 1))
-    resampled = [resampled_means(x, seed, None, numbers) for x in (effects, gaps)]
-    share = effects.mean(0) / gaps.mean()
-    return torch.cat([share[None], interval(resampled[0] / resampled[1])])
+    resampled_gaps = resampled_means(gaps, seed, None, numbers)[:, None]
+    columns = effects.reshape(len(effects), -1)
+    found = torch.zeros(3, columns.shape[1])
+    found[0] = columns.mean(0) / gaps.mean()
+    for some in torch.arange(columns.shape[1]).split(_COLUMNS):
+        resampled = resampled_means(columns[:, some], seed, None, numbers)
+        found[1:, some] = interval(resampled / resampled_gaps)
+    return found.reshape(3, *effects.shape[1:])
 
 
 def about(view: ModelView, task: Task, seed: int, notes: list[str]) -> dict[str, Any]:
     """The `meta` of a result on a task."""
     made_by = {"seed": seed, "versions": library_versions()}
-    return {**describe(view), "data": task.data_name, **made_by, "notes": notes}
+    return {**describe(view), "data": task.data_name, **made_by, "notes": notes + task.notes}

@@ -5,20 +5,17 @@ from itertools import product
 from typing import Any
 
 import pandas as pd
-import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.circuits.gap import about, require_a_gap, shares
+from locos_tl.circuits.gap import about, shares
 from locos_tl.circuits.restoring import SITES, Restoring
 from locos_tl.data.pair import Pair
 from locos_tl.data.task import TaskLike, as_task, token_indices
-from locos_tl.errors import InputError, checked_seed, one_of
+from locos_tl.errors import InputError, as_list, checked_seed, one_of
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.replay import warn_if_coarse
-from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
@@ -58,7 +55,7 @@ class Patching(Result):
 
     @property
     def _title(self) -> str:
-        way = "" if self.meta["exact"] else ", estimated from a gradient"
+        way = "" if self.meta["exact"] else ", estimated from gradients"
         return f"Share of the gap that restoring {_WHAT[self.meta['over']]} recovers{way}"
 
     @with_origin
@@ -114,10 +111,11 @@ def patch(
         over: "heads" or "mlps" for their outputs; "resid" for each layer's input.
         by_position: Restore one position at a time: each that the task names, or else each token.
             Trials name the "needle", what comes "after" it, and the "answer".
-        exact: If False, estimate every effect from one gradient (attribution patching).
+        exact: If False, estimate all effects at once, by integrated gradients, and measure only
+            the eight largest of each pair.
         positions: Only these, by name or by index. By default, all.
     """
-    runner = Runner(batch_size, chunk_size, progress)
+    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     one_of("over", over, SITES)
     seed = checked_seed(seed)
     view = checked_view(model)
@@ -130,36 +128,32 @@ def patch(
     components = restoring.components(view)
     if not components:
         raise InputError(f"{view.name} has no MLPs.")
-    if exact:
-        warn_if_coarse(view)
 
-    def measure(index: int, batching: Batching) -> dict[str, Any]:
-        return restoring.measure(view, batching, pairs[index], places[index])
-
-    def inputs(index: int) -> list[Any]:
-        return [pairs[index].content, over, exact, places[index]]
-
-    results, notes = runner.map("patch", view, [x.prompt for x in pairs], measure, inputs=inputs)
-    gaps = torch.tensor([result["gap"] for result in results.values()])
-    notes += require_a_gap([pairs[index] for index in results], gaps)
+    restored = restoring.run("patch", view, runner, pairs, places)
     if over == "resid" and not chosen:
-        notes.append("A whole layer's input is the whole clean run: try by_position=True.")
-    effects = torch.stack([torch.as_tensor(x["value"]).T.flatten() for x in results.values()])
+        restored.notes.append("A whole layer's input is the whole clean run: try by_position=True.")
+    layers, heads = zip(*components, strict=True)
+    effects = restored.effects[:, :, layers, heads].mT.flatten(1)
     groups = task.groups
-    found = shares(effects, gaps, [groups[index] for index in results], seed)
-
+    found = shares(effects, restored.gaps, [groups[index] for index in restored.indices], seed)
     rows = [(*part, at) for part, at in product(components, chosen if by_position else [None])]
     frame = pd.DataFrame(rows, columns=["layer", "head", "position"]).dropna(axis=1)
+    if over != "heads":
+        frame = frame.drop(columns="head")
     frame[["effect", "low", "high"]] = found.T.double().numpy()
-    tokens = [tokenizer.decode([token]) for token in pairs[0].clean]
-    meta = about(view, task, seed, notes) | {"over": over, "exact": exact, "tokens": tokens}
-    return Patching(frame, effects, gaps, meta)
+    tokens = [tokenizer.decode([token]) for token in pairs[0].prompt.tokens]
+    meta = about(view, task, seed, restored.notes) | {
+        "over": over,
+        "exact": exact,
+        "tokens": tokens,
+    }
+    return Patching(frame, effects, restored.gaps, meta)
 
 
 def _chosen(pairs: Sequence[Pair], positions: Any, by_position: bool) -> list[Position]:
     """Names and indices. An empty list stands for all positions at once."""
     if positions is not None:
-        chosen = list(positions) if isinstance(positions, (list, tuple, range)) else [positions]
+        chosen = as_list(positions)
         if not chosen:
             raise InputError("positions is empty: give some names or indices, or leave it out.")
         return list(dict.fromkeys(chosen))

@@ -161,7 +161,7 @@ def checks(
 def patching(
     positions: Annotated[str, _checks("Patch heads at the answer, or at all.")] = "answer",
     screen: Annotated[
-        bool, _checks("Estimate from a gradient: attribution patching.", "--screen")
+        bool, _checks("Estimate all heads at once, from gradients.", "--screen")
     ] = False,
     corruption: Annotated[str, _checks("fact or filler.")] = "fact",
 ) -> None: ...

@@ -1,5 +1,6 @@
 """`Curve`: how replies change along an axis, such as the number of heads that are ablated."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -176,11 +177,19 @@ class Curve(Result):
         ]
         lead = [x for x in ranked if x.split(", k=")[0] == self.meta["reference"]][-1]
         rivals = [name for name in lines if name.startswith(self.design.rival)][:1]
-        sentences = [self._compared(lead, other) for other in rivals + ranked if other != lead]
+        others = [other for other in rivals + ranked if other != lead]
+        metric = "accuracy" if "accuracy" in self.design.metrics else self.design.metrics[0]
+        sentences = []
+        for other in others:
+            claims = self._claims(lead, other, metric)
+            if "unclear" in claims and "logprob" in self.design.metrics:  # which needs fewer trials
+                finer = self._claims(lead, other, "logprob")
+                claims |= {f"{x} logprob": claim for x, claim in finer.items() if x != "unclear"}
+            sentences.append(" ".join(claims.values()))
         return [sentence for sentence in sentences if sentence]
 
-    def _compared(self, a: str, b: str) -> str:
-        metric = "accuracy" if "accuracy" in self.design.metrics else self.design.metrics[0]
+    def _claims(self, a: str, b: str, metric: str) -> dict[str, str]:
+        """A sentence each on where line a is "lower" than b, "higher", or that is "unclear"."""
         points: dict[str, list[str]] = {"lower": [], "higher": [], "unclear": []}
         for point, first, second in self._pairs(a, b):
             if not estimates.is_one_run(first, second):
@@ -188,16 +197,25 @@ class Curve(Result):
                 test = self._difference(first, second, metric)
                 verdict = "lower" if test.high < 0 else "higher" if test.low > 0 else "unclear"
                 both = f"{first[metric].mean():.2f} against {second[metric].mean():.2f}"
-                gap = f"{test.difference:+.2f} [{test.low:+.2f}, {test.high:+.2f}]"
+                gap = f"{test.difference:+.2f}"
+                if math.isfinite(test.high - test.low):
+                    gap += f" [{test.low:+.2f}, {test.high:+.2f}]"
                 points[verdict].append(f"{self._axis}={point:g} ({both}, by {gap})")
         name = self.design.metric(metric).name
-        other = "the untouched model" if b == "none" else b
+        own = self.design.subject.format(a)
+        other = self._untouched if b == "none" else b
+        if self.design.subject != "{}":
+            other = "as many random heads" if b.startswith("random") else f"those of {b}"
         claims = {
-            "lower": f"{name.capitalize()} is lower with {a} than with {other}",
-            "higher": f"{name.capitalize()} is higher with {a} than with {other}",
-            "unclear": f"It is unclear whether {name} differs between {a} and {other}",
+            "lower": f"With {own}, {name} is lower than with {other}",
+            "higher": f"With {own}, {name} is higher than with {other}",
+            "unclear": f"With {own}, it is unclear whether {name} differs from that with {other}",
         }
-        return " ".join(f"{claims[x]} at {', '.join(at)}." for x, at in points.items() if at)
+        return {x: f"{claims[x]} at {', '.join(at)}." for x, at in points.items() if at}
+
+    @property
+    def _untouched(self) -> str:
+        return "the model under your hooks alone" if "hooks" in self.meta else "the untouched model"
 
     def levels(self) -> list[str]:
         """A sentence on the untouched model, and on guessing."""
@@ -207,7 +225,7 @@ class Curve(Result):
         untouched = self._with_shares(untouched)
         shown = [name for name in self.design.printed if untouched[name].notna().any()]
         parts = [f"{self.design.metric(name).name} {untouched[name].mean():.2f}" for name in shown]
-        sentence = f"The untouched model has {' and '.join(parts)}."
+        sentence = f"{self._untouched.capitalize()} has {' and '.join(parts)}."
         for name, level in self._controls().items():
             sentence += f" With {name}: {' and '.join(f'{level[x]:.2f}' for x in shown)}."
         return [" ".join([sentence, *unanswered(list(untouched.get("verdict", [])))])]
@@ -278,7 +296,10 @@ class Curve(Result):
 
     def _notes(self, frame: pd.DataFrame) -> list[str]:
         notes = [*self.shortcut(), *self.levels(), *self.reading()]
-        causes = {"empty": "empty", "cut_off": "cut off by max_new_tokens (--max-new-tokens)"}
+        causes = {
+            "empty": "empty",
+            "cut_off": "cut off by max_new_tokens (--max-new-tokens) or the model's context",
+        }
         for column, cause in causes.items():
             if column in frame and (most := frame[column].max()):
                 notes.append(

@@ -56,6 +56,7 @@ class Design:
         means: Other columns of the trials, of which the frame has the plain mean.
         settings: Keys of `meta`, which the frame repeats in every row.
         rival: The line that the findings set the leading ranking against first.
+        subject: How a sentence names a ranking's line, which goes in place of the braces.
     """
 
     title: str
@@ -66,6 +67,7 @@ class Design:
     means: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()
     of_a_task: bool = False
+    subject: str = "{}"
 
     def metric(self, key: str) -> Metric:
         return (TASK_METRICS if self.of_a_task else METRICS)[key]

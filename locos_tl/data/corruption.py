@@ -72,9 +72,14 @@ def _aligned(prompt: TrialPrompt, other: TrialPrompt) -> bool:
 
 def _pair(prompt: TrialPrompt, other: TrialPrompt, kind: str) -> Pair:
     pair = paired(prompt, other.tokens, *measured_at(prompt, other), kind)
+    return around_the_needle(pair, prompt.needle)
+
+
+def around_the_needle(pair: Pair, needle: list[int]) -> Pair:
+    """The pair with names for its needle, for what comes after that, and for its answer."""
     named = {
-        "needle": prompt.needle,
-        "after": list(range(prompt.needle[-1] + 1, pair.steps[0])),
+        "needle": needle,
+        "after": list(range(needle[-1] + 1, pair.steps[0])),
         "answer": list(range(pair.steps[0], len(pair.clean))),
     }
     return replace(pair, named=named)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from locos_tl.data.trial import is_span
 from locos_tl.errors import InputError
 from locos_tl.io.fields import Fields, as_text, is_blank, structured
 from locos_tl.io.rows import Expected, Row, make_row
@@ -106,14 +107,25 @@ def _context_and_question(fields: Fields) -> tuple[str, str | None]:
 
 def _reply_and_verdict(fields: Fields) -> tuple[str, bool | list[Span]]:
     reply = as_text(_first(fields, _REPLIES)[1], "reply")
-    name, label = _first(fields, _LABELS)
+    _first(fields, _LABELS)  # refuses a row with none
+    names = [name for name in _LABELS if not is_blank(fields.get(name))]
+    verdicts = [_verdict(name, fields[name], reply) for name in names]
+    faults = [span for verdict in verdicts if isinstance(verdict, list) for span in verdict]
+    of_the_whole = {verdict for verdict in verdicts if isinstance(verdict, bool)}
+    if True in of_the_whole and (faults or False in of_the_whole):
+        raise InputError(f"The fields {' and '.join(names)} contradict each other: mend one.")
+    return reply, faults if faults or not of_the_whole else of_the_whole.pop()
+
+
+def _verdict(name: str, label: Any, reply: str) -> bool | list[Span]:
+    """Whether the whole reply is supported, or else its unsupported spans."""
     if isinstance(structured(label), list):
-        return reply, [_span(one, reply) for one in structured(label)]
+        return [_span(one, reply) for one in structured(label)]
     word = str(label).strip().lower()
     if word in _VERDICTS:
-        return reply, _VERDICTS[word]
+        return _VERDICTS[word]
     if word in _TRUTH and name in _VERDICTS:
-        return reply, _TRUTH[word] == _VERDICTS[name]
+        return _TRUTH[word] == _VERDICTS[name]
     raise InputError(
         f"The {name} {label!r:.40} does not say whether the reply is supported: name the column "
         "supported or hallucinated, and fill it with true and false."
@@ -122,10 +134,9 @@ def _reply_and_verdict(fields: Fields) -> tuple[str, bool | list[Span]]:
 
 def _span(label: Any, reply: str) -> Span:
     ends: Any = [label.get("start"), label.get("end")] if isinstance(label, Mapping) else label
-    is_span = isinstance(ends, (list, tuple)) and list(map(type, ends)) == [int, int]
-    if not is_span or not 0 <= ends[0] <= ends[1] <= len(reply):
+    if not is_span(ends) or not 0 <= ends[0] <= ends[1] <= len(reply):
         raise InputError(
             f"The label {label!r:.60} needs a start and an end inside its reply of {len(reply)} "
             "characters."
         )
-    return ends[0], ends[1]
+    return int(ends[0]), int(ends[1])

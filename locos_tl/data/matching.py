@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import regex
@@ -88,13 +88,32 @@ def _occurrences(part: str, text: str) -> Iterator[Span]:
         start = text.find(part, start + 1)
 
 
+class SearchedText:
+    """A text in which many others are looked for. It is evened out only once."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    @cached_property
+    def _folded(self) -> Folded:
+        return _fold(self.text, ignore_case=False)
+
+    def find(self, needle: str) -> list[Span]:
+        """Where the needle is: as written, or else but for spacing, quotes and Unicode form."""
+        if exact := list(_occurrences(needle, self.text)):
+            return exact
+        text, sources = self._folded
+        found = _occurrences(_folded_needle(needle), text)
+        return [(sources[start][0], sources[end - 1][1]) for start, end in found]
+
+
+@lru_cache(maxsize=1)
+def _folded_needle(needle: str) -> str:
+    return _fold(needle, ignore_case=False)[0].strip()
+
+
 def find_needle(needle: str, prompt: str) -> list[Span]:
-    """Where the needle is: as written, or else but for spacing, quotes and Unicode form."""
-    if exact := list(_occurrences(needle, prompt)):
-        return exact
-    text, sources = _fold(prompt, ignore_case=False)
-    found = _occurrences(_fold(needle, ignore_case=False)[0].strip(), text)
-    return [(sources[start][0], sources[end - 1][1]) for start, end in found]
+    return SearchedText(prompt).find(needle)
 
 
 def find_answers(answers: Sequence[str], text: str, *, lenient: bool = False) -> list[Span]:

@@ -11,6 +11,7 @@ class TrialMeta(TypedDict, total=False):
     metric: Metric
     other_labels: list[str]  # of a closed set of answers, as in BABILong
     tagged: bool  # the reply may take many lines, and gives its answer in <answer> tags
+    as_written: bool  # the answer follows the prompt with nothing put between them
     max_new_tokens: int  # in place of the experiment's own limit
     memory: list[str]  # what a model would say without the context
 

@@ -122,7 +122,7 @@ def _template(fields: Fields) -> str:
 
 
 def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> Task:
-    """The task over those facts that the model knows. It says how many they are."""
+    """The task over those facts that the model knows. It warns if it leaves any out."""
     implied = [fact for fact in facts if not _is_literal(fact)]
     known = _completed(tokenizer, implied, lambda fact: fact.cloze(fact.cue))
     known = _completed(tokenizer, known, _with_its_needle_alone)
@@ -135,7 +135,8 @@ def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> Task:
     remark = f"{count}, and only those are used."
     if literal := len(facts) - len(implied):
         remark += f" Left out {counted(literal, 'other')} whose own words give the answer away."
-    warn(remark)
+    if len(known) < len(facts):
+        warn(remark)
 
     def pools(rng: random.Random) -> list[list[Fact]]:
         by_relation: dict[str, list[Fact]] = {}

@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from os.path import commonprefix
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -78,14 +80,16 @@ class Pair:
 
     def _users_metric(self, logits: Float[Tensor, "batch pos vocab"]) -> Float[Tensor, "batch 1"]:
         assert self.metric is not None
-        known = {"answer": self.targets[0], "rival": self.rival}
-        asked = {x: known[x] for x in inspect.signature(self.metric).parameters if x in known}
+        asked = self._asked_by(self.metric)
         values = []
         for row in logits.split(1):
             try:
-                value = torch.as_tensor(self.metric(row, **asked)).flatten()
+                given = self.metric(row, **asked)
             except (IndexError, TypeError) as error:
                 raise self._bad_metric(row, f"raised {first_line(error)!r}") from error
+            if not isinstance(given, (Tensor, Real, np.ndarray)):
+                raise self._bad_metric(row, f"gave {given!r:.40}")
+            value = torch.as_tensor(given).flatten()
             if len(value) not in (1, row.shape[1]):
                 raise self._bad_metric(row, f"gave {len(value)} numbers")
             if not value[-1].isfinite():
@@ -94,6 +98,16 @@ class Pair:
                 raise self._bad_metric(row, "gave a number with no gradient")
             values.append(value[-1:].float())
         return torch.stack(values)
+
+    def _asked_by(self, metric: Metric) -> dict[str, int]:
+        """The token ids that the metric has parameters for."""
+        parameters = inspect.signature(metric).parameters
+        asked = {"answer": self.targets[0]} if "answer" in parameters else {}
+        if "rival" in parameters and self.rival is not None:
+            asked["rival"] = self.rival
+        elif "rival" in parameters and parameters["rival"].default is inspect.Parameter.empty:
+            raise InputError("The metric takes a rival, and the task has none: give Task a rival.")
+        return asked
 
     def _bad_metric(self, logits: Tensor, what: str) -> InputError:
         return InputError(

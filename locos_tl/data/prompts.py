@@ -62,8 +62,11 @@ def tokenise(
 def _prompt(tokenizer: Tokenizer, trial: Trial, label: str, needles: bool) -> TrialPrompt:
     text = trial.prompt if needles else without_needles(trial)
     thinking = "thinking" in str(meta_of(trial).get("template"))
-    answer = trial.answers[0].strip()
-    prompt = encode_prompt(tokenizer, f"Trial {label}", text, answer, thinking=thinking)
+    as_written = meta_of(trial).get("as_written", False)
+    answer = trial.answers[0] if as_written else trial.answers[0].strip()
+    prompt = encode_prompt(
+        tokenizer, f"Trial {label}", text, answer, thinking=thinking, as_written=as_written
+    )
     needle = prompt.overlapping(*trial.spans) if needles else []
     if needles and trial.spans and not 0 < len(needle) < len(prompt.tokens):
         raise InputError(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -14,10 +13,10 @@ from locos_tl.data import corruption, groups
 from locos_tl.data.pair import Metric, Pair, measured_at, paired
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import Trials, data_name, some_trials
-from locos_tl.errors import InputError, counted, excerpt, warn
+from locos_tl.errors import InputError, as_list, counted, excerpt, picked, warn
 from locos_tl.io.display import Result, Summary
 from locos_tl.model.text.prompt import Prompt, encode_prompt
-from locos_tl.model.text.spacing import space_between
+from locos_tl.model.text.spacing import lacks_a_space
 from locos_tl.model.text.tokenizer import Tokenizer
 
 _ROWS_SHOWN = 6
@@ -34,6 +33,7 @@ class Item(NamedTuple):
     positions: Mapping[str, Any]
     ties: Sequence[str]  # labels for what it must not share with a held-out pair
     trial: Trial | None = None  # that it was made from
+    made: Pair | None = None  # its tokens then, as filler may not be read back from its text
 
 
 class Task(Result):
@@ -73,11 +73,10 @@ class Task(Result):
             raise InputError(f"metric must be a function of the logits, not {metric!r:.40}.")
         self.metric = metric
         self.name = ""
-        self.seed = 0  # of the corruption, where the pairs are made from trials
         self.items = []
         for i, named in enumerate(_by_pair(positions or {}, count)):
             both = " | ".join(sorted([clean[i], corrupted[i]]))  # which a reversed pair has too
-            ties = [groups.text_label(clean[i]), groups.text_label(both)]
+            ties = [groups.text_label(text) for text in (clean[i], both, corrupted[i])]
             texts = clean[i], corrupted[i], answer[i], rivals[i]
             self.items.append(Item(str(i), *texts, named, ties))
 
@@ -100,9 +99,9 @@ class Task(Result):
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, index: int | slice) -> Task:
+    def __getitem__(self, index: int | slice | Sequence[int]) -> Task:
         """Some of the pairs, or one, as a task."""
-        return self._with(self.items[index] if isinstance(index, slice) else [self.items[index]])
+        return self._with(picked(self.items, index))
 
     def _with(self, items: list[Item]) -> Task:
         task = copy(self)
@@ -112,10 +111,13 @@ class Task(Result):
     def split(self) -> tuple[Task, Task]:
         """Two halves with no prompt in common; for a built-in task, no name or word either."""
         sets = groups.sharing([item.ties for item in self.items]).subsets()
+        if len(sets) < 2 and not self.items[0].trial:
+            raise InputError(
+                f"Cannot split {counted(len(self), 'pair')} into two sets with no prompt in "
+                "common: add pairs with other clean and corrupted prompts, or slice the task."
+            )
         first, second = groups.two_sides(sets, counted(len(self), "pair"))
-        return self._with([self.items[i] for i in first]), self._with(
-            [self.items[i] for i in second]
-        )
+        return self[first], self[second]
 
     @property
     def groups(self) -> list[str]:
@@ -131,13 +133,22 @@ class Task(Result):
             return data_name(trials).replace(" trial", " pair", 1)
         return counted(len(self), "pair") + (f" of {self.name}" if self.name else "")
 
+    @property
+    def notes(self) -> list[str]:
+        """A sentence, if the prompts of some trials were corrupted with filler."""
+        count = sum(item.made is not None and item.made.kind == "filler" for item in self.items)
+        if not count:
+            return []
+        return [
+            f"In {count} of {counted(len(self), 'pair')} the needle is overwritten with filler, "
+            "and the metric is the answer's logit less the mean logit."
+        ]
+
     def pairs(self, tokenizer: Tokenizer) -> list[Pair]:
         """Check and tokenise every pair before any is run."""
         if not self.items:
             raise InputError("The task has no pairs: give at least one.")
-        if trials := [item.trial for item in self.items if item.trial]:
-            return corruption.pairs(tokenizer, trials, "fact", self.seed)
-        if unspaced := [x for x in self.items if space_between(x.clean, x.answer)]:
+        if unspaced := [x for x in self.items if not x.trial and lacks_a_space(x.clean, x.answer)]:
             warn(
                 f"Pair {unspaced[0].label}: the answer {excerpt(unspaced[0].answer)} follows its "
                 "prompt with no space, as written. If it is a new word, begin it with a space."
@@ -152,7 +163,7 @@ class Task(Result):
     def _summary(self) -> Summary:
         table = self[:_ROWS_SHOWN].to_frame().fillna("")
         table[["clean", "corrupted"]] = table[["clean", "corrupted"]].map(excerpt)
-        return Summary(self.data_name, table, ["…"] if len(self) > _ROWS_SHOWN else [])
+        return Summary(self.data_name, table, ["…"] * (len(self) > _ROWS_SHOWN) + self.notes)
 
 
 TaskLike = Task | Iterable[Trial]
@@ -165,30 +176,40 @@ def as_task(tokenizer: Tokenizer, task: TaskLike, seed: int) -> Task:
     trials = Trials(some_trials(task))
     items = []
     for trial, pair in zip(trials, corruption.pairs(tokenizer, trials, "fact", seed), strict=True):
-        prompt = pair.prompt
-        start, end = pair.named["needle"][0], pair.named["needle"][-1] + 1
-        needle = tokenizer.decode_reply(pair.corrupted[start:end])
-        before, after = (
-            prompt.text[: prompt.offsets[start, 0]],
-            prompt.text[prompt.offsets[end - 1, 1] :],
-        )
-        if (
-            before[-1:] == needle[:1] == " "
-        ):  # some tokenizers leave a token's space out of its span
-            before = before[:-1]
-        rival = None
-        if pair.rival is not None:
-            rival = tokenizer.decode_reply([*pair.clean[len(prompt.tokens) :], pair.rival])
-        texts = prompt.text, before + needle + after, prompt.answer.text, rival
-        items.append(Item(prompt.label, *texts, {}, groups.ties(trial), trial))
+        texts = _as_texts(tokenizer, pair)
+        ties = groups.ties(trial) + [groups.text_label(text) for text in texts[:2]]
+        items.append(Item(pair.prompt.label, *texts, {}, ties, trial, pair))
     made = Task([x.clean for x in items], [x.corrupted for x in items], [x.answer for x in items])
     made.items = items
-    made.seed = seed
     return made
 
 
+def _as_texts(tokenizer: Tokenizer, pair: Pair) -> tuple[str, str, str, str | None]:
+    """The two prompts, the answer and the rival of a trial whose needle was corrupted."""
+    prompt = pair.prompt
+    first, last = pair.named["needle"][0], pair.named["needle"][-1]
+    needle = tokenizer.decode_reply(pair.corrupted[first : last + 1])
+    before = prompt.text[: prompt.offsets[first, 0]]
+    after = prompt.text[prompt.offsets[last, 1] :]
+    if before[-1:] == needle[:1] == " ":  # some tokenizers leave a token's space out of its span
+        before = before[:-1]
+    rival = None
+    if pair.rival is not None:
+        rival = tokenizer.decode_reply([*pair.clean[len(prompt.tokens) :], pair.rival])
+    return prompt.text, before + needle + after, prompt.answer.text, rival
+
+
+def _in_order(name: str, given: Any) -> list[Any]:
+    if isinstance(given, (Set, Mapping)) and not isinstance(given, KeysView):
+        raise InputError(
+            f"{name} is a {type(given).__name__}, which does not say which item goes with which "
+            "pair: give a list."
+        )
+    return as_list(given)
+
+
 def _texts(name: str, texts: Any, count: int | None) -> list[Any]:
-    listed = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
+    listed = _in_order(name, texts)
     if not listed or (count is not None and len(listed) != count):
         raise InputError(
             f"{name} has {counted(len(listed), 'item')}: give one for each of "
@@ -205,12 +226,13 @@ def _by_pair(positions: Any, count: int) -> list[dict[str, Any]]:
         raise InputError('positions must map names to tokens, as in {"subject": [3, 4]}.')
     named: list[dict[str, Any]] = [{} for _ in range(count)]
     for name, given in positions.items():
-        is_one = isinstance(given, str) or not isinstance(given, Iterable)
-        items = (
-            [given] * count
-            if is_one
-            else list(given.tolist() if hasattr(given, "tolist") else given)
-        )
+        items = _in_order(f"The position {name!r}", given)
+        if (
+            isinstance(given, str)
+            or not isinstance(given, Iterable)
+            or getattr(given, "ndim", 1) == 0
+        ):
+            items *= count
         if len(items) != count:
             raise InputError(
                 f"The position {name!r} has {counted(len(items), 'item')} for "
@@ -230,6 +252,12 @@ def _tokenised(tokenizer: Tokenizer, item: Item, metric: Metric | None) -> Pair:
         )
 
     prompt = encoded(item.clean, item.answer)
+    made = item.made
+    is_as_made = (
+        made and made.prompt.tokens == prompt.tokens and _as_texts(tokenizer, made) == item[1:5]
+    )
+    if made and is_as_made and metric is None:
+        return made
     corrupted = encoded(item.corrupted, item.answer).tokens
     if len(corrupted) != len(prompt.tokens):
         raise InputError(
@@ -248,8 +276,11 @@ def _tokenised(tokenizer: Tokenizer, item: Item, metric: Metric | None) -> Pair:
             f"{where}: the answer {item.answer!r} and its rival {item.rival!r} differ in no token "
             "that both have. Choose another rival, or add what follows the shorter one."
         )
+    pair = replace(paired(prompt, corrupted, steps, rival, "given"), metric=metric)
+    if item.trial:
+        return corruption.around_the_needle(pair, prompt.overlapping(*item.trial.spans))
     named = {name: _positions(prompt, name, given) for name, given in item.positions.items()}
-    return replace(paired(prompt, corrupted, steps, rival, "given"), named=named, metric=metric)
+    return replace(pair, named=named)
 
 
 def _positions(prompt: Prompt, name: str, given: Any) -> list[int]:
@@ -268,9 +299,7 @@ def _positions(prompt: Prompt, name: str, given: Any) -> list[int]:
 
 def token_indices(where: str, given: Any, length: int) -> list[int]:
     """One index or several, in order. A negative one counts from the end."""
-    listed = list(given) if isinstance(given, Iterable) else [given]
-    if not listed or not all(
-        isinstance(i, Integral) and -length <= int(i) < length for i in listed
-    ):
+    listed = as_list(given)
+    if not listed or not all(type(i) is int and -length <= int(i) < length for i in listed):
         raise InputError(f"{where}: {given!r} is not among the prompt's {length} tokens.")
     return sorted({int(index) % length for index in listed})

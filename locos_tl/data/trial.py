@@ -139,6 +139,8 @@ def without_needles(trial: Trial) -> str:
 
 
 def _frozen(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, which JSON cannot hold
+        value = value.tolist()
     return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 from locos_tl.data.chat import in_chat
 from locos_tl.data.groups import halves
 from locos_tl.data.trial import Trial, context_text, meta_of, needle_text
-from locos_tl.errors import InputError, counted, excerpt, first_few
+from locos_tl.errors import InputError, counted, excerpt, first_few, picked
 from locos_tl.io.display import Result, Summary
 from locos_tl.io.files import PathLike, require_suffix, write_text
 from locos_tl.model.text.tokenizer import Tokenizer
@@ -40,9 +40,11 @@ class Trials(Result, Sequence[Trial]):
     @overload
     def __getitem__(self, index: int) -> Trial: ...
     @overload
-    def __getitem__(self, index: slice) -> Trials: ...
-    def __getitem__(self, index: int | slice) -> Trial | Trials:
-        return Trials(self._trials[index]) if isinstance(index, slice) else self._trials[index]
+    def __getitem__(self, index: slice | Sequence[int]) -> Trials: ...
+    def __getitem__(self, index: Any) -> Trial | Trials:
+        chosen = picked(self._trials, index)
+        is_one = isinstance(index, int) or getattr(index, "ndim", 1) == 0
+        return chosen[0] if is_one else Trials(chosen)
 
     def __len__(self) -> int:
         return len(self._trials)

@@ -22,13 +22,14 @@ from locos_tl.explorer.case import REPLY_TOKENS, Case, answer_probability
 from locos_tl.heads import Head, HeadLike, as_head
 from locos_tl.io.display import origin_of
 from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.text.prompt import joint
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrowed, borrows_model
 from locos_tl.plots import tokens
 from locos_tl.plots.figures import Grid
 from locos_tl.rankings.fit import require_fit
-from locos_tl.rankings.head_scores import HeadScores
+from locos_tl.rankings.head_scores import HeadScores, origins_of
 from locos_tl.retrieval.causal.ablation import ablate
 from locos_tl.retrieval.causal.calibration import calibrate
 from locos_tl.retrieval.scoring.score_heads import score_heads
@@ -76,7 +77,7 @@ class Explorer(anywidget.AnyWidget):
         picture = ""
         if isinstance(given, Task):
             self.circuit = find_circuit(model, given, progress=runner.progress)
-            picture = drawing.circuit_graph(self.circuit.to_frame())
+            picture = drawing.circuit_graph(self.circuit.connected())
             names = [f"{item.label}: {excerpt(item.clean)}" for item in given.items]
         else:
             names = [f"{x.id or i}: {excerpt(needle_text(x))}" for i, x in enumerate(given)]
@@ -143,7 +144,7 @@ class Explorer(anywidget.AnyWidget):
             tokenizer = Tokenizer(checked_view(self._model))
             task = as_task(tokenizer, given if isinstance(given, Task) else [given], 0)
             [pair] = task.pairs(tokenizer)
-            trial = task.items[0].trial or _as_trial(pair)
+            trial = task.items[0].trial or _as_trial(tokenizer, pair)
             self._case = Case(tokenizer, trial, pair)
             self._unablated = answer_probability(tokenizer, trial)
         self._index = index
@@ -257,16 +258,22 @@ class Explorer(anywidget.AnyWidget):
             if prompt != old.prompt and any(prompt.count(text) != 1 for text in marked):
                 raise InputError("The needle has changed: select it in the prompt, and mark it.")
         answers = old.answer if answer == old.answers[0] else answer
-        return Trial(prompt, marked, answers, meta=old.meta if prompt == old.prompt else {})
+        meta = {
+            key: x for key, x in old.meta.items() if prompt == old.prompt or key == "as_written"
+        }
+        return Trial(prompt, marked, answers, meta=meta)
 
 
-def _as_trial(pair: Pair) -> Trial:
+def _as_trial(tokenizer: Tokenizer, pair: Pair) -> Trial:
     prompt = pair.prompt
     changed = [i for i, token in enumerate(prompt.tokens) if token != pair.corrupted[i]]
     start, end = int(prompt.offsets[changed[0], 0]), int(prompt.offsets[changed[-1], 1])
     if len(changed) == len(prompt.tokens):  # a needle must leave some haystack
         start = int(prompt.offsets[-1, 0])
-    return Trial(prompt.text, (start, end), prompt.answer.text.strip())
+    answer = prompt.answer.text
+    if "".join(joint(tokenizer, prompt.text, answer.strip())) + answer.strip() == answer:
+        return Trial(prompt.text, (start, end), answer.strip())
+    return Trial(prompt.text, (start, end), answer, meta={"as_written": True})
 
 
 @borrows_model
@@ -292,17 +299,24 @@ def explore(
         if not isinstance(scores, HeadScores):
             raise InputError('scores must be one method\'s HeadScores, such as scores["locos"].')
         require_fit(view, scores.method, scores)
-        meta: Any
-        values, what, meta = scores.by_head(view.n_heads).values, scores.method, scores.meta
+        values, what, origin = (
+            scores.by_head(view.n_heads).values,
+            scores.method,
+            origins_of([scores]),
+        )
     elif isinstance(given, Task):
         found = patch(model, given, over="heads", exact=False, progress=progress)
         shares = found.per_pair.mean(0) / found.gaps.mean()
-        values, meta = view.by_layer(shares.reshape(-1, view.n_heads)), found.meta
-        what = "The share of the gap that each head restores, estimated from a gradient"
+        values, origin = view.by_layer(shares.reshape(-1, view.n_heads)), origin_of(found.meta)
+        what = "The share of the gap that each head restores, estimated from gradients"
     else:
         locos = score_heads(model, given, methods="locos", teacher_force=True, progress=progress)
-        values, what, meta = locos["locos"].values, "LOCOS, teacher-forced", locos["locos"].meta
+        values, what, origin = (
+            locos["locos"].values,
+            "LOCOS, teacher-forced",
+            origins_of(locos.values()),
+        )
     grid = values.cpu().numpy().copy()
     grid[view.headless_layers] = float("nan")
-    caption = "\n".join(filter(None, [what, origin_of(meta)]))
+    caption = "\n".join(filter(None, [what, origin]))
     return Explorer(model, given, grid, caption, Runner(None, None, progress))

@@ -15,6 +15,7 @@ from locos_tl.io.files import PathLike, write_bytes
 
 Plot = TypeVar("Plot", bound=Callable[..., Any])
 
+_HOOKS_SHOWN = 3
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -82,7 +83,7 @@ class Result:
         if not hasattr(self, "plot"):
             raise InputError(f"{type(self).__name__} has no figure.")
         if find_spec("kaleido") is None:
-            raise InputError("Saving a figure needs an extra: pip install 'locos-tl[figures]'.")
+            raise InputError("Saving a figure needs Kaleido: pip install kaleido.")
         write_bytes(path, self.plot(*arguments).to_image(format=kind))
 
     def __html__(self) -> str:
@@ -112,7 +113,11 @@ def model_name(meta: Mapping[str, Any]) -> str:
 def origin_of(meta: Mapping[str, Any]) -> str:
     if not meta.get("model"):
         return ""
-    return f"{model_name(meta)}, on {meta['data']}" if meta.get("data") else model_name(meta)
+    origin = model_name(meta)
+    if hooks := meta.get("hooks"):
+        more = f" and {len(hooks) - _HOOKS_SHOWN} more" if len(hooks) > _HOOKS_SHOWN else ""
+        origin += f" under hooks ({', '.join(hooks[:_HOOKS_SHOWN])}{more})"
+    return f"{origin}, on {meta['data']}" if meta.get("data") else origin
 
 
 def with_origin(plot: Plot) -> Plot:

@@ -28,6 +28,9 @@ class Expected(NamedTuple):
         return self.is_header({field_name(header) for header in headers})
 
 
+_ANY_FIELDS = Expected(lambda names: True, "")
+
+
 def field_name(header: object) -> str:
     """`Ground Truth`, ` ground-truth ` and `ground_truth` are one name."""
     return re.sub(r"[\W_]+", "_", str(header).casefold()).strip("_")
@@ -80,7 +83,7 @@ def mapping_rows(items: Iterable[Any], name: str) -> Iterator[Row]:
 def _mapping_row(where: str, item: Any) -> Row:
     if not isinstance(item, Mapping):
         raise InputError(f"{where}: Expected one JSON object or mapping a row, not {item!r:.40}.")
-    return make_row(where, item.items())
+    return make_row(where, ((key, _plain(value)) for key, value in item.items()))
 
 
 def json_rows(text: str, name: str, expected: Expected) -> Iterator[Row]:
@@ -118,7 +121,11 @@ def _rows_in(document: dict[str, Any], name: str, expected: Expected) -> list[An
         raise InputError(
             f"{name} holds several lists of rows ({', '.join(holders)}): save one to a file."
         )
-    return document[holders[0]] if holders else [document]
+    # With the wrong fields, the only list of rows still gives the more useful error.
+    lists = [key for key, value in document.items() if _holds_rows(value, _ANY_FIELDS)]
+    if holders or len(lists) == 1:
+        return document[(holders or lists)[0]]
+    return [document]
 
 
 def _holds_rows(value: Any, expected: Expected) -> bool:

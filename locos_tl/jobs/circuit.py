@@ -17,6 +17,7 @@ from locos_tl.io.display import with_interval
 from locos_tl.io.files import digest
 from locos_tl.io.sources import ReadOptions
 from locos_tl.jobs.configs import from_options
+from locos_tl.jobs.migrations import Earlier
 from locos_tl.jobs.retrieval.stage import Findings
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer
@@ -72,7 +73,7 @@ def study(
 def _sentences(circuit: Circuit, curve: Curve) -> list[str]:
     points = curve.to_frame().set_index(["method", "edges"])[["faithfulness", "low", "high"]]
     ours, drawn = (with_interval(*points.loc[x, len(circuit)]) for x in ("circuit", "random"))
-    edges = circuit.to_frame()
+    edges = circuit.connected()
     strongest = [
         f"{edge.sender} → {edge.receiver}" + (f" ({edge.input})" if edge.input else "")
         for edge in edges[:5].itertuples()
@@ -116,6 +117,8 @@ def run_circuit_job(
     settings = {"command": "circuit", **choice.recorded(), "pairs": content, **asdict(config)}
     settings |= {"n": n, "chat": options["chat"], "seed": seed}
 
+    if options["pairs"]:
+        settings = Earlier(output.folder).with_its_pairs(settings, given)
     run = Run(output, choice.load, settings, FILES)
     if options["chat"]:
         given = given.as_chat(run.model)

@@ -7,31 +7,44 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from locos_tl.errors import InputError, counted
+from locos_tl.data.formats.reader import id_of
+from locos_tl.errors import InputError, as_list, counted
 from locos_tl.io.assembly import BRIEF_LEAD_IN, asking, assemble
 from locos_tl.io.fields import Fields, as_text, is_blank, require_in_prompt, structured, text_of
 from locos_tl.io.files import PathLike, digest, write_text
 from locos_tl.io.rows import Expected
 from locos_tl.io.sources import ReadOptions, open_rows
+from locos_tl.io.spans import shifted
 from locos_tl.jobs.migrations import Earlier
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.plots.tokens import page
 from locos_tl.retrieval.citing.citations import Citations, Cited
 from locos_tl.retrieval.citing.cite import CiteOptions, Citer, chosen_heads
-from locos_tl.retrieval.citing.sources import Sourced, sourced
+from locos_tl.retrieval.citing.sources import Sourced, sourced, transcript
 from locos_tl.retrieval.citing.support import SupportProbe, probe_for
-from locos_tl.retrieval.uses.asking import Context
+from locos_tl.retrieval.uses.asking import Context, context_spans, is_one_part
 from locos_tl.runs.ledger import resumable
 from locos_tl.runs.model_choice import ModelChoice
 from locos_tl.runs.opening import Run
 from locos_tl.runs.output import Output
 from locos_tl.runs.runner import Runner
 
-_REPLY_FIELDS = ("reply", "response", "answer")
+# The names that a row's fields may have, of which the first that is there counts.
+_REPLY_FIELDS = ("reply", "response", "output", "completion", "generation", "answer")
+_DOCUMENT_FIELDS = (
+    "documents",
+    "docs",
+    "contexts",
+    "retrieved_contexts",
+    "passages",
+    "sources",
+    "ctxs",
+)
+_SYSTEM_FIELDS = ("system", "system_prompt")
 _EXPECTED = Expected(
     lambda names: (
         bool(names & {"prompt", "messages"})
-        or ("question" in names and bool(names & {"context", "documents"}))
+        or ("question" in names and bool(names & {"context", *_DOCUMENT_FIELDS}))
     ),
     "messages, or prompt, or question with context or documents; and optionally reply",
 )
@@ -42,6 +55,7 @@ class Item(NamedTuple):
     where: str
     asked: Sourced
     reply: str | None
+    id: str | None = None
 
 
 @contextmanager
@@ -63,43 +77,84 @@ def read_items(path: str, options: ReadOptions) -> list[Item]:
     items = []
     for where, fields in rows:
         with _at(where):
-            items.append(_row_item(where, fields))
+            items.append(_row_item(where, fields)._replace(id=id_of(fields)))
     if not items:
         raise InputError(f"{name} holds no prompts: each row needs {_EXPECTED.fields}.")
     return items
 
 
 def _row_item(where: str, fields: Fields) -> Item:
-    replies = [fields[name] for name in _REPLY_FIELDS if not is_blank(fields.get(name))]
-    reply = as_text(replies[0], "reply") if replies else None
+    reply = _first_text(fields, _REPLY_FIELDS)
+    system = _first_text(fields, _SYSTEM_FIELDS)
+    documents = _documents(fields)
     context = None if is_blank(fields.get("context")) else structured(fields["context"])
     if not isinstance(context, list) and context is not None:
         context = as_text(fields["context"], "context")
-    documents = None if is_blank(fields.get("documents")) else structured(fields["documents"])
+
+    prompt: Any
     if not is_blank(fields.get("messages")):
-        messages = structured(fields["messages"])
-        if not isinstance(messages, list):
+        prompt = structured(fields["messages"])
+        if not isinstance(prompt, list):
             raise InputError("messages must be a list, each with a role and a content.")
-        return item(where, messages, reply, context, documents or None)
-    if documents is not None and is_blank(fields.get("prompt")):
-        return item(where, asking(text_of(fields, "question")), reply, context, documents)
-    if "prompt" in fields or "question" not in fields:
+    elif documents is not None and is_blank(fields.get("prompt")):
+        prompt = asking(text_of(fields, "question"))
+    elif "prompt" in fields or "question" not in fields:
         text_of(fields, "prompt")  # refuses an empty one; a prompt is used with its white space
         prompt = as_text(fields["prompt"], "prompt")
         require_in_prompt(fields, "question", prompt)
-        return item(where, prompt, reply, context, documents)
+    else:
+        prompt, context = _question_on(context, text_of(fields, "question"))
+
+    if system and isinstance(prompt, str):
+        context = _in_a_transcript(context, prompt, system)
+        prompt = [{"role": "user", "content": prompt}]
+    if system and prompt[:1] != [{"role": "system", "content": system}]:
+        prompt = [{"role": "system", "content": system}, *prompt]
+    return item(where, prompt, reply, context, documents)
+
+
+def _first_text(fields: Fields, names: tuple[str, ...]) -> str | None:
+    given = [name for name in names if not is_blank(fields.get(name))]
+    return as_text(fields[given[0]], given[0]) if given else None
+
+
+def _documents(fields: Fields) -> Any:
+    """A row's documents. Those that have no id are numbered from 1."""
+    given = [name for name in _DOCUMENT_FIELDS if not is_blank(fields.get(name))]
+    if len(given) > 1:
+        raise InputError(f"Both {given[0]} and {given[1]} could be the documents: keep one.")
+    if not given:
+        return None
+    listed = structured(fields[given[0]])
+    documents = []
+    for number, one in enumerate(listed if isinstance(listed, list) else [listed], 1):
+        one = {"text": one} if isinstance(one, str) else one
+        documents.append({"id": number, **one} if isinstance(one, dict) else one)
+    return documents
+
+
+def _question_on(context: Any, question: str) -> tuple[str, Context]:
+    """A prompt with the context and the question, and where the context is in it."""
     if not context:
         raise InputError(f"No context: each row needs {_EXPECTED.fields}.")
-    passages = [
-        as_text(x, "context") for x in (context if isinstance(context, list) else [context])
-    ]
-    question = asking(text_of(fields, "question"))
-    prompt, (start, _) = assemble("\n\n".join(passages), question, BRIEF_LEAD_IN)
+    passages = [as_text(passage, "context") for passage in as_list(context)]
+    prompt, (start, _) = assemble("\n\n".join(passages), asking(question), BRIEF_LEAD_IN)
     spans = []
     for passage in passages:
         spans.append((start, start + len(passage)))
         start += len(passage) + len("\n\n")
-    return item(where, prompt, reply, spans if isinstance(context, list) else spans[0])
+    return prompt, spans if isinstance(context, list) else spans[0]
+
+
+def _in_a_transcript(context: Context | None, prompt: str, system: str) -> Context | None:
+    """Where a prompt's context is, once that prompt is the user's turn after a system message."""
+    if context is None:
+        return None
+    _, starts = transcript(
+        [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    )
+    spans = [shifted(span, starts[1]) for span in context_spans(prompt, context)]
+    return spans[0] if is_one_part(context) else spans
 
 
 class _Text(NamedTuple):
@@ -123,7 +178,7 @@ def run_citing(
     progress: bool,
 ) -> None:
     heads, options, support = how
-    content = digest(repr([one[1:] for one in items]))  # but for where each row is
+    content = digest(repr([(one.asked, one.reply) for one in items]))
     settings: dict[str, Any] = {
         "command": "cite",
         **choice.recorded(),
@@ -140,7 +195,7 @@ def run_citing(
     )
 
     requests = []
-    for where, asked, reply in items:  # none should wait for its turn to be refused
+    for where, asked, reply, _ in items:  # none should wait for its turn to be refused
         with _at(where):  # a reply that is typed, or kept in a cell, has lost the space before it
             requests.append(citer.request("The prompt", asked, reply, as_written=False))
     prompts = [replace(x.prompt, label=one.where) for x, one in zip(requests, items, strict=True)]
@@ -156,9 +211,15 @@ def run_citing(
         results, _ = Runner(None, None, progress).map(
             "citing", run.view, prompts, cite, inputs=inputs
         )
-        found = {index + 1: Citations(cited, run.about) for index, cited in results.items()}
+        found = {
+            index + 1: Citations(cited, run.about, id=items[index].id)
+            for index, cited in results.items()
+        }
         table = pd.concat({row: x.to_frame() for row, x in found.items()}, names=["prompt"])
-        output.keep("citations.csv", table.reset_index("prompt"))
+        table = table.reset_index("prompt")
+        if any(one.id for one in items):
+            table.insert(1, "id", [found[row].id for row in table["prompt"]])
+        output.keep("citations.csv", table)
         output.keep(
             "citations.html", _Text(page("Citations", [x.to_html() for x in found.values()]))
         )

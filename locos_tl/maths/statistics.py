@@ -6,6 +6,7 @@ and a group is drawn whole. Where no groups are given, every trial is its own.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 RESAMPLES = 2000
 SPLITS = 50
 SIGN_FLIPS = 9999
+_TAILS = (0.025, 0.975)
 _ROUNDING = 1e-12
 _Z = 1.959964  # the normal quantile of a 95% interval
 
@@ -71,10 +73,14 @@ def resampled_means(
 def interval(samples: Float[Tensor, "resample *shape"]) -> Float[Tensor, "2 *shape"]:
     """The 95% percentile interval, over the resamples in which the statistic is defined."""
     flat = samples.reshape(len(samples), -1).double()
-    flat = flat.masked_fill(flat.isinf(), torch.nan)
-    tails = torch.tensor([0.025, 0.975], dtype=torch.float64)
-    bounds = [part.nanquantile(tails, dim=0) for part in flat.split(4096, dim=1)]  # a size limit
-    return torch.cat(bounds, dim=1).reshape(2, *samples.shape[1:]).float()
+    by_statistic = flat.T.contiguous().numpy()
+    is_defined = np.isfinite(by_statistic)
+    bounds = np.full((2, len(by_statistic)), np.nan)
+    always = is_defined.all(1)
+    bounds[:, always] = np.quantile(np.sort(by_statistic[always]), _TAILS, axis=1)
+    for index in np.flatnonzero(is_defined.any(1) & ~always):
+        bounds[:, index] = np.quantile(by_statistic[index, is_defined[index]], _TAILS)
+    return torch.from_numpy(bounds).reshape(2, *samples.shape[1:]).float()
 
 
 def bootstrap_interval(

@@ -16,8 +16,8 @@ _TOKENS_X = 0.92
 
 
 def circuit(edges: pd.DataFrame, head: str, tokens: Sequence[str]) -> go.Figure:
-    """`edges` has a `sender`, a `path` and an `effect`. A dashed edge works against the write."""
-    subtitle = "Numbers: what its write loses when that edge is corrupted"
+    """`edges` has a `sender`, a `path` and an `effect`. A dashed edge works against the answer."""
+    subtitle = "Numbers: what the metric loses when that edge is corrupted"
     figure = blank(f"The circuit around {head}", subtitle, "", "")
     ordered = edges.sort_values("path", key=lambda paths: -paths.map(_PORTS), kind="stable")
     largest = max(edges["effect"].abs(), default=0) or 1

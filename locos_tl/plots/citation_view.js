@@ -10,6 +10,7 @@ for (const view of document.querySelectorAll(".locos-citations[data-values]")) {
   // One scale serves all statements, so that a weak source never looks like a strong one.
   const colour = (score) => `rgba(230,159,0,${((0.6 * Math.max(score, 0)) / highest).toFixed(2)})`;
   let held = null;
+  let pointing;  // the timer that shows the statement under the pointer
 
   const add = (parent, tag, text, style = "") => {
     const child = parent.appendChild(document.createElement(tag));
@@ -18,7 +19,20 @@ for (const view of document.querySelectorAll(".locos-citations[data-values]")) {
     return child;
   };
 
-  const quote = (source, score) => {
+  // Enter and Space act as a click. The notebook around the view must not get those keys too.
+  const pressable = (element, press, escape) => {
+    element.tabIndex = 0;
+    element.onclick = press;
+    element.onkeydown = (event) => {
+      const action = { Enter: press, " ": press, Escape: escape }[event.key];
+      if (!action) return;
+      event.preventDefault();
+      event.stopPropagation();
+      action();
+    };
+  };
+
+  const quote = (statement, source, score) => {
     const own = pieces.filter((piece) => sourcesOf(piece).includes(source));
     const name = source in documents ? ` ${documents[source]},` : "";
     const head = `[${source + 1}]${name} ${format(score)} ${unit}`;
@@ -28,10 +42,22 @@ for (const view of document.querySelectorAll(".locos-citations[data-values]")) {
     const block = add(quotes, "blockquote", text, style);
     block.dir = "auto";
     block.title = "Show it in the prompt";
-    block.onclick = () => own[0].scrollIntoView({ block: "center" });
+    const back = () => {
+      statement.focus({ preventScroll: true });
+      statement.scrollIntoView({ block: "nearest" });
+    };
+    const goThere = () => {
+      if (held === null) hold(spans.indexOf(statement));
+      own[0].title = "Back to the statement";
+      pressable(own[0], back, back);
+      own[0].focus({ preventScroll: true });
+      own[0].scrollIntoView({ block: "center" });
+    };
+    pressable(block, goThere, back);
   };
 
   const show = (chosen) => {
+    clearTimeout(pointing);
     const { scores, cited, support, drop } = statements[chosen];
     spans.forEach((span, i) => {
       span.style.background = i === chosen ? "#d7e9f7" : "";
@@ -41,12 +67,15 @@ for (const view of document.querySelectorAll(".locos-citations[data-values]")) {
     for (const piece of pieces) {
       const score = Math.max(...sourcesOf(piece).map((source) => scores[source]));
       piece.style.background = colour(score);
+      piece.onclick = piece.onkeydown = null;
+      piece.removeAttribute("tabindex");
       piece.title = `${format(score)} ${unit}`;
     }
     quotes.replaceChildren();
+    add(quotes, "div", spans[chosen].innerText, "font-style:italic").className = "chosen";
     const verdict = cited.length ? "" : "Unsupported. ";
     add(quotes, "b", `${verdict}Support: ${support.toFixed(2)}`, cited.length ? "" : "color:#b3261e");
-    cited.forEach((source) => quote(source, scores[source]));
+    cited.forEach((source) => quote(spans[chosen], source, scores[source]));
     if (drop !== null && cited.length) {
       add(quotes, "div", `Without them its log-probability drops by ${format(drop)}.`);
     }
@@ -64,13 +93,24 @@ for (const view of document.querySelectorAll(".locos-citations[data-values]")) {
   };
 
   spans.forEach((span, i) => {
-    span.onmouseenter = span.onfocus = () => held === null && show(i);
-    span.onclick = () => hold(i);
-    span.onkeydown = (event) => {
-      if (event.key !== "Enter" && event.key !== " ") return;
-      event.preventDefault();
-      hold(i);
+    // The pointer must move onto a statement and rest there. Passing over one, on the way to the
+    // quotes or as the page scrolls, changes nothing.
+    span.onmousemove = () => {
+      clearTimeout(pointing);
+      if (held === null) pointing = setTimeout(() => show(i), 120);
     };
+    span.onmouseleave = () => clearTimeout(pointing);
+    span.onfocus = () => {
+      if (held !== i && span.matches(":focus-visible")) held = null;
+      if (held === null) show(i);
+    };
+    pressable(span, () => hold(i), () => held !== null && hold(held));
+    span.addEventListener("keydown", (event) => {
+      const firstQuote = quotes.querySelector("blockquote");
+      if (event.key !== "Tab" || event.shiftKey || held !== i || !firstQuote) return;
+      event.preventDefault();
+      firstQuote.focus();
+    });
   });
   const legend = view.querySelector(".legend");
   for (const share of [0, 0.25, 0.5, 0.75, 1]) {

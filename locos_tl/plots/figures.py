@@ -179,7 +179,7 @@ def curves(
         _band(figure, rows["x"], rows, colour_of[name], name)
     for name, rows in lines:
         hover = "%{y:.3f}"
-        if rows["low"].notna().any():
+        if rows[["low", "high"]].notna().all(axis=None):
             hover += " [%{customdata[0]:.3f}, %{customdata[1]:.3f}]"
         figure.add_scatter(
             x=rows["x"],
@@ -250,6 +250,7 @@ def matrix(
         texttemplate="%{z:.2f}" if table.size <= 100 and table.shape[1] <= 16 else None,
         xgap=1,
         ygap=1,
+        hoverongaps=False,
         hovertemplate="%{y}, %{x}: %{z:.3g}<extra></extra>",
     )
     figure.update_xaxes(type="category", showgrid=False, automargin=True)

@@ -127,12 +127,14 @@ def _have_the_same_heads(rankings: list[HeadScores]) -> bool:
 
 def _different_models(rankings: list[HeadScores]) -> str | None:
     metas = [scores.meta for scores in rankings]
-    names = {short_name(meta["model"]) for meta in metas if meta.get("model")}
-    if len(names) > 1:
-        return f"These scores are from different models: {', '.join(sorted(names))}."
     known = [meta for meta in metas if "identity" in meta]
+    conventions = {meta["weights"] for meta in known}
+    if len(known) < len(metas) or len(conventions) > 1:  # then only their names can tell
+        names = {short_name(meta["model"]) for meta in metas if meta.get("model")}
+        if len(names) > 1:
+            return f"These scores are from different models: {', '.join(sorted(names))}."
     changed = {part for meta in known[1:] for part in changed_parts(meta, known[0])}
     if changed:
         parts = " and ".join(sorted(changed))
-        return f"These scores are from models of one name that differ in their {parts}."
+        return f"These scores are from different models, which differ in their {parts}."
     return None

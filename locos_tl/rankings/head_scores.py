@@ -212,6 +212,9 @@ class HeadScores(Result):
         )
         return frame.loc[layers_of(self)].reset_index(drop=True)
 
+    def _origin(self) -> str:
+        return origins_of([self])
+
     def _summary(self) -> Summary:
         k = min(10, len(ranked_values(self)))
         table = self.to_frame().dropna(axis=1)
@@ -356,4 +359,12 @@ def without_layers(scores: HeadScores, headless: list[int]) -> HeadScores:
 
 
 def origins_of(several: Iterable[HeadScores]) -> str:
-    return "; ".join(filter(None, dict.fromkeys(origin_of(scores.meta) for scores in several)))
+    return "; ".join(filter(None, dict.fromkeys(map(_origin_of, several))))
+
+
+def _origin_of(scores: HeadScores) -> str:
+    """The model and the data, with the number of trials that were scored if not all were."""
+    sample = scores.sample
+    if sample and "data" in scores.meta and len(sample.scored) < len(sample.records):
+        return origin_of({**scores.meta, "data": f"{len(sample.scored)} of {scores.meta['data']}"})
+    return origin_of(scores.meta)

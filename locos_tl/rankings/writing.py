@@ -51,6 +51,8 @@ def authors(path: Path, scores: Contents, bounds: Float[Tensor, "2 layer head"])
         "model": scores.meta.get("model"),
         "num_trials_passed": len(ids),
     }
+    if "hooks" in scores.meta:
+        meta["hooks"] = scores.meta["hooks"]
     notes = []
     if weights.min() < weights.max():
         meta["answer_steps"] = weights.long().tolist()

@@ -3,22 +3,23 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from locos_tl.errors import InputError
-from locos_tl.io.files import read_text, write_text
+from locos_tl.errors import InputError, ModelError
+from locos_tl.io.files import digest, read_text, write_text
 from locos_tl.io.json_text import parse_json, require_version
 from locos_tl.model.view.identity import ModelInfo, changed_parts
 from locos_tl.runs.journal import Journal
 from locos_tl.runs.ranks import rank
 
 _FORMAT = "locos_tl.run"
-VERSION = 3
-BESIDE_EARLIER = ".v3.jsonl"  # ends the journals that we add to a folder of an earlier version
+VERSION = 4
+BESIDE_EARLIER = ".v3.jsonl"  # ends the journals that we add to a folder of version 1 or 2
+_DATA = ("trials", "others", "pairs", "prompts", "examples")  # settings that stand for input files
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,21 @@ class SavedRun:
     settings: dict[str, Any]
     inputs: dict[str, str]  # the model's fingerprint under "weights", and each trial set's digest
     model: ModelInfo | None  # a run of version 1 gets it when it is first resumed
+    journal: str = "progress"  # the folder in `state` that has its finished work
+    failed: bool = False  # whether bad input ended it
 
 
 def saved_run(folder: Path) -> SavedRun | None:
+    """The run that a folder belongs to. One that ended before it had any result has no claim."""
+    run = _last_run(folder)
+    if run is None:
+        return None
+    has_results = any(path.name not in ("state", "trials") for path in folder.glob("[!.]*"))
+    has_work = not run.failed and (folder / "state" / run.journal).exists()
+    return run if has_results or has_work else None
+
+
+def _last_run(folder: Path) -> SavedRun | None:
     file = folder / "state" / "run.json"
     if not file.is_file():
         return None
@@ -39,7 +52,10 @@ def saved_run(folder: Path) -> SavedRun | None:
     require_version(data, _FORMAT, VERSION, str(file))
     if not all(isinstance(data.get(part), dict) for part in ("settings", "inputs")):
         raise InputError(f"{file} is damaged: restore it, or choose another --out.")
-    return SavedRun(data["version"], data["settings"], data["inputs"], data.get("model"))
+    optional = {name: data[name] for name in ("journal", "failed") if name in data}
+    return SavedRun(
+        data["version"], data["settings"], data["inputs"], data.get("model"), **optional
+    )
 
 
 def require_same(folder: Path, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
@@ -77,7 +93,7 @@ class RunFolder:
             raise InputError(f"{path} is a file: give --out a folder.")
         taken = [x for x in ("report.html", "state/progress", *outputs) if (path / x).exists()]
         self.saved = self._checked_run()
-        if self.saved is None and taken:
+        if _last_run(path) is None and taken:
             raise InputError(
                 f"{path} holds {taken[0]}, which is from no run of ours: choose another --out."
             )
@@ -85,7 +101,10 @@ class RunFolder:
     def _checked_run(self) -> SavedRun | None:
         saved = saved_run(self.path)
         if saved:
-            require_same(self.path, self._defaults | saved.settings, self._settings)
+            settings = dict(self._settings)
+            if saved.model and Path(settings["model"]).is_dir():  # its weights will tell
+                del settings["model"]
+            require_same(self.path, self._defaults | saved.settings, settings)
         return saved
 
     @contextmanager
@@ -105,13 +124,35 @@ class RunFolder:
             ) from None
         with lock:
             inputs = {"weights": model["fingerprint"], **(digests or {})}
-            new = SavedRun(VERSION, dict(self._settings), inputs, None)
-            run = self._checked_run() or new  # again: another run may have come and gone
+            # Checked again, as another run may have come and gone.
+            run = self._checked_run() or self._new_run(inputs, model)
             require_same(self.path, run.inputs, inputs)
             if run.model is None:
-                data = {"format": _FORMAT, **vars(run), "model": model}
-                write_text(state / "run.json", json.dumps(data, indent=1) + "\n")
+                run = replace(run, model=model)
+                self._record(run)
             elif changed := changed_parts(run.model, model):
                 _refuse(self.path, [f"{part}: not the model's of then" for part in changed])
-            suffix = ".jsonl" if run.version == VERSION else BESIDE_EARLIER
-            yield Journal(state / "progress", rank(), suffix)
+            suffix = ".jsonl" if run.version >= 3 else BESIDE_EARLIER
+            try:
+                yield Journal(state / run.journal, rank(), suffix)
+            except (InputError, ModelError):
+                if run.version == VERSION:
+                    self._record(replace(run, failed=True))
+                raise
+
+    def _new_run(self, inputs: dict[str, str], model: ModelInfo) -> SavedRun:
+        """After a run that failed, it takes over that one's work if only the input files differ."""
+        settings = json.loads(json.dumps(dict(self._settings)))
+        run = SavedRun(VERSION, settings, inputs, None)
+        last = _last_run(self.path)
+        if last is None:
+            return run
+        fixed = {name: value for name, value in settings.items() if name not in _DATA}
+        is_alike = all(last.settings.get(name) == value for name, value in fixed.items())
+        if is_alike and last.model and not changed_parts(last.model, model):
+            return replace(run, journal=last.journal)
+        return replace(run, journal=f"progress_{digest(repr([fixed, model['identity']]))}")
+
+    def _record(self, run: SavedRun) -> None:
+        data = {"format": _FORMAT, **vars(run)}
+        write_text(self.path / "state" / "run.json", json.dumps(data, indent=1) + "\n")

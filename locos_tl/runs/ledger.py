@@ -60,6 +60,11 @@ def remembered(name: str, inputs: Any, compute: Callable[[], Any]) -> Any:
     return result
 
 
+def key_of(prompt: Prompt, inputs: Any) -> str:
+    """What a result is saved under."""
+    return f"{prompt.digest}/{digest(repr(inputs))}"
+
+
 class Ledger:
     """Outside `resumable` it starts empty, and saves nothing."""
 
@@ -72,7 +77,6 @@ class Ledger:
         self._journal: Journal | None = journal
         self.shared = self._journal is not None
         if self._journal:
-            self._digests = [digest(repr(prompt.content)) for prompt in work.prompts]
             saved = self._journal.read(work.name)
             keys = {cell: self._key(cell) for cell in self._all_missing()}
             self.results = {cell: saved[key] for cell, key in keys.items() if key in saved}
@@ -81,7 +85,8 @@ class Ledger:
             self.results = ranks.merged(self.results)
 
     def _key(self, cell: Cell) -> str:
-        return f"{self._digests[cell[0]]}/{digest(repr(self._work.inputs(cell)))}"
+        key = key_of(self._work.prompts[cell[0]], self._work.inputs(cell))
+        return f"{key}/float32" if self._work.view.is_widened else key
 
     def _all_missing(self) -> list[Cell]:
         return self.missing(range(len(self._work.prompts)))

@@ -7,6 +7,7 @@ then also saved as it comes, and shared among the processes of a launcher.
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, TypedDict
 
@@ -44,8 +45,15 @@ class Done(NamedTuple):
 class Runner:
     """Results are JSON values or tensors. One that was saved comes back with lists for tensors."""
 
-    def __init__(self, batch_size: int | None, chunk_size: int | None, progress: bool) -> None:
+    def __init__(
+        self,
+        batch_size: int | None,
+        chunk_size: int | None,
+        progress: bool,
+        in_float32: bool = False,
+    ) -> None:
         self.batching = Batching(batch_size, chunk_size)
+        self.in_float32 = in_float32
         self.progress = progress
 
     def map(
@@ -111,6 +119,20 @@ class Runner:
         depends on, such as the heads that were ablated. One that `save` declines is computed again
         when the run is resumed.
         """
+        with view.in_float32() if self.in_float32 else nullcontext():
+            return self._run(name, view, prompts, conditions, compute, inputs=inputs, save=save)
+
+    def _run(
+        self,
+        name: str,
+        view: ModelView,
+        prompts: Sequence[Prompt],
+        conditions: Sequence[str],
+        compute: CellFunction,
+        *,
+        inputs: Callable[[Cell], Any],
+        save: Callable[[Any], bool],
+    ) -> Done:
 
         def compute_now(cell: Cell) -> Any:
             with view.pinned(prompts[cell[0]].length):

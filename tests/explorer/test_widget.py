@@ -196,3 +196,15 @@ def test_an_edit_keeps_the_needle_where_it_is_still_there(llama):
     assert (explorer.trial.spans, explorer.trial.answer) == (FIT[2].spans, "16")
     send(explorer, {"prompt": "So. " + FIT[2].prompt, "answer": "16"}, [])
     assert explorer.trial.spans == tuple((a + 4, b + 4) for a, b in FIT[2].spans)
+
+
+@pytest.mark.filterwarnings("error:.*no space")
+def test_a_tasks_answer_is_taken_as_written(checkpoint):
+    model = lt.load(checkpoint("llama"), device="cpu")
+    prompts = ["So # in 17", "So % in 17"]
+    logits = [model(torch.tensor([model.tokenizer.encode(x)]))[0, -1] for x in prompts]
+    digits = model.tokenizer.convert_tokens_to_ids(list("0123456789"))
+    digit = int((logits[0] - logits[1])[digits].argmax())
+    explorer = lt.explore(model, lt.Task(prompts[:1], prompts[1:], [str(digit)]))
+    want = logits[0].softmax(-1)[digits[digit]].item()
+    assert explorer.probability == pytest.approx(want, rel=1e-3)

@@ -1,6 +1,7 @@
 """What a release offered still works, and what it stored still opens.
 
-Commit a47bbe0 wrote everything in `samples/release_1`, and a4c731a that in `samples/release_2`.
+Commit a47bbe0 wrote everything in `samples/release_1`, a4c731a that in `samples/release_2`, and
+74b5d4c that in `samples/release_3`.
 """
 
 import json
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from cases import FIT, SAMPLES, assert_close, write_nolima
+from cases import FIT, SAMPLES, assert_close, ending, write_nolima
 
 import locos_tl as lt
 from locos_tl.io.files import digest
@@ -199,3 +200,52 @@ def test_version_3_resumes_with_nothing_left_to_compute(as_released):
     assert as_released(f"run {COMMON} --trials questions.csv --out out")[0] == 0
     assert saved_keys() == before
     assert_has_the_numbers_of_a_new_run()
+
+
+THIRD = SAMPLES / "release_3"
+PLANTED = "--model planted --trials signs.jsonl"
+EVERY_STAGE = (
+    f"run {PLANTED} --teacher-force --methods locos --k 0,1 --max-new-tokens 1 --edges 5 --steps 2 "
+    "--keep 0.5,1 --strength 0,1 --steer-heads 2 --also patch,circuit,cache,steer,direct-path"
+)
+CIRCUIT = "circuit --model planted --edges 5 --steps 2 --pairs"
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "wrong"),
+    [
+        ("run", EVERY_STAGE, {"cache"}),  # which held more than its share of a short prompt
+        ("screened", f"patch {PLANTED} --screen", {"attribution_patching"}),
+        ("circuit", f"{CIRCUIT} pairs.csv", set()),
+        ("spaced", f"{CIRCUIT} spaced.csv", {"edges", "circuits", "patch"}),
+        ("cite", "cite prompts.jsonl --model model", {"citing"}),
+        ("cache", "cache locos.json --trials other.jsonl --keep 1 --max-new-tokens 1", set()),
+    ],
+)
+def test_version_3_computes_again_just_what_was_wrong(as_released, checkpoint, name, line, wrong):
+    shutil.copytree(checkpoint("hand_set"), "planted")
+    shutil.copytree(THIRD / name, "out")
+    for path in THIRD.glob("*.*"):
+        shutil.copy(path, ".")
+    before = saved_keys()
+    status, _, err = as_released(f"{line} --out out")
+    assert status == 0, err
+    assert {stage for stage, _ in set(saved_keys()) - set(before)} == wrong
+    for path in [] if wrong - {"cache"} else (THIRD / name).glob("*.csv"):
+        now = pd.read_csv(Path("out", path.name))
+        pd.testing.assert_frame_equal(now, pd.read_csv(path), rtol=1e-3, atol=1e-4)
+
+
+def test_a_probe_of_the_third_release_still_serves_its_model(checkpoint):
+    model = lt.load(checkpoint("llama"), device="cpu")
+    found = lt.cite(model, "It is red.\n", "Red.", support=THIRD / "support.safetensors")
+    assert found.support_method == "probe"
+
+
+def test_a_run_that_failed_does_not_block_its_folder(command):
+    lt.Trials([ending("C", needle=f"Fact {i}.") for i in range(2)]).save("wrong.jsonl")
+    line = "score --model model --methods locos --max-new-tokens 3 --out out --trials"
+    assert "No trial of 2 was answered correctly" in command(f"{line} wrong.jsonl")[2]
+    assert command(f"{line} trials.jsonl")[0] == 0
+    assert len(lt.HeadScores.load("out/locos.json").trials) == 6
+    assert "other settings" in command(f"{line} wrong.jsonl")[2]

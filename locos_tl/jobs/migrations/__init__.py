@@ -7,12 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from locos_tl.data.task import Task
 from locos_tl.data.trials import Trials
 from locos_tl.defaults import RECENT
+from locos_tl.io.files import digest
 from locos_tl.jobs.migrations import results, trials
 from locos_tl.jobs.retrieval.inputs import TrialInputs
 from locos_tl.jobs.retrieval.presets import Preset, preset_for
-from locos_tl.runs.folder import VERSION, saved_run
+from locos_tl.model.text.spacing import space_between
+from locos_tl.runs.folder import BESIDE_EARLIER, VERSION, saved_run
+from locos_tl.runs.journal import entries
 from locos_tl.runs.ledger import Inherit
 
 Settings = dict[str, Any]
@@ -45,8 +49,10 @@ class Earlier:
     def with_its_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """An option whose default has changed since stays as the run began with it."""
         own = dict(options)
+        if not self._saved or self._saved.version >= 3:
+            return own
         for name, (then, now) in _CHANGED_DEFAULTS.items():
-            if self._saved and self._saved.settings.get(name) == then and own.get(name, now) == now:
+            if self._saved.settings.get(name) == then and own.get(name, now) == now:
                 own[name] = then
         return own
 
@@ -64,11 +70,28 @@ class Earlier:
         """The same for `cite`, whose digest also covered where the sentences were cut."""
         if not self._saved:
             return settings
-        for key, cited, _ in results.earlier_entries(self._folder, "citing", self._saved.version):
-            index = int(key.removesuffix("/"))
-            if prompts[index : index + 1] != [cited["prompt"]]:
-                return settings
+        # A row may now get documents that it had lost, and so only its last line is compared.
+        last_lines = {prompt.rpartition("\n")[2].removeprefix("user: ") for prompt in prompts}
+        for path in (self._folder / "state" / "progress").glob("citing.*.jsonl"):
+            for _, cited in entries(path):
+                if cited["prompt"].rpartition("\n")[2].removeprefix("user: ") not in last_lines:
+                    return settings
         return settings | {"prompts": self._saved.settings.get("prompts")}
+
+    def with_its_pairs(self, settings: Settings, task: Task) -> Settings:
+        """The same for `circuit --pairs`, which trimmed prompts and put spaces before answers."""
+        as_then = []
+        for item in task.items:
+            clean, corrupted = (text.strip(" \t") for text in (item.clean, item.corrupted))
+            answers = [text and text.strip() for text in (item.answer, item.rival)]
+            as_then.append(
+                (clean, corrupted, *(x and space_between(clean, x) + x for x in answers))
+            )
+        with_no_rival = [(*pair[:3], None) for pair in as_then]  # under a name that it did not know
+        recorded = self._saved and self._saved.settings.get("pairs")
+        if recorded in (digest(repr(as_then)), digest(repr(with_no_rival))):
+            return settings | {"pairs": recorded}
+        return settings
 
     def mended(self, sets: dict[str, Trials], inputs: TrialInputs) -> dict[str, Trials]:
         """Needles where they belong, and no scored trial among the held-out ones."""
@@ -79,4 +102,8 @@ class Earlier:
     def inheritance(self, stage: str, stored: Mapping[str, Trials] | None = None) -> Inherit | None:
         if not self._saved:
             return None
-        return results.inheritance(self._folder, self._saved, stage, stored or {})
+        if self._saved.version == 3:
+            return results.of_version_3(self._folder, ".jsonl")
+        older = results.inheritance(self._folder, self._saved, stage, stored or {})
+        added = results.of_version_3(self._folder, BESIDE_EARLIER)
+        return lambda work, missing: older(work, missing) | added(work, missing)

@@ -1,7 +1,8 @@
-"""The results in a folder of format version 1 or 2.
+"""The results in a folder of an earlier format version.
 
-They are saved under a trial's place and a condition's name, and are taken over wherever today's
-code would compute the same. The others are computed again.
+Versions 1 and 2 saved them under a trial's place and a condition's name. They are taken over
+wherever today's code would compute the same, and the others are computed again. Version 3 has
+today's keys, but for patching.
 """
 
 import math
@@ -16,14 +17,15 @@ from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.text.template import THINKING
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.runs.folder import BESIDE_EARLIER, SavedRun
-from locos_tl.runs.journal import entries
-from locos_tl.runs.ledger import Cell, Inherit, Work
+from locos_tl.runs.journal import Journal, entries
+from locos_tl.runs.ledger import Cell, Inherit, Work, key_of
 
 # From a computation's file, a prompt and its place today to its place then, if it was there.
 Place = Callable[[str, Any, int], int | None]
 
 _SIDE_TASKS = ("literal", "recall_in_domain", "recall_out_of_domain", "arithmetic")
 _STOP_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+_EXACT_PATCHING = ("patching", "patching_all", "residual_patching")
 _LEADS = ("", "</think>\n\n", "<think>\n\n</think>\n\n")
 
 
@@ -43,9 +45,9 @@ def inheritance(folder: Path, saved: SavedRun, stage: str, stored: Mapping[str, 
     def inherit(work: Work, missing: list[Cell]) -> dict[Cell, Any]:
         file = _file_name(stage, work.name, uses[work.name])
         uses[work.name] += 1
-        if (
-            file is None or work.name == "calibration" or has_learned_sinks(work.view)
-        ):  # which fused attention could drop
+        # Fused attention could drop learned sinks, and half precision rounded effects away.
+        was_wrong = has_learned_sinks(work.view) or work.view.is_widened
+        if file is None or work.name == "calibration" or was_wrong:
             return {}
         cells = {f"{place(file, work.prompts[i], i)}/{x}": (i, x) for i, x in missing}
         decodes_alike = _decodes_alike(Tokenizer(work.view))
@@ -64,9 +66,24 @@ def inheritance(folder: Path, saved: SavedRun, stage: str, stored: Mapping[str, 
     return inherit
 
 
+def of_version_3(folder: Path, suffix: str) -> Inherit:
+    """Exact patching, whose keys held the pair alone."""
+
+    def inherit(work: Work, missing: list[Cell]) -> dict[Cell, Any]:
+        if work.name not in _EXACT_PATCHING or work.view.is_widened:
+            return {}
+        saved = Journal(folder / "state" / "progress", 0, suffix).read(work.name)
+        keys = {x: key_of(work.prompts[x[0]], work.inputs(x)[0]) for x in missing}
+        return {cell: saved[key] for cell, key in keys.items() if key in saved}
+
+    return inherit
+
+
 def _file_name(stage: str, computation: str, use: int) -> str | None:
     if stage == "score" and computation == "citing":
         return None  # which sentence is cited, among sentences that were cut otherwise
+    if computation.startswith("attribution_patching"):
+        return None  # from a single gradient
     if computation == "cache":
         return None  # of whole KV groups, which is another rule
     if stage == "direct-path" and computation == "scoring":

@@ -222,7 +222,7 @@ class TrialInputs:
         """Sentences for the report, on where the trials came from."""
         given = self.own.trials or self.made.facts
         origin = Path(given).name if given else f"the built-in {self.recorded['task']} task"
-        sizes = {"fit": "to score or calibrate on", "held_out": "to test on"}
+        sizes = {"fit": "for scoring and calibration", "held_out": "for testing"}
         parts = [f"{counted(len(sets[x]), 'trial')} {use}" for x, use in sizes.items() if x in sets]
         remarks = [*(self.source.remarks if self.source else []), *self.held_out_note()]
         return [f"From {origin}: {' and '.join(parts)}.", *remarks]

@@ -7,11 +7,12 @@ from typing import Any
 
 from locos_tl.data.trial_files import read_trials
 from locos_tl.data.trials import Trials, as_jsonl
+from locos_tl.errors import NoGapError
 from locos_tl.io.files import digest
 from locos_tl.jobs.migrations import Earlier
 from locos_tl.jobs.retrieval.inputs import TRANSFER
 from locos_tl.jobs.retrieval.request import Request
-from locos_tl.jobs.retrieval.stage import Stage, StageInputs
+from locos_tl.jobs.retrieval.stage import Findings, Stage, StageInputs
 from locos_tl.jobs.retrieval.stages.score import describe_scores
 from locos_tl.model.view.protocol import Model
 from locos_tl.retrieval.scoring.by_method import Scores
@@ -19,7 +20,7 @@ from locos_tl.runs.folder import saved_run
 from locos_tl.runs.ledger import resumable
 from locos_tl.runs.opening import Run
 from locos_tl.runs.output import Output
-from locos_tl.runs.report import Report
+from locos_tl.runs.report import Report, Section
 from locos_tl.runs.runner import BatchOptions
 
 _LEAD = (
@@ -59,7 +60,13 @@ def run_stages(
         sentences: list[str] = []
         for place, stage in enumerate(stages):
             with resumable(journal, earlier.inheritance(stage.name, stored)):
-                findings = stage.run(inputs, request.configs[stage.name])
+                try:
+                    findings = stage.run(inputs, request.configs[stage.name])
+                except NoGapError as error:
+                    if len(stages) == 1:
+                        raise
+                    refusal = f"{stage.title} could not be measured. {error}"  # the others go on
+                    findings = Findings({}, [refusal], [Section(stage.title, [refusal])], [refusal])
             inputs = replace(inputs, **findings.handed_on)
             for name, result in findings.files.items():
                 output.keep(name, result)

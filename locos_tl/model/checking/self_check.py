@@ -1,7 +1,8 @@
 """The self-check: a model is trusted only after it has shown that our equations describe it."""
 
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -56,7 +57,7 @@ def _checked_wiring(view: ModelView) -> Wiring:
     with (
         internals.hooks_set_aside(view.modules),
         exact_products(),
-        small_windows(view.backend.config),
+        small_windows(view.backend.config, view.backend.root),
         view.inference(),
         view.pinned(1),
         warnings.catch_warnings(),
@@ -70,11 +71,18 @@ def _checked_wiring(view: ModelView) -> Wiring:
     return wiring
 
 
-def small_windows(config: Any) -> AbstractContextManager[None]:
-    """A sliding window that a short probe runs past."""
-    if getattr(config, "sliding_window", None):
-        return internals.swapped(config, "sliding_window", PROBE_WINDOW)
-    return nullcontext()
+@contextmanager
+def small_windows(config: Any, root: torch.nn.Module) -> Iterator[None]:
+    """A sliding window that a short probe runs past.
+
+    Masks take the window from the config, and FlashAttention takes it from the layer.
+    """
+    with ExitStack() as stack:
+        if getattr(config, "sliding_window", None):
+            layers = [x for x in torch.nn.Module.modules(root) if vars(x).get("sliding_window")]
+            for owner in (config, *layers):
+                stack.enter_context(internals.swapped(owner, "sliding_window", PROBE_WINDOW))
+        yield
 
 
 def _require_weights(view: ModelView) -> None:

@@ -1,7 +1,6 @@
-"""The edges into one head: what it no longer writes if a sender's write is the corrupted one."""
+"""The edges into one head: what the metric loses if a sender's write is the corrupted one."""
 
 from contextlib import suppress
-from functools import cached_property
 
 import torch
 from einops import einsum
@@ -33,8 +32,7 @@ class _LayerDone(Exception):
 
 
 class Receiver:
-    """One head on one pair. Its *write* is what it adds to the metric directly, with the scales of
-    the norms after it frozen as they are in the clean run."""
+    """One head on one pair. An effect on it counts through all later layers."""
 
     def __init__(self, graph: Graph, batch: PairBatch, head: Head) -> None:
         self.view = batch.view
@@ -52,25 +50,11 @@ class Receiver:
     # What it writes
 
     def _normed(self, z: Z) -> Float[Tensor, "column d_model"]:
-        """Its part of the final norm's output."""
+        """Its part of the final norm's output, with each norm's scale as in the clean run."""
         columns = self._readout.columns
         which = torch.tensor([self.head.head])
         [write] = head_writes(self.view, self.head.layer, z[columns], self._z[columns], which)
         return through_norm(self.view, self.view.wiring.final_norm, write, self._final[columns])
-
-    @cached_property
-    def _directions(self) -> Float[Tensor, "column d_model"]:
-        """The metric's gradient at the final norm's output."""
-        view = self.view
-        with view.hooks_set_aside(), view.inference():
-            normed = view.normed(view.wiring.final_norm, self._final[None, self._readout.columns])
-        with torch.inference_mode(False), torch.enable_grad():
-            normed = normed.clone().requires_grad_()
-            output = view.logits_of(normed) if self._readout.needs_logits else normed
-            return torch.autograd.grad(self._readout.measure(output).mean(), normed)[0][0]
-
-    def _write(self, z: Z) -> Float[Tensor, ""]:
-        return (self._normed(z) * self._directions).sum()
 
     def logits(self, keys: list[int] | None, steps: int) -> Float[Tensor, " d_vocab"]:
         """What its output from those keys, or all of it, adds to the logits at the last `steps`."""
@@ -79,7 +63,7 @@ class Receiver:
             positions = torch.arange(len(self._stream)) + self._batch.start
             outside = torch.isin(positions, torch.tensor(keys), invert=True)[None, :, None, None]
             mute = attention_hook(self.head.layer, "v"), lambda v, hook: v * outside.to(v)
-            normed = normed - self._normed(self._attend([mute], []))
+            normed = normed - self._normed(self._z_under(mute))
         return self.view.times_W_U(normed[-steps:].mean(0)) * self.view.wiring.logit_scale
 
     # What feeds it
@@ -93,7 +77,7 @@ class Receiver:
         return self._stream - self._corrupted.seen[self._groups["q"].stream]
 
     def totals(self) -> list[float]:
-        """For each path, what the write loses if all of that input is the corrupted one."""
+        """For each path, what the metric loses if all of that input is the corrupted one."""
         return [self._loss(path, self._whole_change) for path in PATHS]
 
     def swapped(self, edges: list[tuple[int, str]]) -> list[float]:
@@ -102,7 +86,7 @@ class Receiver:
         return [self._loss(path, changes[sender]) for sender, path in edges]
 
     def _loss(self, path: str, change: Stream) -> float:
-        return float(self._write(self._z) - self._write(self._reading(path, self._stream - change)))
+        return float(self._clean.metric[0] - self._metric(path, self._stream - change))
 
     def estimates(self) -> Float[Tensor, "sender path"]:
         """Each total, shared out among the senders by its gradient along the way."""
@@ -111,14 +95,14 @@ class Receiver:
             for point in range(_POINTS):
                 with torch.inference_mode(False), torch.enable_grad():
                     x = self._stream - self._whole_change * (point + 0.5) / _POINTS
-                    write = self._write(self._reading(path, x.requires_grad_(), gradients=True))
-                    [gradient] = torch.autograd.grad(write, x, materialize_grads=True)
+                    metric = self._metric(path, x.requires_grad_(), gradients=True)
+                    [gradient] = torch.autograd.grad(metric, x, materialize_grads=True)
                 gradients[number] += gradient / _POINTS
         self.view.require_finite(gradients, "gradients")
         return einsum(self._changes(), gradients, "sender pos d, path pos d -> sender path").cpu()
 
-    def _reading(self, path: str, stream: Stream, gradients: bool = False) -> Z:
-        """The layer's z if one of the head's inputs reads another stream."""
+    def _metric(self, path: str, stream: Stream, gradients: bool = False) -> Float[Tensor, ""]:
+        """The metric if one of the head's inputs reads another stream."""
         view = self.view
         group = self._groups[path]
         which = torch.tensor([self.head.head * len(group.numbers) // view.n_heads])
@@ -129,21 +113,32 @@ class Receiver:
             value[which] += taken_in(view, group, (normed[0] - normed[1])[None], which).to(value)
             return value.transpose(0, 1).reshape(x.shape)
 
-        return self._attend([], [(group.hooks[0], give)], gradients)
+        def this_head_alone(z: Tensor, hook: object) -> Tensor:
+            """Others would change too, if they share its keys and values or a norm on queries."""
+            is_own = torch.arange(view.n_heads, device=z.device)[:, None] == self.head.head
+            return torch.where(is_own, z, self._z.to(z))
 
-    def _attend(self, hooks: list[Hook], input_hooks: list[Hook], gradients: bool = False) -> Z:
-        """The clean run up to the head's z. Where it can, it starts at the head's layer."""
-        layer = self.head.layer
+        hooks = [(attention_hook(self.head.layer, "z"), this_head_alone)]
+        return self._run(hooks, [(group.hooks[0], give)], gradients)
+
+    def _z_under(self, hook: Hook) -> Z:
+        """The layer's z in the clean run, under one more hook."""
         kept = []
 
         def stop(z: Tensor, hook: object) -> None:
             kept.append(z[0].to(self.view.device, torch.float32))
             raise _LayerDone
 
-        start = None
-        if layer and self.view.wiring.shortcuts.skip_layers:
-            start = layer, self._stream[None].to(self.view.dtype)
-        hooks = [*hooks, (attention_hook(layer, "z"), stop)]
         with suppress(_LayerDone):
-            self._batch.run(self._batch.clean, hooks, input_hooks, gradients=gradients, start=start)
+            self._run([hook, (attention_hook(self.head.layer, "z"), stop)], [])
         return kept[0]
+
+    def _run(
+        self, hooks: list[Hook], input_hooks: list[Hook], gradients: bool = False
+    ) -> Float[Tensor, ""]:
+        """The clean run under those hooks. Where it can, it starts at the head's layer."""
+        start = None
+        if self.head.layer and self.view.wiring.shortcuts.skip_layers:
+            start = self.head.layer, self._stream[None].to(self.view.dtype)
+        batch = self._batch
+        return batch.run(batch.clean, hooks, input_hooks, gradients=gradients, start=start)[0]

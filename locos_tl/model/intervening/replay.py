@@ -7,7 +7,7 @@ edited layer.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -16,7 +16,6 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from locos_tl.errors import warn
 from locos_tl.model.intervening.readout import Readout
 from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.view.hook_points import attention_hook, block_hook, joined, savers
@@ -85,7 +84,7 @@ class Replay:
         every = product(kinds, range(self.view.n_layers))
         return {site: self._name(site) for site in every if site[0] in sites_of(self.view, site[1])}
 
-    def _read(self, cached: CachedBatch, hooks: Any, **options: Any) -> Float[Tensor, "batch step"]:
+    def read(self, cached: CachedBatch, hooks: Any, **options: Any) -> Float[Tensor, "batch step"]:
         fed = [self.tokens] * len(cached.real)
         unembed = self.readout.needs_logits
         edit: Any = hooks or (lambda chunk: [])  # under a user's hook, that makes it one pass
@@ -109,27 +108,29 @@ class Replay:
 
         return [(self._name(site), editor(edits)) for site, edits in by_site.items()]
 
-    def record(self, kinds: Iterable[str], edits: Sequence[Edit] = ()) -> Activations:
-        """Those sites of every layer that has them, before any edit of the site itself."""
-        names = self._names(kinds)
+    def record(
+        self, kinds: Iterable[str], edits: Sequence[Edit] = (), layers: Sequence[int] = ()
+    ) -> Activations:
+        """The activations at sites of those kinds, before any edit of the site itself."""
+        names = {x: name for x, name in self._names(kinds).items() if not layers or x[1] in layers}
         pieces: dict[str, list[Tensor]] = {}
         hooks = savers(names.values(), pieces, lambda x: x[0].clone())
-        self._read(self.prefix.repeat(1), lambda chunk: hooks + self._editing([edits], chunk))
+        self.read(self.prefix.repeat(1), lambda chunk: hooks + self._editing([edits], chunk))
         seen = joined(pieces)
         return {site: seen[name] for site, name in names.items()}
 
     @cached_property
     def _unedited(self) -> tuple[Float[Tensor, " step"], dict[int, Tensor]]:
         cached = self.prefix.repeat(1)
-        metric = self._read(cached, None, keep_residuals=range(1, self.view.n_layers + 1))
+        metric = self.read(cached, None, keep_residuals=range(1, self.view.n_layers + 1))
         return metric[0], cached.residuals
 
     @property
     def metric(self) -> Float[Tensor, " step"]:
         return self._unedited[0]
 
-    def effects(self, variants: Sequence[Sequence[Edit]]) -> Float[Tensor, "variant step"]:
-        """How each variant's edits change the metric, with all that follows them recomputed."""
+    def in_batches(self, variants: Sequence[Sequence[Edit]]) -> list[Sequence[Sequence[Edit]]]:
+        """The variants, as many at a time as memory should hold."""
         view = self.view
         length = len(self.tokens)
         fit = min(view.cache_tokens // (self.prefix.width + length), view.batch_tokens // length)
@@ -137,15 +138,19 @@ class Replay:
         size = batching.batch_size or max(1, min(_MAX_ROWS, fit))
         if not batching.share:
             size = 1
+        return [variants[first : first + size] for first in range(0, len(variants), size)]
+
+    def effects(self, variants: Sequence[Sequence[Edit]]) -> Float[Tensor, "variant step"]:
+        """How each variant's edits change the metric, with all that follows them recomputed."""
+        view = self.view
         changes = []
-        for first in range(0, len(variants), size):
-            batch = variants[first : first + size]
+        for batch in self.in_batches(variants):
             layer = min((edit.site[1] for edits in batch for edit in edits), default=0)
             start = None
             if layer and view.wiring.shortcuts.skip_layers:
                 start = (layer, self._unedited[1][layer].expand(len(batch), -1, -1))
             cached = self.prefix.repeat(len(batch))
-            after = self._read(cached, lambda chunk, b=batch: self._editing(b, chunk), start=start)
+            after = self.read(cached, lambda chunk, b=batch: self._editing(b, chunk), start=start)
             changes.append(after - self.metric)
         return torch.cat(changes)
 
@@ -193,32 +198,35 @@ class Replay:
         """The gradient of the metric, summed over steps, at every head's z."""
         return self.view.by_layer(self.gradients_at(["z"]).values())
 
-    def gradients_at(self, kinds: Iterable[str]) -> Activations:
-        """The same at any sites, from one backward pass."""
+    def gradients_at(
+        self, kinds: Iterable[str], variants: Sequence[Sequence[Edit]] = ((),), skip: int = 0
+    ) -> Activations:
+        """The metric's gradient at sites of any kinds, summed over one batch of edited runs.
+
+        The first `skip` tokens are edited too, but get no gradient.
+        """
         view = self.view
         names = self._names(kinds)
+        cached = self.prefix.repeat(len(variants))
+        if skip:
+            cached.feed([self.tokens[:skip]] * len(variants), edit=partial(self._editing, variants))
+        rest = Replay(cached, self.tokens[skip:], self.readout.after(skip))
+
         with torch.inference_mode(False), torch.enable_grad():
             zeros = []
             for kind, _ in names:
                 shape = (view.n_heads, view.d_head) if kind == "z" else (view.model.cfg.d_model,)
-                zeros.append(torch.zeros(len(self.tokens), *shape, device=view.device))
+                zeros.append(torch.zeros(len(rest.tokens), *shape, device=view.device))
 
             def adder(zero: Tensor) -> Callable[..., Tensor]:
                 return lambda x, hook: x + zero.to(x)
 
             def hooks(chunk: range) -> list[Hook]:
+                edits = self._editing(variants, range(chunk.start + skip, chunk.stop + skip))
                 parts = (zero.requires_grad_()[chunk.start : chunk.stop] for zero in zeros)
-                return list(zip(names.values(), map(adder, parts), strict=True))
+                return edits + list(zip(names.values(), map(adder, parts), strict=True))
 
-            metric = self._read(self.prefix.repeat(1), hooks, gradients=True).sum()
+            metric = rest.read(cached, hooks, gradients=True).sum()
             gradients = torch.autograd.grad(metric, zeros, materialize_grads=True)
         view.require_finite(torch.stack([x.sum() for x in gradients]), "gradients")
         return dict(zip(names, gradients, strict=True))
-
-
-def warn_if_coarse(view: ModelView) -> None:
-    if view.dtype.itemsize < 4:
-        warn(
-            f"An exact effect is a difference of two passes, and {view.dtype} rounds each by about "
-            "1%: small effects are noise. Load the model in float32 to resolve them."
-        )

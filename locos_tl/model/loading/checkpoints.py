@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from locos_tl.errors import ModelError
+from locos_tl.model.loading.adapters import merged
 from locos_tl.model.loading.placement import Destination, require_unquantised
 from locos_tl.model.view import internals
 
@@ -106,7 +107,7 @@ def _peft(name: str) -> Any:
     try:
         import peft
     except ImportError:
-        raise ModelError(f"{name} is a PEFT adapter: pip install 'locos-tl[peft]'.") from None
+        raise ModelError(f"{name} is a PEFT adapter: pip install peft.") from None
     return peft
 
 
@@ -135,7 +136,7 @@ def _merged(base: Any, adapter: Any, name: str, revision: str | None) -> Any:
                 f"The weights of the adapter {name} do not fit {type(base).__name__}: merge it "
                 "with peft yourself, save the result, and load that."
             ) from None
-    return adapted.merge_and_unload(safe_merge=True).requires_grad_()
+    return merged(adapted).requires_grad_()
 
 
 def _in_the_text_model(key: str) -> str:

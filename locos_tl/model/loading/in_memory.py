@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from locos_tl.errors import InputError, ModelError
+from locos_tl.model.loading.adapters import merged
 from locos_tl.model.loading.checkpoints import is_multimodal
 from locos_tl.model.loading.load import checked_bridge
 from locos_tl.model.view import internals
@@ -24,6 +25,7 @@ def as_model(model: Any, tokenizer: Any) -> Model:
     """A TransformerLens model as it is, and a plain one as its twin."""
     from transformers import PreTrainedModel
 
+    model = internals.uncompiled(model)
     root = internals.without_peft(model)
     if not isinstance(root, PreTrainedModel):
         if tokenizer is not None and tokenizer is not getattr(model, "tokenizer", tokenizer):
@@ -56,15 +58,13 @@ def _state(model: Any, tokenizer: Any) -> Any:
 
 @torch.inference_mode(False)
 def _twin(model: Any, tokenizer: Any) -> Model:
-    is_adapted = internals.without_peft(model) is not model
     shared = {
         id(weight): torch.nn.Parameter(weight.detach(), weight.is_floating_point())
-        for name, weight in model.named_parameters()
-        if "base_layer" not in name  # into which an adapter is merged
+        for weight in model.parameters()
     }
     twin = copy.deepcopy(model, shared).eval()
-    if is_adapted:
-        twin = twin.merge_and_unload() if twin.get_model_status().enabled else twin.unload()
+    if internals.without_peft(twin) is not twin:
+        twin = merged(twin)
     twin.set_attn_implementation("eager")
     name = internals.checkpoint_name(twin.config) or type(twin).__name__
     return checked_bridge(name, twin, copy.deepcopy(tokenizer))

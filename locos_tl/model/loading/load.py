@@ -14,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from locos_tl.errors import ModelError, first_line
 from locos_tl.model.checking.self_check import checked_view, require_same_logits
 from locos_tl.model.loading import encoder_decoder
+from locos_tl.model.loading.adapters import probe_logits, probe_tokens
 from locos_tl.model.loading.checkpoints import ADAPTER_CONFIG, read_checkpoint
 from locos_tl.model.loading.placement import (
     Destination,
@@ -23,11 +24,8 @@ from locos_tl.model.loading.placement import (
 )
 from locos_tl.model.view import internals
 from locos_tl.model.view.memory import out_of_memory
-from locos_tl.model.view.precision import exact_products
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrowed
-
-_PROBE_TOKENS = 16
 
 
 @torch.inference_mode(False)  # weights that are made in that mode can have no gradient
@@ -112,10 +110,8 @@ def _verifier(checkpoint: Any) -> Callable[[Model], None]:
         return partial(
             encoder_decoder.require_same_patterns, own=encoder_decoder.own_patterns(checkpoint)
         )
-    length = min(_PROBE_TOKENS, getattr(config, "max_position_embeddings", _PROBE_TOKENS))
-    tokens = torch.arange(length, device=checkpoint.device)[None] % config.vocab_size
-    with exact_products():
-        logits = checkpoint(tokens, attention_mask=torch.ones_like(tokens)).logits.cpu()
+    tokens = probe_tokens(checkpoint)
+    logits = probe_logits(checkpoint)
     return lambda model: require_same_logits(checked_view(model), tokens, logits)
 
 

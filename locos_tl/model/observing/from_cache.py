@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, as_list
 from locos_tl.maths.contribution import phi
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.observing.write_factors import apparent_factors, write_of
@@ -42,8 +42,7 @@ def phi_from_cache(
     warn_if_processed(view)
     targets = _checked_targets(view, tokens)
     n_steps = targets.shape[-1]
-    rows = torch.atleast_1d(torch.as_tensor(range(-n_steps, 0) if positions is None else positions))
-    rows = rows.cpu()  # which can index a layer on any device
+    rows = torch.tensor(as_list(range(-n_steps, 0) if positions is None else positions))
     if rows.shape != (n_steps,):
         raise InputError(f"Got {rows.numel()} positions for {n_steps} tokens: give one for each.")
     u = view.unembedding(targets)

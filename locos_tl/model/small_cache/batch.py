@@ -18,6 +18,7 @@ from locos_tl.model.small_cache.layer import Conversations
 from locos_tl.model.small_cache.row import Row
 from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
+from locos_tl.model.view.memory import return_freed_memory
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Tokens
 
@@ -107,7 +108,7 @@ class SmallBatch:
             tokens = torch.tensor(new, device=view.device)
             positions = torch.arange(start, start + tokens.shape[1], device=view.device)
             options = self._options(self._cache)
-            with _mlps_in_pieces(view, tokens.shape[1]):
+            with _in_pieces(view, tokens.shape[1]):
                 return view.model(tokens, position_ids=positions.expand_as(tokens), **options)
 
         with view.hooks.attached(from_position(max(0, self._hooked_from - start), self._hooks)):
@@ -134,22 +135,28 @@ class SmallBatch:
 
 
 @contextmanager
-def _mlps_in_pieces(view: ModelView, n_tokens: int) -> Iterator[None]:
-    """A prompt is read in one pass, whose largest tensors would be the MLPs' hidden layers."""
+def _in_pieces(view: ModelView, n_tokens: int) -> Iterator[None]:
+    """Run MLPs and norms on some tokens at a time, as a whole prompt is read in one pass."""
 
-    def in_pieces(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def by_piece(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         output = torch.empty_like(x)
-        for first in range(0, n_tokens, view.batch_tokens):
-            piece = slice(first, first + view.batch_tokens)
+        for first in range(0, n_tokens, size):
+            piece = slice(first, first + size)
             output[:, piece] = forward(x[:, piece])
+        if x.is_cpu:
+            return_freed_memory()
         return output
 
+    size = view.batch_tokens // 2
     with ExitStack() as stack:
-        for block in view.model.blocks if n_tokens > view.batch_tokens else []:
+        for block in view.model.blocks if n_tokens > size else []:
+            parts = [getattr(block, name, None) for name in ("ln1", "ln2")]
             mlp = getattr(block, "mlp", None)
-            if mlp is not None and hasattr(mlp.original_component, "down_proj"):  # a plain one
-                forward = partial(in_pieces, mlp.forward)
-                stack.enter_context(internals.swapped(mlp, "forward", forward))
+            if mlp is not None and "out" in mlp.submodules:  # a plain one, with no experts
+                parts.append(mlp)
+            for part in filter(None, parts):
+                forward = partial(by_piece, part.forward)
+                stack.enter_context(internals.swapped(part, "forward", forward))
         yield
 
 

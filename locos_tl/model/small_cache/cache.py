@@ -1,5 +1,6 @@
 """Give one `transformers` model the small cache, for the length of a block."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from locos_tl.model.view.memory import return_freed_memory
 from locos_tl.model.view.protocol import KeysOrValues
 
 _LONG_PASS = 2048  # tokens
+_in_python = torch.compiler.disable  # the bookkeeping cannot be compiled with the model
 
 
 class Block(NamedTuple):
@@ -37,6 +39,12 @@ class _Pass:
     columns: list[slice | Tensor | None]  # of each row's real tokens; None if it has none
     n_asked: int  # the last columns, which the caller gave. Any before them are read again
     gains: dict[int, Float[Tensor, "batch new"]] = field(default_factory=dict)  # of output norms
+
+
+class _ThisThread(threading.local):
+    """The pass that a thread is making. A server makes several at a time."""
+
+    current: _Pass | None = None
 
 
 class SmallCache:
@@ -58,20 +66,30 @@ class SmallCache:
         self.note([])
         self._blocks = blocks
         self._applies_cap = internals.attention_name(decoder.config) != "sdpa"  # which drops it
-        self._pass: _Pass | None = None
+        self._thread = _ThisThread()
+
+    @property
+    def _pass(self) -> _Pass | None:
+        return self._thread.current
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         decoder = self.decoder
         with ExitStack() as stack:
-            stack.enter_context(internals.attending_with(decoder.config, self._attend))
-            stack.enter_context(internals.before_module(decoder, self._begin, with_kwargs=True))
-            stack.enter_context(internals.after_module(decoder, self._end, always_call=True))
+            stack.enter_context(internals.attending_with(decoder.config, _in_python(self._attend)))
+            stack.enter_context(
+                internals.before_module(decoder, _in_python(self._begin), with_kwargs=True)
+            )
+            stack.enter_context(
+                internals.after_module(decoder, _in_python(self._end), always_call=True)
+            )
             for layer, (module, norm, _) in self._blocks.items():
-                settle = partial(self._settle, layer)
+                settle = partial(_in_python(self._settle), layer)
                 stack.enter_context(internals.after_module(module, settle, with_kwargs=True))
                 if norm is not None:
-                    stack.enter_context(internals.after_module(norm, partial(self._gain, layer)))
+                    stack.enter_context(
+                        internals.after_module(norm, partial(_in_python(self._gain), layer))
+                    )
             yield
 
     def new_cache(self, conversations: Conversations) -> Any:
@@ -81,12 +99,13 @@ class SmallCache:
 
     def note(self, rows: list[Row]) -> None:
         """Take note of what these rows hold."""
-        self.nbytes = sum(row.nbytes for row in rows)
-        self.held = {layer: [0] * shape.n_groups for layer, shape in self.shapes.items()}
+        entries = {layer: [0] * shape.n_groups for layer, shape in self.shapes.items()}
         for row in rows:
             for layer, held in row.layers.items():
                 for number, group in enumerate(held.groups):
-                    self.held[layer][number] += group.length
+                    entries[layer][number] += group.length
+        self.held = entries
+        self.nbytes = sum(row.nbytes for row in rows)
 
     def _empty(self, cache: Any, conversations: Conversations) -> None:
         cache.layers = DynamicCache(config=self.decoder.config).layers
@@ -121,12 +140,14 @@ class SmallCache:
             conversations.rows = [Row(self.rule, self.shapes) for _ in inputs]
         conversations.inputs = inputs
         conversations.is_being_read = True
-        self._pass = _Pass(conversations, [_columns(row, new.device) for row in real], new.shape[1])
+        columns = [_columns(row, new.device) for row in real]
+        self._thread.current = _Pass(conversations, columns, new.shape[1])
         return (), options
 
     def _end(self, decoder: Any, args: Any, output: Any) -> Any:
         """Only the caller may keep the cache alive, and it gets the positions that it asked for."""
-        ended, self._pass = self._pass, None
+        ended = self._pass
+        self._thread.current = None
         if ended is None:
             return None
         ended.conversations.is_being_read = False
@@ -136,11 +157,14 @@ class SmallCache:
     def _cache_in(self, options: dict[str, Any]) -> Any:
         """`transformers` has had two names for the cache, so we know it by its type."""
         cache = next((x for x in options.values() if isinstance(x, Cache)), None)
+        if options.get("use_cache") is False:
+            raise InputError(
+                "With use_cache=False there is no cache to compress: leave it out, or make this "
+                "call outside the block."
+            )
         if cache is None:
             cache = DynamicCache()
-            use_cache = options.get("use_cache")
-            if self.decoder.config.use_cache if use_cache is None else use_cache:
-                options[internals.cache_argument(self.decoder)] = cache
+            options[internals.cache_argument(self.decoder)] = cache
         if type(cache) is not DynamicCache or cache.offloading:
             raise InputError(
                 "compress makes the cache itself, so it cannot serve a static, quantised or "
@@ -198,12 +222,14 @@ class SmallCache:
             window=self.shapes[layer].window,
             sinks=options.get("s_aux"),
         )
-        pairs = torch.stack([k, v], dim=2)
-        z = torch.zeros_like(q)
+        _free_after_a_long_step(q[:, 0])
+        batch, n_heads, n_new, d_head = q.shape
+        z = q.new_zeros(batch, n_new, n_heads, d_head)
         for number, row, real in self._rows_with_tokens(q.device):
-            own = row.attend(layer, q[number][:, real], pairs[number][:, :, real], softmax)
-            z[number][:, real] = own
-        return z.transpose(1, 2), None
+            pairs = torch.stack([k[number][:, real], v[number][:, real]], dim=1)
+            for heads, own in row.attend(layer, q[number][:, real], pairs, softmax):
+                z[number, real, heads] = own.transpose(0, 1)
+        return z, None
 
     def _gain(self, layer: int, norm: Any, args: tuple[Tensor], output: Tensor) -> None:
         if self._pass is not None:
@@ -218,8 +244,7 @@ class SmallCache:
         device = self.shapes[layer].grams.device
         for number, row, real in self._rows_with_tokens(device):
             row.settle(layer, stream.to(device)[number, real])
-        if stream.is_cpu and stream.numel() > _LONG_PASS:
-            return_freed_memory()
+        _free_after_a_long_step(stream)
 
     def _rows_with_tokens(self, device: torch.device) -> Iterator[tuple[int, Row, slice | Tensor]]:
         assert self._pass is not None
@@ -227,6 +252,11 @@ class SmallCache:
             if real is not None:
                 row = self._pass.conversations.rows[number]
                 yield number, row, real if isinstance(real, slice) else real.to(device)
+
+
+def _free_after_a_long_step(x: Float[Tensor, "batch new *rest"]) -> None:
+    if x.is_cpu and x.shape[0] * x.shape[1] > _LONG_PASS:
+        return_freed_memory()
 
 
 def _size(x: Float[Tensor, "batch new d_model"]) -> Float[Tensor, "batch new"]:
@@ -242,6 +272,11 @@ def _real(options: dict[str, Any], shape: torch.Size, n_new: int) -> Bool[Tensor
         raise InputError("compress cannot serve packed sequences: pad them, with a mask.")
     if mask is None:
         return torch.ones(shape, dtype=torch.bool)
+    if isinstance(mask, Mapping):
+        raise InputError(
+            "The model makes its own masks before its decoder runs, as multimodal ones do: use "
+            "locos_tl.load, which takes the text model"
+        )
     if not isinstance(mask, Tensor) or mask.shape != shape:
         raise InputError(
             f"compress needs an attention_mask of batch × all tokens so far, here {tuple(shape)}."

@@ -8,7 +8,7 @@ tokens the entries compete again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from locos_tl.model.small_cache.group import Group, Queries, Softmax
 from locos_tl.model.small_cache.rules import N_QUERIES, Evidence, Grams, Rule, Worth
 
 _BLOCK = 256  # queries whose pattern is formed at a time
-_FEWEST_SPARE = 8  # tokens that are read between two drops
+FEWEST_SPARE = 8  # tokens that are read between two drops, if the budget has room for them
 _SPARE_SHARE = 1 / 32  # of the budget, if that is more
 _OVERDRAFT = 1.1  # times the budget, that may be held while the layers above have yet to read
 
@@ -101,8 +101,10 @@ class Row:
 
     # Attending
 
-    def attend(self, layer: int, q: Queries, new: NewPairs, softmax: Softmax) -> Queries:
-        """Read new tokens in one layer, and give their z."""
+    def attend(
+        self, layer: int, q: Queries, new: NewPairs, softmax: Softmax
+    ) -> Iterator[tuple[slice, Queries]]:
+        """Read new tokens in one layer. Yields each group's heads and their z, to save memory."""
         if layer not in self.layers:
             groups = [Group.empty(new)] * len(new)
             self.layers[layer] = Held(groups, 0, softmax, q[:, :0], q.new_empty(0).float())
@@ -111,50 +113,44 @@ class Row:
         end = start + q.shape[1]
         drops = self.drops or {}
         cuts = {x for x in (self.emphasis_from, *drops) if start < x < end}
-        groups = held.groups
-        z = []
-        for first, stop in pairwise(sorted({start, *cuts, end})):
-            own = slice(first - start, stop - start)
-            room = max(0, self._next_drop - stop)
-            groups = [x.extended(y[:, own], first, room) for x, y in zip(groups, new, strict=True)]
-            z.append(self._attended(layer, groups, q[:, own], stop, softmax))
-            if stop in drops:
-                groups = self._as_before(layer, groups, drops[stop][layer], stop)
+        groups = []
+        for number, group in enumerate(held.groups):
+            heads = self.shapes[layer].heads_of(number)
+            z = []
+            for first, stop in pairwise(sorted({start, *cuts, end})):
+                own = slice(first - start, stop - start)
+                room = max(0, self._next_drop - stop)
+                group = group.extended(new[number, :, own], first, room)
+                z.append(self._attended(layer, heads, group, q[heads, own], stop, softmax))
+                if stop in drops:
+                    slots = torch.searchsorted(group.positions, drops[stop][layer][number])
+                    group = group.keeping(slots, self._summarises(layer), stop, 0)
+            groups.append(group)
+            yield heads, z[0] if len(z) == 1 else torch.cat(z, dim=1)
         queries = torch.cat([held.queries, q[:, -N_QUERIES:].detach()], dim=1)[:, -N_QUERIES:]
         self.layers[layer] = Held(groups, end, softmax, queries, held.stream)
-        return z[0] if len(z) == 1 else torch.cat(z, dim=1)
 
     def _attended(
-        self, layer: int, groups: list[Group], q: Queries, end: int, softmax: Softmax
+        self, layer: int, heads: slice, group: Group, q: Queries, end: int, softmax: Softmax
     ) -> Queries:
+        """The z of one group's heads, at the last positions before `end`."""
         start = end - q.shape[1]
-        emphasis = self.emphasis if start >= self.emphasis_from else None
-        amounts = emphasis.amounts.get(layer) if emphasis else None
+        added = None
+        if self.emphasis and start >= self.emphasis_from and layer in self.emphasis.amounts:
+            amounts = self.emphasis.amounts[layer][0, heads, None]
+            added = (amounts * self.emphasis.holds(group.positions)).to(q.device)
         is_plain = not softmax.cap and softmax.sinks is None and end <= (softmax.window or end)
-        if start == 0 and is_plain and amounts is None:
-            return _fused(groups, q, softmax.scale)
-        z = []
-        for number, group in enumerate(groups):
-            heads = self.shapes[layer].heads_of(number)
-            added = None
-            if emphasis and amounts is not None:
-                added = (amounts[0, heads, None] * emphasis.holds(group.positions)).to(q.device)
-            blocks = []
-            for first in range(0, q.shape[1], _BLOCK):
-                block = q[heads, first : first + _BLOCK]
-                stop = start + first + block.shape[1]
-                seen = group.without_last(end - stop)
-                own = None if added is None else added[:, : seen.length]
-                blocks.append(seen.weighted(seen.pattern(block, stop, softmax.of(heads), own)))
-            z.append(blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1))
-        return torch.cat(z)
+        if start == 0 and is_plain and added is None:
+            return _fused(group, q, softmax.scale)
 
-    def _as_before(
-        self, layer: int, groups: list[Group], kept: list[Tensor], length: int
-    ) -> list[Group]:
-        slots = [torch.searchsorted(x.positions, y) for x, y in zip(groups, kept, strict=True)]
-        summarises = self._summarises(layer)
-        return [x.keeping(y, summarises, length, 0) for x, y in zip(groups, slots, strict=True)]
+        blocks = []
+        for first in range(0, q.shape[1], _BLOCK):
+            block = q[:, first : first + _BLOCK]
+            stop = start + first + block.shape[1]
+            seen = group.without_last(end - stop)
+            own = None if added is None else added[:, : seen.length]
+            blocks.append(seen.weighted(seen.pattern(block, stop, softmax.of(heads), own)))
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
     # Dropping
 
@@ -166,7 +162,8 @@ class Row:
             return
         self._worth = {**self._worth, layer: self._judged(layer)}
         n_entries = sum(len(worth) for groups in self._worth.values() for worth in groups)
-        if layer == max(self.shapes) or n_entries > _OVERDRAFT * self._budget(held.length):
+        budget = self._budget(held.length, self.spare(held.length))
+        if layer == max(self.shapes) or n_entries > _OVERDRAFT * budget:
             self._drop(held.length)
 
     @torch.no_grad()
@@ -188,14 +185,22 @@ class Row:
             worths.append(self.rule.standing(evidence, shape.window))
         return worths
 
-    def _spare(self, length: int) -> int:
-        return max(_FEWEST_SPARE, int(_SPARE_SHARE * self.rule.keep * length))
+    def spare(self, length: int) -> int:
+        """How many tokens are read before the next drop.
 
-    def _budget(self, length: int) -> float:
+        They need room in the budget. Where the sink and the recent tokens leave none, it is one.
+        """
+        spare = max(FEWEST_SPARE, int(_SPARE_SHARE * self.rule.keep * length))
+        n_groups = sum(shape.n_groups for shape in self.shapes.values())
+        protected = n_groups * (self.rule.sink + self.rule.recent)
+        while spare > 1 and self._budget(length, spare) < protected:
+            spare //= 2
+        return spare
+
+    def _budget(self, length: int, spare: int) -> float:
         """The entries that may be kept now, so that the share still holds at the next drop."""
         if self.rule.keep == 1:
             return torch.inf
-        spare = self._spare(length)
         budget = 0.0
         for layer, shape in self.shapes.items():
             whole = min(length + spare, shape.window or length + spare)
@@ -209,8 +214,8 @@ class Row:
     def _drop(self, length: int) -> None:
         """Keep the best of the layers that have been judged so far."""
         worths = [worth for groups in self._worth.values() for worth in groups]
-        chosen = iter(_best(worths, self._budget(length)))
-        spare = self._spare(length)
+        spare = self.spare(length)
+        chosen = iter(_best(worths, self._budget(length, spare)))
         for layer, own_worths in self._worth.items():
             held = self.layers[layer]
             groups = []
@@ -233,13 +238,10 @@ class Row:
         }
 
 
-def _fused(groups: list[Group], q: Queries, scale: float) -> Queries:
-    """Plain causal attention, for groups that hold just these queries' own tokens."""
-    z = []
-    for group, own in zip(groups, q.chunk(len(groups)), strict=True):
-        keys, values = group.pairs[:, None, None].expand(-1, 1, len(own), -1, -1)
-        z.append(scaled_dot_product_attention(own[None], keys, values, is_causal=True, scale=scale))
-    return torch.cat(z, dim=1)[0]
+def _fused(group: Group, q: Queries, scale: float) -> Queries:
+    """Plain causal attention, for a group that holds just these queries' own tokens."""
+    keys, values = group.pairs[:, None, None].expand(-1, 1, len(q), -1, -1)
+    return scaled_dot_product_attention(q[None], keys, values, is_causal=True, scale=scale)[0]
 
 
 def _best(worths: list[Worth], budget: float) -> list[Int[Tensor, " kept"]]:

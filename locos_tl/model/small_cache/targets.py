@@ -113,8 +113,13 @@ class PlainTarget:
     def using(self, cache: SmallCache) -> Iterator[None]:
         if self.root in small_caches:
             raise InputError("This model is in a compress block already: leave that one first.")
-        self._verify()
-        with internals.item_swapped(small_caches, self.root, cache), self._installed(cache):
+        with ExitStack() as stack:
+            for settings in (self.config, getattr(self.root, "generation_config", None)):
+                if settings is not None:  # a checkpoint from training may have its cache turned off
+                    stack.enter_context(internals.swapped(settings, "use_cache", True))
+            self._verify()
+            stack.enter_context(internals.item_swapped(small_caches, self.root, cache))
+            stack.enter_context(self._installed(cache))
             yield
 
     def _installed(self, cache: SmallCache) -> AbstractContextManager[None]:
@@ -126,13 +131,15 @@ class PlainTarget:
     def _verify(self) -> None:
         """With everything kept, a prompt and one more token must give the model's own output."""
         tokens = torch.arange(_PROBE_TOKENS, device=self.root.device)[None] % self.config.vocab_size
-        with self._undisturbed(), small_windows(self.config):
+        with self._undisturbed(), small_windows(self.config, self.root):
             cache = self.cache_for(Rule(keep=1), rereads=False)
             want = self._output(tokens, None)
             try:
                 with self._probing(cache):
                     past = cache.new_cache(Conversations(self.decoder, []))
                     pieces = [self._output(x, past) for x in tokens.split(_PROBE_TOKENS - 1, 1)]
+            except InputError as error:
+                raise self.cannot(str(error)) from None
             except Exception as error:  # an architecture that we do not know can fail anywhere
                 if out_of_memory(error):
                     raise
@@ -146,9 +153,8 @@ class PlainTarget:
     def _probing(self, cache: SmallCache) -> AbstractContextManager[None]:
         return cache.installed()
 
-    def _output(self, tokens: Tensor, past: Any) -> Float[Tensor, "1 pos d_model"]:
-        output = self.decoder(input_ids=tokens, past_key_values=past, use_cache=True)
-        return output.last_hidden_state.float()
+    def _output(self, tokens: Tensor, past: Any) -> Float[Tensor, "1 pos d_out"]:
+        return self.root(input_ids=tokens, past_key_values=past, use_cache=True)[0].float()
 
 
 class BridgedTarget(PlainTarget):
@@ -218,5 +224,6 @@ class BridgedTarget(PlainTarget):
 
 
 def target_of(model: Any) -> PlainTarget:
+    model = internals.uncompiled(model)
     root = internals.without_peft(model)
     return PlainTarget(model, root) if isinstance(root, PreTrainedModel) else BridgedTarget(model)

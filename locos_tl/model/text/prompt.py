@@ -1,9 +1,11 @@
 """A prompt as one model's tokens, and the one rule for how an answer follows it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from locos_tl.errors import InputError
+from locos_tl.io.files import digest
 from locos_tl.model.text.spacing import space_between
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
 
@@ -39,6 +41,11 @@ class Prompt(Encoded):
     def content(self) -> list[Any]:
         """All of it that a result can depend on."""
         return [self.text, self.forced]
+
+    @cached_property
+    def digest(self) -> str:
+        """A short name for that content."""
+        return digest(repr(self.content))
 
     @property
     def forced_steps(self) -> list[int]:

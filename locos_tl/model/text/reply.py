@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
-from locos_tl.errors import InputError, one_of, whole_number
+from locos_tl.errors import InputError, one_of, warn, whole_number
 from locos_tl.model.text.template import Block
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
 from locos_tl.model.view.protocol import Tokens
@@ -41,6 +41,7 @@ class Reply:
         self.done = False
         self.stopped = False  # by a stop token
         self.cut_off = False  # by a limit
+        self.out_of_room = False  # that limit is the context, or the length that `pinned` allows
         self._block = tokenizer.template.open_block(prompt.text)  # that it is in
         self._recent = ""  # the text since the start of the thinking block, or since its end
 
@@ -85,9 +86,19 @@ class Reply:
             return
         else:
             self.cut_off = len(self.tokens) - self.start >= self.limits.max_new_tokens
-        if self.read + 1 >= self.tokenizer.view.reply_limit:
-            self.cut_off = True
+        if not self.cut_off and self.read + 1 >= self.tokenizer.view.reply_limit:
+            self.cut_off = self.out_of_room = True
         self.done = self.cut_off
+
+    def reopened(self) -> bool:
+        """Let the reply go on if it stopped only where the rotary frequencies change.
+
+        The caller must then read all of it again, pinned to a greater length.
+        """
+        if not self.out_of_room or self.read + 1 >= self.tokenizer.view.n_ctx:
+            return False
+        self.done = self.cut_off = self.out_of_room = False
+        return True
 
     def _opened_block(self) -> Block | None:
         start = self._recent.lstrip()
@@ -126,6 +137,11 @@ class Reply:
 
     def require_answer(self) -> None:
         """For a caller that has no verdict to say that the text is not an answer."""
+        if self.out_of_room:
+            warn(
+                f"The reply was cut off after {len(self.tokens):,} tokens, where the model's "
+                f"context of {self.tokenizer.view.n_ctx:,} ends."
+            )
         if self.thinking and self.stopped:
             raise InputError("The model stopped inside its thinking block, and gave no reply.")
         if self.thinking:

@@ -36,3 +36,9 @@ def space_between(text: str, answer: str) -> str:
     if _SIGN.search(line) and answer[:1].isdigit():
         return ""
     return " "
+
+
+def lacks_a_space(text: str, answer: str) -> bool:
+    """Whether an answer as written runs into the text before it. Digits may go on with a number."""
+    is_one_number = text[-1:].isdigit() and answer[:1].isdigit()
+    return bool(space_between(text, answer)) and not is_one_number

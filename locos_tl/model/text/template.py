@@ -17,7 +17,7 @@ from locos_tl.model.view import internals
 
 _MESSAGE = "Lorem ipsum"
 _ANSWER = "Dolor sit"
-_MARK = "\ue000\ue001"  # characters that no text has
+_MARK = re.compile("\ue000(\\d+)\ue001")  # a number between characters that no text has
 _TODAY = date(2024, 7, 26)  # for templates that state the date, so that a seed fixes the prompts
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -132,26 +132,33 @@ class Template:
             raise InputError(
                 f"The chat template of {self._name} refuses these messages: {first_line(error)}"
             ) from None
-        return {index: self._located(text, messages, index, thinking) for index in wanted}
-
-    def _located(self, text: str, messages: Sequence[Message], index: int, thinking: bool) -> Chat:
-        """A message is where a mark would be in its place."""
-        marked = list(messages)
-        marked[index] = messages[index] | {"content": _MARK}
-        before, found, after = self._render_all(marked, True, thinking).partition(_MARK)
-        content = messages[index]["content"]
-        body = content.strip()
-        start = text.find(body, len(before.rstrip()))
-        if not found or start < 0 or start + len(body) > len(text) - len(after.lstrip()):
-            role = messages[index]["role"]
+        # A message is where a mark would be in its place.
+        marked = [
+            message | {"content": f"\ue000{index}\ue001"} if index in wanted else message
+            for index, message in enumerate(messages)
+        ]
+        *parts, ending = _MARK.split(self._render_all(marked, True, thinking))
+        last_end = len(text) - len(ending.lstrip())
+        chats: dict[int, Chat] = {}
+        end = 0
+        for before, number in zip(parts[::2], parts[1::2], strict=True):
+            content = messages[int(number)]["content"]
+            body = content.strip()
+            start = text.find(body, end + len(before.strip()), last_end)
+            if start < 0:
+                break
+            end = start + len(body)
+            shift = start - content.index(body)
+            is_whole = shift >= 0 and text.startswith(content, shift)
+            span = (shift, shift + len(content)) if is_whole else (start, end)
+            chats.setdefault(int(number), Chat(text, span, shift))
+        if lost := [index for index in sorted(wanted) if index not in chats]:
             raise InputError(
-                f"The chat template of {self._name} rewrites or leaves out this {role} message: "
-                "apply it yourself, and pass the result as a plain prompt."
+                f"The chat template of {self._name} rewrites or leaves out this "
+                f"{messages[lost[0]]['role']} message: apply it yourself, and pass the result as a "
+                "plain prompt."
             )
-        shift = start - content.index(body)
-        if text == before + content + after:
-            return Chat(text, (shift, shift + len(content)), shift)
-        return Chat(text, (start, start + len(body)), shift)
+        return chats
 
     def require_plain_text(self, text: str) -> None:
         """In a template, such a token would end the user's turn or speak for the model."""

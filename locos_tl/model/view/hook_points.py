@@ -38,6 +38,7 @@ class EvenHook:
     def __init__(
         self, edit: Callable[..., Tensor | None], layer: int, factors: Float[Tensor, " head"]
     ) -> None:
+        self.__name__ = edit.__name__
         self._edit = edit
         self.layer = layer
         self.factors = factors

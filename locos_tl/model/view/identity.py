@@ -1,6 +1,7 @@
 """Which model a result came from, and whether the model at hand is still that one."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import sha256
@@ -18,6 +19,11 @@ from locos_tl.model.view.model_view import ModelView
 
 _SIGNS = 512  # weights whose signs are kept
 _RELATED = 0.7  # of those agree between a model and its fine-tune; half do between strangers
+# Keys of a config that matter only for padding, for training or for other programs.
+_IDLE = re.compile(
+    r"pad_token_id|tie_word_embeddings|init\w*_range|gradient_checkpointing|\w*(dropout|pdrop)"
+    r"|task_specific_params|transformers\.js_config|unsloth_\w+"
+)
 _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
@@ -26,7 +32,8 @@ class Identity(TypedDict):
 
     weights: str
     rounded: str  # the weights in bfloat16, which a model shares with its own copy in that dtype
-    config: str
+    config: str  # all of it
+    settings: str  # the config without what changes no number. Older files have none
     tokenizer: str
     signs: str  # of a few weights, in hexadecimal
     backend: str
@@ -38,13 +45,14 @@ class ModelInfo(TypedDict, total=False):
     model: str
     revision: str | None
     architecture: str
-    fingerprint: str  # of the signs of two W_O: all the identity that the first release kept
+    fingerprint: str  # of the signs of two W_O, for files that have no `identity`
     kv_heads: int
     headless_layers: list[int]  # only if there are any
     weights: str  # "raw" or "processed"
     dtype: str
     device: str
     prepend_bos: bool
+    hooks: list[str]  # those that were in force, if any
     identity: Identity
 
 
@@ -63,10 +71,13 @@ def describe(view: ModelView) -> ModelInfo:
     """Every weight is summed anew for each `ModelView`: an edit through `.data` leaves no trace."""
     if view not in _described:
         digests = _digests_of(view)
+        config = view.backend.settings()
+        settings = {key: value for key, value in config.items() if not _IDLE.fullmatch(key)}
         identity = Identity(
             weights=digests.weights,
             rounded=digests.rounded,
-            config=_json_digest([view.backend.settings(), view.backend.stop_tokens()]),
+            config=_json_digest([config, view.backend.stop_tokens()]),
+            settings=_json_digest([settings, view.backend.stop_tokens()]),
             tokenizer=_tokenizer_digest(view),
             signs=digests.signs,
             backend=view.backend.kind,
@@ -80,7 +91,7 @@ def describe(view: ModelView) -> ModelInfo:
 
 def describe_briefly(view: ModelView) -> ModelInfo:
     """What is known without reading the weights."""
-    return {
+    known: ModelInfo = {
         "model": view.name,
         "revision": internals.checkpoint_commit(view.backend.config),
         "architecture": view.architecture,
@@ -90,12 +101,9 @@ def describe_briefly(view: ModelView) -> ModelInfo:
         "device": str(view.device),
         "prepend_bos": bool(view.model.cfg.default_prepend_bos),
     }
-
-
-def fingerprint_of(view: ModelView) -> str:
-    """Tells a model from its fine-tunes, in any dtype, without reading all its weights."""
-    layers = view.attention_layers
-    return _fingerprint(_signs(view.W_O(layers[0]), view.W_O(layers[-1])))
+    if view.hook_names:
+        known["hooks"] = view.hook_names
+    return known
 
 
 def describe_plain(name: str, first: Any, last: Any) -> ModelInfo:
@@ -212,7 +220,8 @@ def changed_parts(then: ModelInfo, now: ModelInfo) -> list[str]:
         same = then.get("fingerprint", now["fingerprint"]) == now["fingerprint"]
         return [] if same else ["weights"]
     weights = "weights" if then.get("dtype") == now["dtype"] else "rounded"
-    keys = {"weights": weights, "config": "config", "tokenizer": "tokenizer"}
+    config = "settings" if "settings" in old and "settings" in new else "config"
+    keys = {"weights": weights, "config": config, "tokenizer": "tokenizer"}
     return [part for part, key in keys.items() if old.get(key) != new[key]]
 
 

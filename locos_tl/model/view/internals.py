@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import undone
@@ -70,6 +71,12 @@ def checkpoint_commit(config: Any) -> str | None:
 
 def record_commit(config: Any, commit: str | None) -> None:
     config._commit_hash = commit
+
+
+def uncompiled(model: Any) -> Any:
+    """The model that `torch.compile` wrapped; any other as it is."""
+    is_compiled = any(kind.__name__ == "OptimizedModule" for kind in type(model).__mro__)
+    return model._orig_mod if is_compiled else model
 
 
 def without_peft(model: Any) -> Any:
@@ -260,3 +267,46 @@ def _joint_projection(attention: Any, x: Float[Tensor, "batch pos d_model"]) -> 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# Half precision
+
+
+class Widened(Tensor):
+    """A half-precision weight that acts as float32. It is converted for one operation at a time."""
+
+    stored: Tensor
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    @torch.inference_mode(False)
+    def __new__(cls: Any, stored: Tensor) -> "Widened":
+        offset = stored.storage_offset()
+        weight = Tensor._make_wrapper_subclass(
+            cls, stored.shape, stored.stride(), offset, dtype=torch.float32, device=stored.device
+        )
+        weight.stored = stored
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        aten = torch.ops.aten
+        if isinstance(args[0], cls) and operation in (aten.embedding.default, aten.index.Tensor):
+            return operation(args[0].stored, *args[1:]).float()
+        if operation.is_view and operation not in (aten.to.dtype, aten.to.dtype_layout):
+            return tree_map_only(Tensor, cls, operation(args[0].stored, *args[1:]))
+        args, kwargs = tree_map_only(cls, lambda x: x.stored.float(), (args, kwargs or {}))
+        return operation(*args, **kwargs)
+
+
+@contextmanager
+def weights_widened(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Make the modules compute in float32 for a block. Only vectors are copied."""
+    with ExitStack() as stack:
+        for module in modules:
+            for table in (module._parameters, module._buffers):
+                for name, x in table.items():
+                    if x is not None and x.is_floating_point() and x.itemsize == 2:
+                        wide = Widened(x.detach()) if x.ndim > 1 else x.detach().float()
+                        stack.enter_context(item_swapped(table, name, wide))
+        yield

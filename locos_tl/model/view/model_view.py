@@ -1,7 +1,7 @@
 """One view of either kind of model: its sizes, its weights, and one step of reading."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
@@ -41,8 +41,10 @@ class ModelView:
         self.architecture = self.backend.architecture
         self.wiring = Wiring()
         self.pin = 1
+        self.is_widened = False  # by `in_float32`
         self.reads_whole = False  # under a hook of the user's: see `whole.py`
         self.even_hooks: list[EvenHook] = []
+        self.hook_names: list[str] = []  # of all hooks that are on the model
 
         cfg = model.cfg
         self.n_layers: int = cfg.n_layers
@@ -58,11 +60,26 @@ class ModelView:
 
     def note_hooks(self) -> None:
         """Take note of the hooks that are on the model now."""
-        added = list(internals.global_hooks().values())
+        added = [("every module", hook) for hook in internals.global_hooks().values()]
         for module in self.modules:
-            added += internals.added_hooks(module).values()
-        self.even_hooks = [hook for hook in added if isinstance(hook, EvenHook)]
+            for hook in internals.added_hooks(module).values():
+                added.append((self._module_names[module], hook))
+        self.even_hooks = [hook for _, hook in added if isinstance(hook, EvenHook)]
         self.reads_whole = len(self.even_hooks) < len(added)
+        self.hook_names = list(dict.fromkeys(_hook_name(place, hook) for place, hook in added))
+
+    @cached_property
+    def _module_names(self) -> dict[torch.nn.Module, str]:
+        """Each module's path. A hook point goes by its alias, such as `hook_z`, if it has one."""
+        names = dict.fromkeys(self.modules, "the model")
+        for root in self._roots:
+            for path, module in torch.nn.Module.named_modules(root):
+                if path:
+                    names[module] = path.replace("._original_component", "")
+        for name, point in self.hooks.points.items():
+            if name != point.name or names.get(point) not in self.hooks:
+                names[point] = name
+        return names
 
     def hooks_set_aside(self) -> AbstractContextManager[None]:
         """Silence those hooks for a block."""
@@ -158,11 +175,14 @@ class ModelView:
         """The bytes that a batch may hold of each: keys and values, logits, patterns."""
         return working_memory(self.device)
 
-    @cached_property
+    @property
     def cache_tokens(self) -> int:
         """How many tokens' keys and values a batch may hold."""
-        numbers = sum(x.shape[1] * x.shape[3] for pair in self.empty_past(1) for x in pair)
-        return self.budget // (numbers * self.dtype.itemsize)
+        return self.budget // (self._cached_numbers * self.dtype.itemsize)
+
+    @cached_property
+    def _cached_numbers(self) -> int:
+        return sum(x.shape[1] * x.shape[3] for pair in self.empty_past(1) for x in pair)
 
     @property
     def logit_rows(self) -> int:
@@ -312,13 +332,30 @@ class ModelView:
 
     @cached_property
     def modules(self) -> list[torch.nn.Module]:
-        roots: list[Any] = [self.model, self.backend.root]
-        return list(dict.fromkeys(m for root in roots for m in torch.nn.Module.modules(root)))
+        return list(dict.fromkeys(m for x in self._roots for m in torch.nn.Module.modules(x)))
+
+    @property
+    def _roots(self) -> list[Any]:
+        return [self.model, self.backend.root]
 
     @contextmanager
     def inference(self, gradients: bool = False) -> Iterator[None]:
         """No dropout, and gradients only if asked for, whatever mode the user left things in."""
         with internals.evaluating(self.modules), torch.set_grad_enabled(gradients):
+            yield
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Compute in float32 for a block, whatever the weights are stored in.
+
+        An effect is a small difference between two passes, which half precision would round away.
+        """
+        with ExitStack() as stack:
+            if self.dtype.itemsize < 4:
+                stack.enter_context(internals.weights_widened(self.modules))
+                stack.enter_context(internals.swapped(self, "is_widened", True))
+                for owner in (self, self.model.cfg):
+                    stack.enter_context(internals.swapped(owner, "dtype", torch.float32))
             yield
 
     @property
@@ -389,6 +426,12 @@ class ModelView:
                 f"{self.name} ({self.architecture}, {self.dtype}) gave NaN or overflow in its "
                 f"{what}: check its weights and your hooks, or load it in float32."
             )
+
+
+def _hook_name(place: str, hook: Any) -> str:
+    function = getattr(hook, "func", hook)  # of a `partial`
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"{name.strip('<>')} at {place}"
 
 
 class _Stop(Exception):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,11 +12,12 @@ from torch import Tensor
 
 from locos_tl.data.task import Task, token_indices
 from locos_tl.data.trial import Trial
-from locos_tl.errors import InputError, one_of
+from locos_tl.errors import InputError, as_list, one_of
 from locos_tl.heads import Head, HeadLike
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.intervening.head_edits import SITES, without_gates
 from locos_tl.model.intervening.means import position_means
+from locos_tl.model.intervening.padding import Padding
 from locos_tl.model.intervening.stand_ins import StandIn
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
@@ -75,19 +75,21 @@ def ablate(
     Args:
         heads: Such as `["L23H4", "MLP0"]`.
         site: "query", the paper's choice, edits `hook_q`: the head no longer chooses where to look,
-            but still writes. "output" edits `hook_z`, or an MLP's output. It is the default with an
-            MLP or a source, and "query" is otherwise.
+            but still writes. "output" edits `hook_z`, and is the default with a source. Of an MLP
+            it is always the output that is ablated.
         mode: "mean" puts in a mean, "zero" zero, and "resample" the activation on `source`.
         calibrate_on: Trials or plain prompts. The mean is over tokens, then over prompts.
         source: Prompts with as many tokens as the one that you will run; of a task, the corrupted
             ones. Their mean is taken for each position. To resample, give one, or one for each row.
-        positions: Indices of the prompt's tokens. By default all; with a source, none of the reply.
+        positions: Indices of the prompt's tokens, not counting padding. By default all; with a
+            source, none of the reply.
     """
     runner = Runner(batch_size, chunk_size, progress)
     view = checked_view(model)
     chosen, mlps = _components(view, heads)
-    site = site or ("output" if mlps or source is not None else "query")
-    _check_options(site, mode, bool(mlps), calibrate_on, source)
+    only_mlps = bool(mlps) and not chosen
+    site = site or ("output" if only_mlps or source is not None else "query")
+    _check_options(site, mode, only_mlps, calibrate_on, source)
     at = _checked_positions(positions)
 
     targets: dict[str, tuple[int, list[int] | None]] = {}  # by hook: its layer, and any heads
@@ -100,13 +102,16 @@ def ablate(
     else:
         values = _on_source(view, targets, source, mode, at, runner)
 
-    hooks: list[Hook] = []
+    is_even = at is None and source is None
+    padding = Padding(view)
+    hooks = [] if is_even else [padding.hook()]
     for name, (layer, some) in targets.items():
-        hook = StandIn(values[name], some, view.n_heads, at, source is not None)
+        ablated = " ".join(str(Head(layer, head)) for head in some or ()) or f"MLP{layer}"
+        label = f"{mode} ablation of {ablated}"
+        hook = StandIn(label, values[name], some, at, source is not None, padding)
         factors = torch.ones(view.n_heads)
         if site == "output":
             factors[some or []] = 0
-        is_even = at is None and source is None
         hooks.append((name, EvenHook(hook, layer, factors) if is_even else hook))
     return Ablation(model, hooks, chosen, mlps, site, mode)
 
@@ -127,10 +132,10 @@ def _components(view: ModelView, given: Any) -> tuple[list[Head], list[int]]:
     return view.checked_heads(heads), list(dict.fromkeys(mlps))
 
 
-def _check_options(site: str, mode: str, has_mlps: bool, calibrate_on: Any, source: Any) -> None:
+def _check_options(site: str, mode: str, only_mlps: bool, calibrate_on: Any, source: Any) -> None:
     one_of("site", site, SITES)
     one_of("mode", mode, MODES)
-    if has_mlps and site == "query":
+    if only_mlps and site == "query":
         raise InputError("An MLP has no query: use site='output'.")
     if mode == "resample" and source is None:
         raise InputError("Resampling needs a source: the prompt whose activations are put in.")
@@ -141,9 +146,8 @@ def _check_options(site: str, mode: str, has_mlps: bool, calibrate_on: Any, sour
 def _checked_positions(positions: Any) -> list[int] | None:
     if positions is None:
         return None
-    positions = positions.tolist() if hasattr(positions, "tolist") else positions
-    listed = list(positions) if isinstance(positions, Iterable) else [positions]
-    if not listed or not all(isinstance(position, Integral) for position in listed):
+    listed = as_list(positions)
+    if not listed or not all(type(position) is int for position in listed):
         raise InputError(f"positions must be some indices of tokens, not {positions!r}.")
     return listed
 

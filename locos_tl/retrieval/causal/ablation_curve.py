@@ -13,7 +13,12 @@ from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.calibration import Calibration
-from locos_tl.retrieval.causal.controls import CONTROLS, HEAD_CONTROLS, control_heads
+from locos_tl.retrieval.causal.controls import (
+    CONTROLS,
+    HEAD_CONTROLS,
+    control_heads,
+    unmatched_note,
+)
 from locos_tl.retrieval.causal.head_sweep import HeadSweep
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, named, rank_heads
 from locos_tl.retrieval.causal.sweep import Conditions
@@ -32,7 +37,7 @@ def ablation_curve(
     calibrate_on: Calibration | None = None,
     site: str | None = None,
     mode: str | None = None,
-    controls: Sequence[str] = CONTROLS,
+    controls: Sequence[str] | None = None,
     random_draws: int | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
     thinking_budget: int = THINKING_BUDGET,
@@ -53,7 +58,8 @@ def ablation_curve(
         k: The numbers of heads to ablate; 0, 5, 10 and 20 by default.
         controls: Of "random", "layer_matched" and "bottom", which ablate other heads; the last two
             refer to the ranking named locos, or else to the first. Also "no_needle", and
-            "wrong_question", which asks another trial's question of the same context.
+            "wrong_question", which asks another trial's question of the same context. By default,
+            all that the trials allow; a task has neither of the last two.
         random_draws: Draw the random heads this many times for all trials, as the paper does, and
             show each draw. By default every trial has a draw of its own.
         seed: For the random controls and the bootstrap.
@@ -63,7 +69,8 @@ def ablation_curve(
     runner = Runner(batch_size, chunk_size, progress)
     limits = Limits(max_new_tokens, thinking_budget, end_at)
     seed = checked_seed(seed)
-    controls = _checked_controls(controls)
+    asked_for = [] if controls is None else _checked_controls(controls)
+    controls = list(CONTROLS if controls is None else asked_for)
     rankings = named(rankings)
     view = checked_view(model)
     sweep = HeadSweep(Tokenizer(view), trials, site, mode, runner, seed)
@@ -75,6 +82,9 @@ def ablation_curve(
         notes.append(f"No bottom control: {reference} does not rank every head.")
     if relative := [name for name in controls if name in ("layer_matched", "bottom")]:
         notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
+
+    if "layer_matched" in controls:
+        notes += unmatched_note(ranked[reference], counts, view.n_heads)
 
     conditions: Conditions = {("none", 0): [[] for _ in sweep.seeds]}
     for name, heads in ranked.items():
@@ -95,7 +105,7 @@ def ablation_curve(
         meta={"k": counts, "controls": list(draws), "reference": reference, "notes": notes},
         calibrate_on=calibrate_on,
         limits=limits,
-        levels=controls,
+        levels=sweep.levels(controls, asked_for),
     )
 
 

@@ -2,6 +2,7 @@
 and interval cover the luck of the draw at the cost of a single run."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 
 from locos_tl.heads import Head
@@ -39,3 +40,18 @@ def _layer_matched(top: Sequence[Head], shuffled: list[Head]) -> list[Head]:
                 chosen.append(match)
         distance += 1
     return chosen + unmatched
+
+
+def unmatched_note(ranking: Sequence[Head], counts: Sequence[int], n_heads: int) -> list[str]:
+    """A sentence, if the top heads fill over half of a layer, which then has too few others."""
+    shortfalls = []
+    for k in counts:
+        by_layer = Counter(head.layer for head in ranking[:k])
+        if missing := sum(max(0, 2 * count - n_heads) for count in by_layer.values()):
+            shortfalls.append(f"{missing} of {k}")
+    if not shortfalls:
+        return []
+    return [
+        f"Some layers have too few other heads, so layer_matched takes {' and '.join(shortfalls)} "
+        "from the nearest layers."
+    ]

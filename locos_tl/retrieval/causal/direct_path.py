@@ -9,12 +9,14 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.data.trial import Trial
-from locos_tl.errors import ModelError, counted
+from locos_tl.data.trials import some_trials
+from locos_tl.errors import ModelError, checked_seed, counted
 from locos_tl.heads import Head
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.statistics import interval, resampled_means, spearman
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.replay import warn_if_coarse
+from locos_tl.model.text.reply import Limits
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
@@ -25,7 +27,9 @@ from locos_tl.rankings.ranking import layers_of, ranked_values, ranking_of, seed
 from locos_tl.retrieval.causal import effects
 from locos_tl.retrieval.scoring import detectors
 from locos_tl.retrieval.scoring.by_method import Scores
-from locos_tl.retrieval.scoring.score_heads import score_heads
+from locos_tl.retrieval.scoring.methods import resolve
+from locos_tl.retrieval.scoring.score_heads import scored
+from locos_tl.runs.runner import Runner
 
 _EFFECTS = {"direct": effects.direct, "linearized": effects.linearized, "total": effects.total}
 
@@ -189,18 +193,19 @@ def direct_path_check(
         locos: The scores by which a head counts as missed. By default, LOCOS on these same trials.
     """
     view = checked_view(model)
-    warn_if_coarse(view)
     if locos is not None:
         require_fit(view, locos.method, locos)
-    scores = score_heads(
-        model,
-        trials,
-        methods=_EFFECTS | {"locos": detectors.locos},
-        teacher_force=teacher_force,
-        seed=seed,
-        batch_size=batch_size,
-        chunk_size=chunk_size,
-        progress=progress,
+    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
+    chosen = resolve(_EFFECTS | {"locos": detectors.locos}, teacher_force)
+    scores = scored(
+        Tokenizer(view),
+        runner,
+        some_trials(trials),
+        chosen,
+        teacher_force,
+        limits=Limits(),
+        seed=checked_seed(seed),
+        notes=[],
     )
     if lost := [name for name in _EFFECTS if name not in scores]:
         raise ModelError(f"Out of memory for the {lost[0]} effect: use shorter trials.")

@@ -22,6 +22,8 @@ from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
 from locos_tl.retrieval.causal.task_sweep import TaskSweep
 from locos_tl.runs.runner import Runner
 
+_SUBJECTS = {"k": "the top k heads of {} ablated", "keep": "only the top heads of {} kept"}
+
 
 class HeadSweep:
     """Trials are answered, under the paper's mean ablation of the query. A task is measured by its
@@ -47,6 +49,7 @@ class HeadSweep:
         self.is_task = isinstance(given, Task) or mode == "resample"
         self._asked: Task | Trials
         if self.is_task:
+            runner.in_float32 = True
             self._asked = as_task(tokenizer, given, seed)
             self.site, self.mode = site or "output", mode or "resample"
             self.seeds = [f"{seed} {x.clean} {x.corrupted}" for x in self._asked.items]
@@ -73,7 +76,7 @@ class HeadSweep:
         calibrate_on: Calibration | None,
         limits: Limits,
         at_answer: bool = False,
-        levels: Collection[str] = (),
+        levels: Mapping[str, list[TrialPrompt]] | None = None,
     ) -> Curve:
         """`name` is the sweep's in a run's folder. Its conditions' k becomes the axis."""
         tokenizer = self._tokenizer
@@ -91,13 +94,10 @@ class HeadSweep:
             is_held_out = held_out(asked, rankings.values(), calibrated.prompts)
             sweep = Sweep(tokenizer, limits, calibrated.replacement, self._runner, at_answer)
             parts = [sweep.run(name, prompts, conditions)]
-            if "no_needle" in levels and all(trial.spans for trial in asked):
-                bare = tokenise(tokenizer, asked, needles=False)
-                guessing = {("no_needle", 0): conditions["none", 0]}
-                parts.append(sweep.run(f"{name}_no_needle", bare, guessing))
-            if "wrong_question" in levels and (misasked := self._misasked(asked)):
-                unrelated = {("wrong_question", 0): conditions["none", 0]}
-                parts.append(sweep.run(f"{name}_wrong_question", misasked, unrelated))
+            for level, changed in (levels or {}).items():
+                parts.append(
+                    sweep.run(f"{name}_{level}", changed, {(level, 0): conditions["none", 0]})
+                )
             table, notes = as_table(asked, parts, is_held_out)
             notes += forcing_note(prompts)
             meta |= {**asdict(limits), "data": data_name(asked), "metric": own_metric(asked)}
@@ -108,17 +108,44 @@ class HeadSweep:
         design = ablation_design(title, axis, self.is_task)
         return Curve(table.rename(columns={"k": axis.column}), meta, design)
 
-    def _misasked(self, trials: Trials) -> list[TrialPrompt]:
-        """Empty if there are no questions to swap, or a swapped one does not fit the model."""
-        try:
-            return tokenise(self._tokenizer, with_wrong_questions(trials, self._seed) or [])
-        except InputError:
-            return []
+    def levels(
+        self, controls: Collection[str], required: Collection[str]
+    ) -> dict[str, list[TrialPrompt]]:
+        """The prompts of the controls that change the prompt, as far as the trials allow them."""
+        levels = {}
+        for name in ("no_needle", "wrong_question"):
+            try:
+                if name in controls:
+                    levels[name] = self._changed_prompts(name)
+            except InputError as error:
+                if name in required:
+                    raise InputError(f"There can be no control {name}: {error}") from None
+        return levels
+
+    def _changed_prompts(self, control: str) -> list[TrialPrompt]:
+        trials = self._asked
+        if isinstance(trials, Task):
+            raise InputError("on a task, the corrupted prompts are the control. Leave it out.")
+        if control == "no_needle":
+            if not all(trial.spans for trial in trials):
+                raise InputError("not every trial marks a needle.")
+            return tokenise(self._tokenizer, trials, needles=False)
+        misasked = with_wrong_questions(trials, self._seed)
+        if misasked is None:
+            raise InputError("every trial needs a question, and another trial's to take instead.")
+        return tokenise(self._tokenizer, misasked)
 
 
 def ablation_design(title: str, axis: Axis, of_a_task: bool = False) -> Design:
     metrics = ("score", "share") if of_a_task else ("score", "accuracy", "logprob")
     settings = ("site", "mode")
     return Design(
-        title, axis, metrics, metrics[:2], "random", settings=settings, of_a_task=of_a_task
+        title,
+        axis,
+        metrics,
+        metrics[:2],
+        "random",
+        settings=settings,
+        of_a_task=of_a_task,
+        subject=_SUBJECTS[axis.column],
     )

@@ -22,7 +22,6 @@ from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.intervening.edges import require_a_sum
 from locos_tl.model.intervening.pair_batch import PairBatch, Twins
 from locos_tl.model.intervening.receiver import PATHS, Receiver
-from locos_tl.model.intervening.replay import warn_if_coarse
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
@@ -35,8 +34,8 @@ _PATH_NAMES = {"q": "query", "k": "keys", "v": "values"}
 
 
 class Inspection(Result):
-    """One head, taken apart. An effect is what the head no longer adds to the metric directly, when
-    an edge into it carries its sender's corrupted write. By default that is in logits."""
+    """One head, taken apart. An effect is what the metric loses, through all later layers, when an
+    edge into the head carries its sender's corrupted write. By default that is in logits."""
 
     def __init__(self, head: Head, frames: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
         self.head = head
@@ -82,13 +81,13 @@ class Inspection(Result):
         writes = self.writes()
         tokens = ", ".join(map(repr, list(dict.fromkeys(writes["token"]))[:6]))
         notes = [
-            "effect: what the head no longer adds to the metric when one path (q, k or v) gets the "
-            "sender's corrupted write. estimate: the same from a gradient."
+            "effect: what the metric loses, through all later layers, when one path (q, k or v) "
+            "gets the sender's corrupted write. estimate: the same from gradients."
         ]
         for row in self.totals().set_index("path").rename(_PATH_NAMES).itertuples():
             parts = [f"{x.replace('_', ' ')} {getattr(row, x):.2f}" for x in row._fields[1:-1]]
             notes.append(f"All of its {row.Index}: {row.total:.2f}, of which {', '.join(parts)}.")
-        notes.append(f"It writes most toward {tokens}.")
+        notes.append(f"Directly, it writes most toward {tokens}.")
         return Summary(f"What feeds {self.head}", self.verified(), notes + self.meta["notes"])
 
 
@@ -106,17 +105,16 @@ def inspect_head(
 ) -> Inspection:
     """Take a head apart on a task, or on trials, whose needle is then corrupted.
 
-    Only direct edges count: a head that acts through an MLP shows as that MLP.
+    Only direct edges into it count: a sender that acts through an MLP shows as that MLP.
 
     Args:
         verify: How many of the strongest senders of each path are checked by really swapping them.
     """
-    runner = Runner(batch_size, chunk_size, progress)
+    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     verify = whole_number("verify", verify)
     seed = checked_seed(seed)
     view = checked_view(model)
     receiver = as_head(head, view.shape, view.headless_layers)
-    warn_if_coarse(view)
     tokenizer = Tokenizer(view)
     task = as_task(tokenizer, trials, seed)
     pairs = task.pairs(tokenizer)

@@ -20,7 +20,7 @@ from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.contribution import pool
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.replay import Edit, sites_of, warn_if_coarse
+from locos_tl.model.intervening.replay import Edit, sites_of
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.tokenizer import Tokenizer
@@ -79,13 +79,12 @@ def patch_paths(
     All else reaches that receiver unchanged, and all that follows it is recomputed. The steps and
     the metric are those of `direct_path_check`.
     """
-    runner = Runner(batch_size, chunk_size, progress)
+    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     seed = checked_seed(seed)
     trials = some_trials(trials)
     require_needles(trials)
     view = checked_view(model)
     head = as_head(sender, view.shape, view.headless_layers)
-    warn_if_coarse(view)
     tokenizer = Tokenizer(view)
     prompts = tokenise(tokenizer, trials)
     receivers = _receivers(view, head)

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
-import torch
 from plotly.graph_objects import Figure
 
 from locos_tl.circuits.gap import shares
+from locos_tl.circuits.restoring import Restored, Restoring
 from locos_tl.data.corruption import Corruption, pairs
 from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import forcing_note
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import some_trials
 from locos_tl.errors import checked_seed
@@ -20,7 +21,10 @@ from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
-from locos_tl.retrieval.causal.pairs import NOTHING_TO_RECOVER, Measured, Measurement, measure_pairs
+from locos_tl.rankings.sample import TrialRecord
+from locos_tl.retrieval.causal.pairs import (
+    corruption_records,
+)
 from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
@@ -35,20 +39,21 @@ class ResidualPatching(Result):
         trials: Each trial's corruption, and the `gap` that it opened.
     """
 
-    def __init__(self, measured: Measured, meta: dict[str, Any]) -> None:
-        self.trials = pd.DataFrame(measured.records).drop(columns=["ties", "group", "generation"])
-        self._measured = measured
+    def __init__(
+        self, restored: Restored, records: list[TrialRecord], meta: dict[str, Any]
+    ) -> None:
+        self.trials = pd.DataFrame(records).drop(columns=["ties", "group", "generation"])
+        self._restored = restored
+        self._groups = [records[index]["group"] for index in restored.indices]
         self.meta = meta
         self._gap = float(self.trials["gap"].mean())
 
     def to_frame(self) -> pd.DataFrame:
         """`site, layer, recovered, low, high`: the share of the mean gap that returns when the
         layer's input is restored at the needle or at the answer, with a 95% interval. That
-        `gap` is in logits: unless it is positive, there is nothing to recover."""
-        effects = self._measured.per_trial  # trial × site × layer
-        records = [record for record in self._measured.records if record["steps"]]
-        gaps = torch.tensor([record["gap"] for record in records])
-        table = shares(effects, gaps, [record["group"] for record in records], self.meta["seed"])
+        `gap` is in logits."""
+        effects = self._restored.effects[..., 0]  # trial × site × layer
+        table = shares(effects, self._restored.gaps, self._groups, self.meta["seed"])
         rows = [
             (site, layer, *table[:, i, layer].tolist())
             for i, site in enumerate(_SITES)
@@ -63,15 +68,13 @@ class ResidualPatching(Result):
         return figures.curves(
             self.to_frame().drop(columns="gap"),
             "Residual patching",
-            "Bands: 95% intervals over trials" if self._gap > 0 else "There is nothing to recover",
+            "Bands: 95% intervals over trials",
             "input of layer",
             "share recovered",
         )
 
     def reading(self) -> str:
         """Where the content moves, in a sentence."""
-        if self._gap <= 0:
-            return NOTHING_TO_RECOVER
         table = self.to_frame().pivot(index="layer", columns="site", values="recovered")
         ahead = table.index[table["answer"] > table["needle"]]
         if not len(ahead):
@@ -87,8 +90,6 @@ class ResidualPatching(Result):
         every = math.ceil(len(shown) / _ROWS_SHOWN)
         title = "Share of the logit difference that a layer's input recovers (teacher-forced)"
         notes = list(dict.fromkeys([self.reading(), *self.meta["notes"]]))
-        if self._gap <= 0:
-            return Summary("Residual patching: nothing to recover", shown[:0], notes)
         return Summary(title, shown[::every], notes)
 
 
@@ -104,15 +105,14 @@ def patch_residual(
     progress: bool = True,
 ) -> ResidualPatching:
     """Restore each layer's input at the needle, and at the answer. Options as in `patch_heads`."""
-    runner = Runner(batch_size, chunk_size, progress)
+    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     seed = checked_seed(seed)
     trials = some_trials(trials)
     tokenizer = Tokenizer(checked_view(model))
-    measurement = Measurement("residual_patching", "resid", True, _places, lambda effects: effects)
     both = pairs(tokenizer, trials, corruption, seed)
-    measured = measure_pairs(tokenizer, trials, both, measurement, runner)
-    return ResidualPatching(measured, provenance(tokenizer.view, trials, seed, measured.notes))
-
-
-def _places(pair: Pair) -> list[list[int]]:
-    return [pair.named[site] for site in _SITES]
+    places = [[pair.named[site] for site in _SITES] for pair in both]
+    restoring = Restoring("resid", True, Pair.before_the_cap)
+    restored = restoring.run("residual_patching", tokenizer.view, runner, both, places)
+    notes = restored.notes + forcing_note([pair.prompt for pair in both])
+    records = corruption_records(tokenizer, trials, both, restored)
+    return ResidualPatching(restored, records, provenance(tokenizer.view, trials, seed, notes))

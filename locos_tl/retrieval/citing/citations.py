@@ -76,8 +76,11 @@ class Citations(Result):
             that are cited for it.
     """
 
-    def __init__(self, cited: Cited, meta: ModelInfo, trace: Trace | None = None) -> None:
+    def __init__(
+        self, cited: Cited, meta: ModelInfo, trace: Trace | None = None, id: str | None = None
+    ) -> None:
         self.meta = meta
+        self.id = id  # of its row, in a file of prompts
         self.prompt = cited["prompt"]
         self.reply = cited["reply"]
         self.statements = [_excerpt(self.reply, span) for span in cited["statements"]]
@@ -94,6 +97,9 @@ class Citations(Result):
         self._values = cited
         self._trace = trace
         self._unit = "nats" if cited["gradient"] else "logits"
+
+    def _origin(self) -> str:
+        return super()._origin() + (f", on the row {self.id}" if self.id else "")
 
     def span(self, start: int, end: int) -> "Citations":
         """The same for `reply[start:end]`, as one statement. It needs no pass of the model."""
@@ -147,7 +153,10 @@ class Citations(Result):
                 }
                 | ({"drop": self.drops[index]} if self.drops else {})
             )
-        about = {"model": self.meta.get("model"), "unit": self._unit}
+        about: dict[str, Any] = {"id": self.id} if self.id else {}
+        about |= {"model": self.meta.get("model"), "unit": self._unit}
+        if "hooks" in self.meta:
+            about["hooks"] = self.meta["hooks"]
         about |= {"support_method": self.support_method, "caveat": CAVEAT}
         whole = {"threshold": self.threshold, "reply": self.reply, "statements": statements}
         return json.dumps({**_JSON, **about, **whole})

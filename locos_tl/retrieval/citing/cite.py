@@ -84,7 +84,8 @@ def cite(
         support: A probe from `fit_support`, or its file. By default a bundled one if it is this
             model's, and else a score that needs no labels.
         context: A part of the prompt, whose sentences are the sources; or a list of parts, which
-            are the sources as they are. By default, the whole prompt's sentences.
+            are the sources as they are. By default, the whole prompt's sentences, of which
+            questions are never cited.
         heads: Whose writes count. By default all heads'.
         chat: Put the prompt into the model's chat template first. Offsets stay those of `prompt`.
         gradient: Follow the writes through all later layers, along the gradient of each statement's
@@ -142,17 +143,23 @@ class Citer:
         asked, prompt, sources = request
         view = self.tokenizer.view
         room = len(prompt.forced) or min(self.options.max_new_tokens, _USUAL_REPLY)
-        with view.pinned(prompt.length):
+        length = prompt.length
+        with view.pinned(length):
             [cached] = prefill(view, batching, [prompt.tokens[:-1]], room=room)
             if prompt.forced:
                 reply = prompt.answer.after(prompt.lead.tokens)
             else:
                 reply = self._generated(request, cached)
+        if view.pin_for(length) == 1 and len(prompt.tokens) + len(reply.tokens) > view.reply_limit:
+            length = len(prompt.tokens) + len(reply.tokens)  # with other rotary frequencies
+            with view.pinned(length):
+                [cached] = prefill(view, batching, [prompt.tokens[:-1]], room=room)
+
+        with view.pinned(length):
             statements = statement_spans(reply.text)
             evidence = self.evidence(request, reply, cached)
-            trace = Trace(
-                sum_by_span(evidence.reading.written, prompt, sources), evidence, self.probe
-            )
+            by_step = sum_by_span(evidence.reading.written, prompt, sources)
+            trace = Trace(by_step, evidence, self.probe, asked.questions)
             scores = trace.scores(statements)
             if self.options.gradient:
                 written = self._along_the_gradient(prompt, reply, statements, cached)
@@ -178,14 +185,21 @@ class Citer:
         """`cached` has read the prompt but for its last token, and reads on through the reply."""
         prompt = request.prompt
         tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
-        reading = tracer.direct(cached, prompt.overlapping(*request.sources_in_prompt))
-        texts = [prompt.text[start:end] for start, end in request.sources_in_prompt]
+        questions = set(request.asked.questions)
+        stated = [x for i, x in enumerate(request.sources_in_prompt) if i not in questions]
+        reading = tracer.direct(cached, prompt.overlapping(*stated))
+        texts = [prompt.text[start:end] for start, end in stated]
         return Evidence(reply, reading, frozenset(words_of(" ".join(texts))))
 
     def _generated(self, request: Request, cached: CachedBatch) -> Encoded:
         """The batch is left as it was."""
         reply = Reply(self.tokenizer, self.options.limits(), request.prompt)
         finish([cached], [reply])
+        if reply.reopened():
+            view = self.tokenizer.view
+            with view.pinned(reply.read + 2):
+                so_far = [*request.prompt.tokens, *reply.tokens[:-1]]
+                finish(prefill(view, cached.batching, [so_far]), [reply])
         reply.require_answer()
         if not reply.text.strip():
             is_chat = self.options.chat or request.asked.is_conversation

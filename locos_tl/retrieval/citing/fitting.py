@@ -22,7 +22,7 @@ from locos_tl.model.loading.in_memory import as_model
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.identity import describe_briefly, fingerprint_of
+from locos_tl.model.view.identity import describe
 from locos_tl.model.view.undo import borrowed
 from locos_tl.retrieval.citing.cite import CiteOptions, Citer, Request, chosen_heads
 from locos_tl.retrieval.citing.sources import sourced
@@ -63,8 +63,13 @@ def fit_support(
     with borrowed(model):
         view = checked_view(model)
         statements = read_statements(Tokenizer(view), replies, Runner(None, None, progress))
-        meta = {"fingerprint": fingerprint_of(view), "shape": list(view.shape), "data": name}
-        return fitted(statements, {**describe_briefly(view), **meta})
+        probe = fitted(statements, {**describe(view), "shape": list(view.shape), "data": name})
+    if probe.meta["auroc"] < 0.5:
+        raise InputError(
+            f"On held-out sources the probe has an AUROC of {probe.meta['auroc']:.2f}, which is "
+            "worse than guessing: check that the labels are right, or give more replies."
+        )
+    return probe
 
 
 def _labelled_spans(labelled: LabelledReply) -> list[tuple[Span, bool]]:

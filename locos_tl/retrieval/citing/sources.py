@@ -1,9 +1,10 @@
 """A prompt or a conversation, with the parts of it that may be cited."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import regex
 
 from locos_tl.data.matching import find_needle
 from locos_tl.errors import InputError, excerpt
@@ -11,9 +12,16 @@ from locos_tl.io.sentences import sentence_spans
 from locos_tl.io.spans import Span, shifted
 from locos_tl.model.text.template import Message
 from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.retrieval.citing.messages import (
+    checked_documents,
+    checked_messages,
+    with_documents,
+    without_the_reply,
+)
 from locos_tl.retrieval.uses.asking import Context, checked_text, context_spans, is_one_part
 
 DocumentId = str | int
+_QUESTION = regex.compile(r"[?？؟]\W*\Z")
 
 
 class Document(NamedTuple):
@@ -39,6 +47,8 @@ class Sourced:
         text: The prompt; or a transcript of the messages, each after its role.
         starts: Where each message's content begins in it.
         sources: Parts of the text, and `owners` their places in `documents`, if there are any.
+        questions: The places in `sources` of the conversation's own questions. They state nothing,
+            so they are never cited and give no support.
     """
 
     text: str
@@ -48,6 +58,7 @@ class Sourced:
     documents: list[Document]
     owners: list[int]
     is_conversation: bool
+    questions: list[int]
 
     def as_read(self, tokenizer: Tokenizer, chat: bool) -> tuple[str, list[Span]]:
         """The text that the model reads, and where the sources are in it."""
@@ -62,17 +73,15 @@ class Sourced:
         return chats[homes[0]].text, moved
 
     def _home_of(self, source: Span) -> int:
-        for index, (start, message) in enumerate(zip(self.starts, self.messages, strict=True)):
-            if start <= source[0] and source[1] <= start + len(message["content"]):
-                return index
+        index = bisect_right(self.starts, source[0]) - 1
+        if index >= 0 and source[1] <= self.starts[index] + len(self.messages[index]["content"]):
+            return index
         raise InputError(f"The source {excerpt(self.text[slice(*source)])} is not in one message.")
 
 
-def source_spans(prompt: str, context: Context | None) -> list[Span]:
-    if context is not None and not is_one_part(context):
+def source_spans(prompt: str, context: Context) -> list[Span]:
+    if not is_one_part(context):
         return context_spans(prompt, context, "source")
-    if context is None:
-        return sentence_spans(prompt)
     return sentence_spans(prompt, *context_spans(prompt, context))
 
 
@@ -84,14 +93,14 @@ def sourced(
         raise InputError("Give either context or documents: each says what may be cited.")
     is_conversation = isinstance(prompt, (list, tuple))
     if is_conversation:
-        messages, reply = _without_the_reply(_checked_messages(prompt), reply)
+        messages, reply = without_the_reply(checked_messages(prompt), reply)
     else:
         messages = [{"role": "user", "content": checked_text("prompt", prompt)}]
     if reply is not None:
         checked_text("reply", reply)
-    listed = [] if documents is None else _checked_documents(documents)
-    messages, places = _with_documents(messages, listed)
-    text, starts = _transcript(messages) if is_conversation else (messages[0]["content"], [0])
+    listed = [] if documents is None else checked_documents(documents)
+    messages, places = with_documents(messages, listed)
+    text, starts = transcript(messages) if is_conversation else (messages[0]["content"], [0])
 
     found = []
     sources: list[Span] = []
@@ -103,121 +112,23 @@ def sourced(
         sentences = sentence_spans(text, found[-1].span)
         sources += sentences
         owners += [len(found) - 1] * len(sentences)
+    questions = []
     if context is not None:
         sources = source_spans(text, context)
     elif not listed:
         for start, message in zip(starts, messages, strict=True):
             if message["role"] != "assistant":  # whose earlier claims are no evidence
                 sources += sentence_spans(text, (start, start + len(message["content"])))
+        questions = [i for i, span in enumerate(sources) if _QUESTION.search(text[slice(*span)])]
     if not sources:
         raise InputError("The messages hold no text that could be cited.")
-    return Sourced(text, messages, starts, sources, found, owners, is_conversation), reply
+    return Sourced(
+        text, messages, starts, sources, found, owners, is_conversation, questions
+    ), reply
 
 
-def _checked_messages(messages: Sequence[Any]) -> list[Message]:
-    checked = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(
-                f"Message {number} must be a dict with a role and a content, not {message!r:.60}."
-            )
-        content = (
-            ""
-            if message.get("tool_calls") and not message.get("content")
-            else message.get("content")
-        )
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str) or content.strip():
-            content = checked_text(f"content of message {number}", content)
-        checked.append({**message, "role": message["role"].strip().lower(), "content": content})
-    return checked
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _without_the_reply(
-    messages: list[Message], reply: str | None
-) -> tuple[list[Message], str | None]:
-    if messages and messages[-1]["role"] == "assistant":
-        *messages, last = messages
-        if reply is not None and str(reply).strip() != last["content"].strip():
-            raise InputError(
-                "The last message is the assistant's, and differs from the reply: leave one out."
-            )
-        reply = last["content"] if reply is None else reply
-    if not any(message["role"] == "user" for message in messages):
-        raise InputError("The messages have no turn with the role 'user'.")
-    return messages, reply
-
-
-def _checked_documents(documents: Any) -> list[dict[str, Any]]:
-    if not isinstance(documents, (list, tuple)) or not documents:
-        raise InputError(
-            f"documents must be a list of dicts with an id and a text, not {documents!r:.60}."
-        )
-    for number, one in enumerate(documents, 1):
-        if not isinstance(one, Mapping) or not isinstance(one.get("id"), (str, int)):
-            raise InputError(
-                f"Document {number} must be a dict with an id, which is text or a whole number, "
-                f"and a text, not {one!r:.60}."
-            )
-        checked_text(f"text of document {one['id']!r}", one.get("text"))
-        if one.get("title"):
-            checked_text(f"title of document {one['id']!r}", one["title"])
-    [(commonest, count)] = Counter(str(one["id"]) for one in documents).most_common(1)
-    if count > 1:
-        raise InputError(f"{count} documents have the id {commonest!r}: give each its own.")
-    return list(map(dict, documents))
-
-
-def _with_documents(
-    messages: list[Message], documents: list[dict[str, Any]]
-) -> tuple[list[Message], list[tuple[int, Span]]]:
-    """Each document's message and its span there. One that is in none goes before the user's last
-    turn."""
-    last_turn = max(i for i, message in enumerate(messages) if message["role"] == "user")
-    found = [_place_of(document, messages) for document in documents]
-    inserted = ""
-    own_spans = {}
-    for index, document in enumerate(documents):
-        if found[index] is None:
-            inserted += f"Document {index + 1}: {document.get('title') or ''}".rstrip() + "\n"
-            own_spans[index] = len(inserted), len(inserted) + len(document["text"].strip())
-            inserted += document["text"].strip() + "\n\n"
-    places = []
-    for index, place in enumerate(found):
-        if place is None:
-            places.append((last_turn, own_spans[index]))
-        else:
-            home, span = place
-            places.append((home, shifted(span, len(inserted) if home == last_turn else 0)))
-    messages = list(messages)
-    messages[last_turn] = messages[last_turn] | {
-        "content": inserted + messages[last_turn]["content"]
-    }
-    return messages, places
-
-
-def _place_of(document: dict[str, Any], messages: list[Message]) -> tuple[int, Span] | None:
-    """An assistant's earlier turn may quote it, and that is not the document."""
-    places = [
-        (index, span)
-        for index, message in enumerate(messages)
-        if message["role"] != "assistant"
-        for span in find_needle(document["text"].strip(), message["content"])
-    ]
-    if len(places) > 1:
-        raise InputError(
-            f"The document {document['id']!r} is in the messages {len(places)} times, so a "
-            "citation could mean either: keep one."
-        )
-    return places[0] if places else None
-
-
-def _transcript(messages: list[Message]) -> tuple[str, list[int]]:
+def transcript(messages: list[Message]) -> tuple[str, list[int]]:
+    """The messages as one text, each after its role, and where each one's content starts."""
     text = ""
     starts = []
     for message in messages:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import regex
@@ -20,7 +20,7 @@ from locos_tl.io.files import PathLike
 from locos_tl.io.spans import Span
 from locos_tl.io.tensors import read_tensors, write_tensors
 from locos_tl.model.text.tokenizer import Encoded
-from locos_tl.model.view.identity import fingerprint_of
+from locos_tl.model.view.identity import ModelInfo, changed_parts, describe
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.plots import figures
 from locos_tl.retrieval.scoring.tracing import Reading, sum_by_span
@@ -28,7 +28,10 @@ from locos_tl.retrieval.scoring.tracing import Reading, sum_by_span
 LEAST_SHARE = 0.1  # of a statement's logits, below which the sources do not support it
 # A probe learns that small talk is no fault. It still has no source, and gets next to nothing.
 NEXT_TO_NOTHING = 0.03
-CAVEAT = "A contradiction in a source's own words can score as high as a truth."
+CAVEAT = (
+    "A citation shows what a statement was drawn from, and not that it is true: a contradiction in "
+    "a source's own words can score as high as a truth."
+)
 
 _FORMAT = "locos_tl.support"
 _VERSION = 1
@@ -98,8 +101,13 @@ class SupportProbe(Result):
         return (features @ self.weights + self.bias).sigmoid()
 
     def fits(self, view: ModelView) -> bool:
-        same_shape = list(view.shape) == self.meta["shape"]
-        return same_shape and fingerprint_of(view) == self.meta["fingerprint"]
+        """Whether the model has the very weights that the probe was fitted to."""
+        if list(view.shape) != self.meta["shape"]:
+            return False
+        then = cast(ModelInfo, self.meta)
+        now = describe(view)
+        same_signs = then["fingerprint"] == now["fingerprint"]
+        return same_signs and "weights" not in changed_parts(then, now)
 
     def save(self, path: PathLike) -> None:
         notes = {"bias": self.bias, "threshold": self.threshold, "meta": self.meta}

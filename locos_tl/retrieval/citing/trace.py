@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import TypedDict
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from locos_tl.io.spans import Span
 from locos_tl.retrieval.citing.support import LEAST_SHARE, NEXT_TO_NOTHING, Evidence, SupportProbe
 from locos_tl.retrieval.scoring.tracing import sum_by_span
 
 _MOST_CITED = 3
-_NEAR_THE_BEST = 1 / 3  # of the best source's score, that another needs to be cited beside it
+_NEAR_THE_LARGEST = 1 / 2  # of the largest win, that a source needs to be cited beside the best
 
 Scores = Float[Tensor, "statement source"]
 
@@ -32,6 +34,7 @@ class Trace:
     by_step: Float[Tensor, "step source"]
     evidence: Evidence
     probe: SupportProbe | None
+    questions: list[int]  # sources that are never cited
 
     def scores(self, spans: list[Span]) -> Scores:
         return sum_by_span(self.by_step.T, self.evidence.reply, spans).T
@@ -44,7 +47,14 @@ class Trace:
         else:
             support, threshold = self.probe(self.evidence.features(spans)), self.probe.threshold
             is_supported = (support >= threshold) & (share >= NEXT_TO_NOTHING)
-        cited = [best_sources(x) if ok else [] for x, ok in zip(scores, is_supported, strict=True)]
+        can_be_cited = torch.ones(scores.shape[1])
+        can_be_cited[self.questions] = 0
+        cited = []
+        for span, own, is_cited in zip(spans, scores, is_supported, strict=True):
+            by_step = self.by_step[list(self.evidence.reply.tokens_in(span))]
+            cited.append(
+                best_sources(own * can_be_cited, by_step * can_be_cited) if is_cited else []
+            )
         return Judged(
             statements=spans,
             scores=scores.tolist(),
@@ -55,7 +65,17 @@ class Trace:
         )
 
 
-def best_sources(scores: Float[Tensor, " source"]) -> list[int]:
-    """The best source and up to two that come near it; none if no source writes toward it."""
-    best = scores.argsort(descending=True, stable=True)[:_MOST_CITED].tolist()
-    return [index for index in best if scores[index] > max(0, _NEAR_THE_BEST * float(scores.max()))]
+def best_sources(
+    scores: Float[Tensor, " source"], by_step: Float[Tensor, "step source"]
+) -> list[int]:
+    """The sources to cite: the one with the best score, and up to two that explain some token.
+
+    A source *wins* a token if it writes more toward it than any other source does. One that only
+    gathers a little from many tokens wins none, or none by much, and is beside the point.
+    """
+    most = by_step.amax(1, keepdim=True)
+    largest_win = pad(by_step * (by_step == most), (0, 0, 0, 1)).amax(0)
+    explains = largest_win >= _NEAR_THE_LARGEST * largest_win.max()
+    best, *others = scores.argsort(descending=True, stable=True).tolist()
+    chosen = [best, *(index for index in others if explains[index])]
+    return [index for index in chosen[:_MOST_CITED] if scores[index] > 0]

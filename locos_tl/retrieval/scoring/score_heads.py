@@ -6,7 +6,7 @@ from typing import Any
 
 from locos_tl.data.prompts import TrialPrompt, forcing_note, tokenise
 from locos_tl.data.trial import Trial
-from locos_tl.data.trials import require_needles, some_trials
+from locos_tl.data.trials import Trials, require_needles, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import checked_seed, counted, one_of, warn
 from locos_tl.model.checking.self_check import checked_view
@@ -22,9 +22,12 @@ from locos_tl.rankings.sample import DELTANET_HEAD
 from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
 from locos_tl.retrieval.scoring.by_method import Scores
 from locos_tl.retrieval.scoring.cited_needles import NEEDLES, with_cited_needles
+from locos_tl.retrieval.scoring.detectors import Detector
 from locos_tl.retrieval.scoring.gathering import TrialResult, gather, provenance
 from locos_tl.retrieval.scoring.methods import Methods, checked_scores, resolve
 from locos_tl.runs.runner import Runner
+
+_SEE_THE_SINK = ("attention", "headkv", "headkv_r2")
 
 
 @borrows_model
@@ -66,17 +69,34 @@ def score_heads(
     chosen = resolve(methods, teacher_force)
     trials = some_trials(trials)
     one_of("needles", needles, NEEDLES)
-    view = checked_view(model)
-    tokenizer = Tokenizer(view)
+    tokenizer = Tokenizer(checked_view(model))
     notes: list[str] = []
     if needles == "cited":
         trials, notes = with_cited_needles(tokenizer, trials, runner)
+    return scored(
+        tokenizer, runner, trials, chosen, teacher_force, limits=limits, seed=seed, notes=notes
+    )
+
+
+def scored(
+    tokenizer: Tokenizer,
+    runner: Runner,
+    trials: Trials,
+    chosen: dict[str, Detector],
+    teacher_force: bool,
+    *,
+    limits: Limits,
+    seed: int,
+    notes: list[str],
+) -> Scores:
+    """`score_heads`, once its arguments are checked."""
+    view = tokenizer.view
     require_needles(trials)
     prompts = tokenise(tokenizer, trials)
     warn_if_processed(view)
     if any(detector.deltanet for detector in chosen.values()):
         delta_layers(view)  # refuses a model with none
-    notes += _sink_note(prompts)
+    notes += _sink_note(prompts, [name for name in chosen if name in _SEE_THE_SINK])
     if teacher_force:
         notes += forcing_note(prompts)
     on_every_trial = {name for name, f in chosen.items() if f.every_trial}
@@ -123,15 +143,15 @@ def score_heads(
     return scores
 
 
-def _sink_note(prompts: list[TrialPrompt]) -> list[str]:
+def _sink_note(prompts: list[TrialPrompt], methods: list[str]) -> list[str]:
     count = sum(0 in prompt.needle for prompt in prompts)
-    if not count:
+    if not count or not methods:
         return []
     note = (
         f"In {count} of {counted(len(prompts), 'trial')} the needle holds the first token, where "
-        "most heads rest their attention (the attention sink). That inflates attention and headkv "
-        "for heads that retrieve nothing. Start each prompt with other text, or use the chat "
-        "template (as_chat, --chat)."
+        "most heads rest their attention (the attention sink). That inflates "
+        f"{' and '.join(methods)} for heads that retrieve nothing. Start each prompt with other "
+        "text, or use the chat template (as_chat, --chat)."
     )
     warn(note)
     return [note]

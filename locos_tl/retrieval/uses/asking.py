@@ -1,10 +1,10 @@
 """A user's prompt and its context, as the model is to read them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from locos_tl.data.trial import is_span, is_text, locate
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, as_list
 from locos_tl.io.spans import Span
 from locos_tl.model.text.tokenizer import Tokenizer
 
@@ -20,12 +20,17 @@ def checked_text(name: str, text: Any) -> str:
 
 
 def is_one_part(context: Context) -> bool:
-    return isinstance(context, str) or is_span(context) or not isinstance(context, Sequence)
+    """Whether it is one text or span, and not a list of them."""
+    return (
+        isinstance(context, str) or is_span(as_list(context)) or not isinstance(context, Iterable)
+    )
 
 
 def context_spans(prompt: str, context: Context, what: str = "context") -> list[Span]:
     """Each part must be in the prompt exactly once."""
-    parts: Sequence[Any] = [context] if is_one_part(context) else context
+    parts = as_list(context)
+    if is_span(parts):
+        parts = [parts]
     if not parts:
         raise InputError("context is an empty list: give at least one part of the prompt.")
     return [locate(prompt, part, what) for part in parts]

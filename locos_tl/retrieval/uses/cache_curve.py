@@ -18,6 +18,7 @@ from locos_tl.io.files import digest
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.running.decode import decode
 from locos_tl.model.small_cache.batch import SmallBatch
+from locos_tl.model.small_cache.row import FEWEST_SPARE, Row
 from locos_tl.model.small_cache.rules import MostRecent, Rule, SnapKV
 from locos_tl.model.small_cache.targets import BridgedTarget
 from locos_tl.model.text.reply import Limits
@@ -99,7 +100,11 @@ def cache_curve(
             yield {cell: results[condition] for cell, condition in wanted.items()}
 
     def inputs(cell: Cell) -> list[Any]:
-        return [limits, repr(conditions[cell[1]]), starts[cell[0]]]
+        index, name = cell
+        row = Row(conditions[name].rule, target.view.small_cache.shapes)
+        spare = row.spare(starts[index] or len(prompts[index].tokens))
+        drops_early = [spare] if spare < FEWEST_SPARE else []
+        return [limits, repr(conditions[name]), starts[index], *drops_early]
 
     with target.using(target.cache_for(_WHOLE, rereads=False)):
         results, lost = runner.map_cells(

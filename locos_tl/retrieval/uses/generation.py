@@ -69,10 +69,13 @@ def generate(
     encoded = encode_prompt(tokenizer, "The prompt", text)
     tokenizer.require_fit("The prompt", len(encoded.tokens), 1)
     reply = Reply(tokenizer, limits, encoded)
+    steerer = Steerer(tokenizer, encoded, spans, [steering])
+    batching = Batching(chunk_size=chunk_size)
     with view.pinned(len(encoded.tokens)):
-        Steerer(tokenizer, encoded, spans, [steering]).fill(
-            [reply], Batching(chunk_size=chunk_size)
-        )
+        steerer.fill([reply], batching)
+    if reply.reopened():
+        with view.pinned(reply.read + 2):
+            steerer.fill([reply], batching)
     reply.require_answer()
     return reply.text
 

@@ -41,6 +41,8 @@ def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> 
         def scale_heads(z: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
             return z * sent.beside(z)[layer, :, None]
 
+        names = " ".join(str(head) for head in chosen if head.layer == layer)
+        scale_heads.__name__ = f"{factor:g} × {names}"
         return attention_hook(layer, "z"), EvenHook(scale_heads, layer, factors[layer])
 
     layers = sorted({head.layer for head in chosen})

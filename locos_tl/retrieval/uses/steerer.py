@@ -124,7 +124,7 @@ class Steerer:
             )
 
     def fill(self, replies: Sequence[Reply], batching: Batching) -> None:
-        """Decode a reply for each steering."""
+        """Decode a reply for each steering. A single reply may have begun already."""
         prompts = [self.prompt.tokens] * len(replies)
         nudges = [steering.nudge for steering in self.steerings]
         rivals = []
@@ -139,6 +139,8 @@ class Steerer:
             rivals.append(_Rival(replies[index], prompts[-1]))
         room = min(replies[0].limits.max_new_tokens + 1, _USUAL_REPLY)
         batch = self._read(batching, prompts, nudges, room)
+        for read in range(len(replies[0].tokens)):
+            batch.step([[prompt[-1], *replies[0].tokens][read] for prompt in prompts])
         decode(batch, [*replies, *rivals], partial(self._choose, len(replies)))
 
     @cached_property

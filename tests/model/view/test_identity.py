@@ -107,3 +107,13 @@ def test_a_changed_model_cannot_resume(command, line, change, part):
     status, _, err = command(line)
     assert status == 1
     assert f"other settings ({part}" in err
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_same_weights_under_another_name_and_pad_token_are_one_model(checkpoint):
+    folders = checkpoint("llama"), checkpoint("llama", pad_token_id=2)
+    found = {
+        x.name: lt.score_heads(lt.load(x), FIT[:1], methods="locos", teacher_force=True)["locos"]
+        for x in folders
+    }
+    assert "different models" not in repr(lt.compare(found, k=2))

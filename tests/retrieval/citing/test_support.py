@@ -149,3 +149,10 @@ def test_the_bundled_probe_marks_what_was_invented(smol):
     found = lt.cite(smol, messages, reply, documents=[{"id": "k2", "text": text}])
     assert found.support_method == "probe"
     assert found.cited == [["The K2 blender has a two-year warranty."], [], []]
+
+
+def test_a_probe_refuses_a_fine_tune_that_leaves_the_output_projections_alone(checkpoint, probe):
+    tuned = lt.load(checkpoint("llama"), device="cpu")
+    tuned.blocks[1].attn.q.original_component.weight.data *= 1.1
+    with pytest.raises(ValueError, match="probe is from another model"):
+        cited(tuned, ROWS[0], support=probe)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from locos_tl.curves.curve import rows_of
+from locos_tl.errors import counted
 from locos_tl.jobs.retrieval.stage import Findings, Stage, StageInputs
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.ranking import ranking_of
@@ -15,11 +16,12 @@ from locos_tl.runs.report import Section
 _TITLE = "Do they matter"
 _METHOD = (
     "Each ranking's top k heads are ablated, and the model answers again. The controls ablate as "
-    "many other heads: drawn at random, drawn from the same layers, or from the bottom of the "
-    "ranking. With no needle in the prompt, the model can only guess, and with another "
-    "trial's question it should fail too. Accuracy is the share of "
-    "replies that hold the answer. ROUGE-L, the paper's measure, is the overlap of their words, "
-    "which also falls if a right reply is wordy."
+    "many other heads: drawn at random (random), from the same layers or else the nearest "
+    "(layer_matched), or from the bottom of the ranking (bottom). With no needle in the prompt, "
+    "the model can only guess, and with another trial's question it should fail too. Accuracy is "
+    "the share of replies that hold the answer, and log-probability is that of the expected "
+    "answer. ROUGE-L, the paper's measure, is the overlap of their words, which also falls if a "
+    "right reply is wordy."
 )
 
 
@@ -77,7 +79,14 @@ def _ablate(inputs: StageInputs, config: AblationConfig) -> Findings:
         Section("The test trials, with no ablation", [unablated]),
     ]
     files = {"ablation.csv": curve.to_frame(), "generations.csv": curve.trials}
-    sentences = curve.levels() + curve.reading()
+    stand_in = "its mean" if config.mode == "mean" else "zero"
+    counts = ", ".join(str(k) for k in curve.meta["k"])
+    what = (
+        f"The top k heads of each ranking were ablated, for k = {counts}: "
+        f"each head's {config.site} was replaced by {stand_in}, while the model answered "
+        f"{counted(len(unablated), 'test trial')}."
+    )
+    sentences = [" ".join([what, *curve.levels()]), *curve.reading()]
     return Findings(files, [curve], [Section(_TITLE, items)], sentences, doubts=curve.shortcut())
 
 

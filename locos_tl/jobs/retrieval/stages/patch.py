@@ -59,8 +59,6 @@ def _patch(inputs: StageInputs, config: PatchConfig) -> Findings:
     files = {"patching.json": heads, "residual_patching.csv": layers.to_frame()}
     best = ", ".join(map(str, ranking_of(heads)[:3]))
     answer = f"In patching, the heads that restore the most are {best}. {layers.reading()}"
-    if heads.trials["gap"].mean() <= 0:
-        answer = layers.reading()
     return Findings(files, [heads, layers], [Section(_TITLE, items)], [answer])
 
 

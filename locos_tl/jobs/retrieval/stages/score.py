@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from locos_tl.errors import one_of
+from locos_tl.errors import counted, one_of
 from locos_tl.jobs.retrieval.presets import Preset
 from locos_tl.jobs.retrieval.stage import Findings, Stage, StageInputs
 from locos_tl.model.checking.self_check import checked_view
@@ -110,10 +110,14 @@ def _answer(scores: HeadScores) -> str:
         f"The top heads by {scores.method} are {', '.join(map(str, top[:3]))}. The top {len(top)} "
         f"lie in the layers {layers[0]} to {layers[-1]}, of {len(scores.values)}."
     )
+    if scores.sample:
+        n_trials = counted(len(scores.sample.records), "trial")
+        which = "teacher-forced" if scores.meta.get("teacher_force") else "answered correctly"
+        answer = f"Of {n_trials}, {len(scores.sample.scored)} were {which} and scored. {answer}"
     stability = scores.stability(len(top))
     if math.isnan(stability):
         return answer
-    return f"{answer} Two halves of the trials agree on {stability:.0%} of those."
+    return f"{answer} Two halves of the trials agree on {stability:.0%} of those heads."
 
 
 def _example(inputs: StageInputs, config: ScoreConfig) -> str:
