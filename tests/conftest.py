@@ -124,3 +124,9 @@ def command(capsys, checkpoint, tmp_path, monkeypatch):
         return main(line.split()), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def any_gap(monkeypatch):
+    """Lets a random model be patched on trials that it cannot do."""
+    monkeypatch.setattr("locos_tl.circuits.restoring.require_a_gap", lambda *_: [])

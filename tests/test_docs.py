@@ -39,6 +39,7 @@ PROGRAMS = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("program", PROGRAMS, ids=PROGRAMS.values())
+@pytest.mark.usefixtures("any_gap")
 def test_examples_run(program, scripted, checkpoint, monkeypatch, tmp_path):
     def trials(model, *_, **__):  # ones that the scripted model can answer
         made = [ending("A", needle=f"Fact number {i}?") for i in range(4)]

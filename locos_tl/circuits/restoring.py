@@ -17,7 +17,7 @@ from torch import Tensor
 from locos_tl.circuits.gap import require_a_gap
 from locos_tl.data.pair import Pair
 from locos_tl.model.intervening.readout import Readout
-from locos_tl.model.intervening.replay import Activations, Edit, Replay
+from locos_tl.model.intervening.replay import Edit, Replay
 from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.view.model_view import ModelView
@@ -78,80 +78,72 @@ class Restoring(NamedTuple):
     def _measure(
         self, view: ModelView, batching: Batching, pair: Pair, places: Places
     ) -> dict[str, Any]:
-        gaps = []
-        values = []
-        for part in pair.by_pass(view):
-            readout = self.readout(part, view)
-            # Before the first change the two runs are the same, and restoring does nothing.
-            start = min(pair.first_change, readout.columns[0])
-            changed = range(pair.first_change, len(part.clean))
-            columns = [[i - start for i in at if i in changed] for at in places]
-            clean, corrupted = replays(view, batching, part, start, readout)
-            gap, effects = self._gap_and_effects(clean, corrupted, columns)
-            gaps.append(gap)
-            values.append(effects)
-        return {"gap": fmean(gaps), "value": torch.stack(values).mean(0)}
-
-    def _gap_and_effects(
-        self, clean: Replay, corrupted: Replay, places: Places
-    ) -> tuple[float, Effects]:
-        view = clean.view
-        skip = min(
-            [clean.columns[0], *(at[0] for at in places if at)]
-        )  # tokens that stay as they are
-        places = [[column - skip for column in at] for at in places]
-        clean_rest = clean.from_column(skip)
-        corrupted_rest = corrupted.from_column(skip)
-        restored = clean_rest.record(SITES[self.over])
-
-        effects = torch.zeros(
-            len(places), view.n_layers, view.n_heads if self.over == "heads" else 1
-        )
+        passes = [_TwoRuns(self, view, batching, part, places) for part in pair.by_pass(view)]
+        width = view.n_heads if self.over == "heads" else 1
+        effects = torch.zeros(len(places), view.n_layers, width)
         to_measure = [self.components(view)] * len(places)
         if not self.exact:
-            before = corrupted_rest.record(SITES[self.over])
-            for site, gradient in self._mean_gradients(clean, corrupted, skip).items():
-                by_position = (
-                    (gradient * (restored[site] - before[site]).to(gradient)).sum(-1).cpu()
-                )
-                for place, at in enumerate(places):
-                    effects[place, site[1]] += by_position[at].sum(0)
+            for runs in passes:
+                runs.add_estimates(effects, 1 / len(passes))
             to_measure = _largest(effects)
-
-        for place, (at, components) in enumerate(zip(places, to_measure, strict=True)):
-            if at and components:
+        for place, components in enumerate(to_measure):
+            if components:
                 layers, heads = zip(*components, strict=True)
-                effects[place, layers, heads] = self._exactly(
-                    restored, corrupted_rest, at, components
-                )
-        return float((clean_rest.metric - corrupted_rest.metric).mean()), effects
+                measured = [runs.exact_effects(place, components) for runs in passes]
+                effects[place, layers, heads] = torch.stack(measured).mean(0)
+        return {"gap": fmean(runs.gap for runs in passes), "value": effects}
 
-    def _exactly(
-        self,
-        restored: Activations,
-        corrupted: Replay,
-        columns: list[int],
-        components: Sequence[tuple[int, int]],
+
+class _TwoRuns:
+    """A pair's clean run and its corrupted one, from the first position that is restored."""
+
+    def __init__(
+        self, how: Restoring, view: ModelView, batching: Batching, pair: Pair, places: Places
+    ) -> None:
+        readout = how.readout(pair, view)
+        # Before the first change the two runs are the same, and restoring does nothing.
+        changed = range(pair.first_change, len(pair.clean))
+        places = [[position for position in at if position in changed] for at in places]
+        first = min([readout.columns[0], *(at[0] for at in places if at)])
+        shared = min(first, pair.first_change)
+
+        self._over = how.over
+        self._places = [[position - first for position in at] for at in places]
+        self._skip = first - shared
+        self._from_the_change = replays(view, batching, pair, shared, readout)
+        clean, self._corrupted = (run.from_column(self._skip) for run in self._from_the_change)
+        self._restored = clean.record(SITES[how.over])
+        self.gap = float((clean.metric - self._corrupted.metric).mean())
+
+    def exact_effects(
+        self, place: int, components: Sequence[tuple[int, int]]
     ) -> Float[Tensor, " component"]:
+        columns = self._places[place]
+        corrupted = self._corrupted
+        if not columns:
+            return torch.zeros(len(components))
         skip = min(columns[0], corrupted.columns[0])
         at = torch.isin(torch.arange(skip, len(corrupted.tokens)), torch.tensor(columns))
         variants = []
         for layer, head in components:
-            own = head if self.over == "heads" else None
-            sites = [site for site in restored if site[1] == layer]
-            variants.append([Edit(site, restored[site][skip:], own, at) for site in sites])
+            own = head if self._over == "heads" else None
+            sites = [site for site in self._restored if site[1] == layer]
+            variants.append([Edit(site, self._restored[site][skip:], own, at) for site in sites])
         return corrupted.from_column(skip).effects(variants).mean(-1).cpu()
 
-    def _mean_gradients(self, clean: Replay, corrupted: Replay, skip: int) -> Activations:
-        """The metric's gradient after the first `skip` tokens, averaged over points and steps."""
+    def add_estimates(self, effects: Effects, weight: float) -> None:
+        before = self._corrupted.record(SITES[self._over])
+        clean, corrupted = self._from_the_change
         start, end = (run.record(["input"], layers=[0])[_EMBEDDINGS] for run in (corrupted, clean))
-        weight = 1 / (len(_POINTS) * len(corrupted.metric))
-        means: dict[Any, Any] = {}
-        variants = [[Edit(_EMBEDDINGS, start.lerp(end, point))] for point in _POINTS]
-        for batch in corrupted.in_batches(variants):
-            for site, gradient in corrupted.gradients_at(SITES[self.over], batch, skip).items():
-                means[site] = means.get(site, 0) + weight * gradient
-        return means
+        points = [[Edit(_EMBEDDINGS, start.lerp(end, point))] for point in _POINTS]
+        weight /= len(points) * len(self._corrupted.metric)  # a gradient is a sum over both
+        for batch in corrupted.in_batches(points):
+            gradients = corrupted.gradients_at(SITES[self._over], batch, self._skip)
+            for site, gradient in gradients.items():
+                change = (self._restored[site] - before[site]).to(gradient)
+                by_position = (gradient * change).sum(-1).cpu()
+                for place, columns in enumerate(self._places):
+                    effects[place, site[1]] += weight * by_position[columns].sum(0)
 
 
 def _largest(estimates: Effects) -> list[list[tuple[int, int]]]:

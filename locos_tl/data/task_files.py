@@ -81,9 +81,10 @@ def _texts_in(where: str, fields: Fields) -> _Texts:
         raise InputError(
             f"The field {unused[0]!r} may hold the rival: name it rival, or remove it."
         )
-    if clean.endswith(" ") and answer.startswith(" "):
+    if clean.endswith(" ") and (answer[0] == " " or answer[0].isalpha()):
         raise InputError(
-            "The prompt ends with a space, and the answer begins with one: drop the first."
+            "The prompt ends with a space. That may be the cell's padding, and a model reads a "
+            "word's space as part of the word: remove it."
         )
     answers = [text.rstrip(" \t") for text in (answer, rival) if text]
     return _Texts(where, clean, corrupted, answers)

@@ -77,13 +77,15 @@ def _plain(cell: Any) -> Any:
 
 def mapping_rows(items: Iterable[Any], name: str) -> Iterator[Row]:
     for index, item in enumerate(items):
-        yield _mapping_row(f"{name}, item {index}", item)
+        where, fields = _mapping_row(f"{name}, item {index}", item)
+        arrays = {key: x.tolist() for key, x in fields.items() if hasattr(x, "tolist")}
+        yield Row(where, fields | arrays)
 
 
 def _mapping_row(where: str, item: Any) -> Row:
     if not isinstance(item, Mapping):
         raise InputError(f"{where}: Expected one JSON object or mapping a row, not {item!r:.40}.")
-    return make_row(where, ((key, _plain(value)) for key, value in item.items()))
+    return make_row(where, item.items())
 
 
 def json_rows(text: str, name: str, expected: Expected) -> Iterator[Row]:

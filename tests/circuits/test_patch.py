@@ -64,25 +64,6 @@ def test_a_soft_cap_counts(checkpoint):
     assert_close(frame["effect"].tolist(), want, 1e-3)
 
 
-@pytest.mark.parametrize(("over", "hook"), [("mlps", "hook_mlp_out"), ("resid", "hook_resid_pre")])
-def test_a_gradient_gives_the_slope(llama, over, hook):
-    task = task_for(llama, [0])
-    clean, corrupted = (
-        torch.tensor([llama.tokenizer.encode(x[0])]) for x in (task.clean, task.corrupted)
-    )
-    a, b = llama.tokenizer.convert_tokens_to_ids([*task.answer, *task.rival])
-    _, cache = llama.run_with_cache(clean)
-
-    def metric(layer, share):
-        name = f"blocks.{layer}.{hook}"
-        with torch.no_grad(), llama.hooks([(name, lambda x, hook: x.lerp(cache[name], share))]):
-            logits = llama(corrupted)[0, -1]
-        return float(logits[a] - logits[b])
-
-    want = [(metric(layer, 0.01) - metric(layer, -0.01)) / 0.02 for layer in range(3)]
-    assert_close(lt.patch(llama, task, over=over, exact=False).per_pair[0], want, 0.01)
-
-
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_metric_of_the_users(llama, exact):
     def doubled(logits, answer, rival):

@@ -15,7 +15,7 @@ EMBEDDING = "blocks.0.hook_resid_pre"
 def run(model, task, text, hooks=(), names=()):
     """The metric of a task's only pair on a text, and the activations at those names."""
     seen = {}
-    keepers = [(x, lambda y, hook, x=x: seen.__setitem__(x, y)) for x in names]
+    keepers = [(x, lambda y, hook, x=x: seen.setdefault(x, y.clone())) for x in names]
     tokens = torch.tensor([model.tokenizer.encode(text)])
     logits = model.run_with_hooks(tokens, fwd_hooks=[*hooks, *keepers])[0, -1]
     answer, rival = model.tokenizer.convert_tokens_to_ids([*task.answer, *task.rival])
@@ -86,7 +86,7 @@ def test_filler_is_named(models):
 
 def on_a_task(model, task):
     circuit = lt.find_circuit(model, task, edges=20, steps=2)
-    heads = {"x": ["L1H1", "L2H0"]}
+    heads = {"x": ["L1H1", "L1H0"]}
     return [
         lt.patch(model, task, over="heads").per_pair,
         lt.patch(model, task, over="mlps", exact=False).per_pair,

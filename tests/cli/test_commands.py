@@ -179,6 +179,7 @@ def test_formulas_stay_text_in_csv(command):
     assert (row["answer"], row["generation"], row["logprob"][0]) == ("'=1+1", "Italian.", "-")
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_experiments_join_a_finished_run_and_equal_their_own_commands(command):
     assert command(RUN)[0] == command(RUN + " --also direct-path,patch,cache")[0] == 0
     assert command(RUN)[0] == 0  # and they stay in the report

@@ -55,9 +55,8 @@ def test_facts_from_a_folder_of_relation_files_and_by_the_command(wordy, command
     line = f"run --model {model} --facts relations --n 4 --lengths 200 --k 1 --teacher-force"
     status, _, err = command(line)
     assert status == 0
-    assert "knows 2 of 2 facts" in err
-    with pytest.warns(UserWarning, match="knows 2 of 2 facts"):
-        want = lt.make_trials(wordy, facts="relations", n=4, lengths=[200]).split()[0]
+    assert "knows" not in err  # as it knows them all
+    want = lt.make_trials(wordy, facts="relations", n=4, lengths=[200]).split()[0]
     assert lt.read_trials("locos-results/trials/fit.jsonl") == want
     assert "favourite dish is" in want[0].needle
     assert "other settings" in command(line.replace("--facts relations", ""))[2]

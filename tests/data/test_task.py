@@ -89,7 +89,7 @@ def test_an_answer_with_no_space_is_named(llama):
         pairs_of(llama, lt.Task(["# gave it to"], ["% gave it to"], ["Mary"]))
 
 
-def test_spaces_around_the_cells_of_a_table_change_nothing(tmp_path):
+def test_a_cell_that_may_be_padded_is_refused(tmp_path):
     (tmp_path / "pairs.csv").write_text("clean,corrupted,answer\n It is , He is ,so\n")
-    task = read_pairs(tmp_path / "pairs.csv", ReadOptions(), None, 0)
-    assert (task.clean, task.corrupted, task.answer) == (["It is"], ["He is"], [" so"])
+    with pytest.raises(ValueError, match="line 2: The prompt ends with a space"):
+        read_pairs(tmp_path / "pairs.csv", ReadOptions(), None, 0)

@@ -39,7 +39,7 @@ def test_figures_as_pdf_and_svg(tmp_path):
 
 def test_without_the_extra_it_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(display, "find_spec", lambda name: None)
-    with pytest.raises(ValueError, match=r"locos-tl\[figures\]"):
+    with pytest.raises(ValueError, match="pip install kaleido"):
         lt.HeadScores(torch.eye(3)).save_plot(tmp_path / "map.pdf")
 
 

@@ -60,6 +60,7 @@ def saved_keys():
 @pytest.mark.parametrize(
     ("name", "line"), [("run", RUN), ("paper", PAPER), ("transport", TRANSPORT)]
 )
+@pytest.mark.usefixtures("any_gap")
 def test_a_half_finished_run_resumes_to_the_same_numbers(as_released, name, line):
     shutil.copytree(RELEASE / f"half_{name}", "out")
     status, _, err = as_released(line)

@@ -61,6 +61,7 @@ def test_a_sweep(pair, family, site):
 
 
 @every_family
+@pytest.mark.usefixtures("any_gap")
 def test_patching_and_the_direct_path(pair, family):
     model, plain = pair(family)
     clean = lt.Trial(f"{MILL}The gate is red. It is", "The gate is red.", "the")

@@ -118,7 +118,7 @@ class Receiver:
             is_own = torch.arange(view.n_heads, device=z.device)[:, None] == self.head.head
             return torch.where(is_own, z, self._z.to(z))
 
-        hooks = [(attention_hook(self.head.layer, "z"), this_head_alone)]
+        hooks: list[Hook] = [(attention_hook(self.head.layer, "z"), this_head_alone)]
         return self._run(hooks, [(group.hooks[0], give)], gradients)
 
     def _z_under(self, hook: Hook) -> Z:

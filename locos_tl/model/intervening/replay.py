@@ -206,6 +206,8 @@ class Replay:
         The first `skip` tokens are edited too, but get no gradient.
         """
         view = self.view
+        if skip and view.reads_whole:  # where no edit outlasts its pass
+            return {site: x[skip:] for site, x in self.gradients_at(kinds, variants).items()}
         names = self._names(kinds)
         cached = self.prefix.repeat(len(variants))
         if skip:

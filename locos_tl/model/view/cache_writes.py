@@ -9,6 +9,7 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
+from locos_tl.model.view.internals import Widened
 from locos_tl.model.view.protocol import KeysOrValues
 
 # "in place" needs each tensor to be a view with room after its end. "discard" is for a last pass.
@@ -73,7 +74,7 @@ class _Joiner:
         return self.latest[0][0], self.latest[1][0]
 
     def pack(self, saved: Tensor) -> Tensor | _Recipe:
-        for joined, old, new in self.latest:
+        for joined, old, new in [] if isinstance(saved, Widened) else self.latest:
             same = saved.untyped_storage().data_ptr() == joined.untyped_storage().data_ptr()
             if same and joined.numel() and joined.is_contiguous():
                 return _Recipe(old, new, (saved.shape, saved.stride(), int(saved.storage_offset())))

@@ -289,7 +289,7 @@ class Widened(Tensor):
         return weight
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         aten = torch.ops.aten
         if isinstance(args[0], cls) and operation in (aten.embedding.default, aten.index.Tensor):
             return operation(args[0].stored, *args[1:]).float()

@@ -77,7 +77,7 @@ class ModelView:
                 if path:
                     names[module] = path.replace("._original_component", "")
         for name, point in self.hooks.points.items():
-            if name != point.name or names.get(point) not in self.hooks:
+            if name != point.name or names.get(point, "") not in self.hooks:
                 names[point] = name
         return names
 

@@ -112,9 +112,9 @@ class TaskSweep:
         first = pair.first_change if self.mode == "resample" else 0
         first = max(first, pair.steps[0] if self.at_answer else 0)
         start = min(first, readout.columns[0])
-        shared = min(start, pair.first_change)
-        both = replays(view, batching, pair, shared, readout)
-        clean, corrupted = (run.from_column(start - shared) for run in both)
+        alike = min(start, pair.first_change)
+        both = replays(view, batching, pair, alike, readout)
+        clean, corrupted = (run.from_column(start - alike) for run in both)
         stand_ins = corrupted.record(["z"])
         if self.mode == "zero":
             stand_ins = {site: torch.zeros_like(z) for site, z in stand_ins.items()}

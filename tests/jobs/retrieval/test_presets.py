@@ -35,6 +35,7 @@ def test_the_three_grids(checkpoint, tmp_path):
     assert inputs.source.needles[0].answers == ("Ada",)  # the first name
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_the_whole_protocol(command):
     tiny.save(Path("random"), "llama")
     write_nolima(Path("nolima"))

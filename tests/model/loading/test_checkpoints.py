@@ -91,7 +91,7 @@ def test_an_adapter_whose_weights_would_be_left_out_is_refused(adapter):
 
 def test_without_peft_the_extra_is_named(adapter, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(ValueError, match=r"pip install 'locos-tl\[peft\]'"):
+    with pytest.raises(ValueError, match="pip install peft"):
         lt.load(adapter[0])
 
 

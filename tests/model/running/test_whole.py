@@ -125,6 +125,7 @@ def test_scores_sweeps_and_replies_under_any_hook(models, family):
     check()
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_patching_under_any_hook(llama):
     clean = lt.Trial("The mill stood by #. The road was quiet. It is", "#", "Italian")
     corrupted = lt.Trial(clean.prompt.replace("#", "%"), "%", "Italian")

@@ -50,6 +50,7 @@ def test_a_forced_answer_does_not_stand_where_the_thinking_would_start(llama, ch
     assert_close(direct_path(thinking), direct_path(closed))
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_patching_forces_the_answer_after_the_block_too(llama):
     clean = lt.Trials(HELD_OUT[1:2]).as_chat(llama, thinking=True)[0]
     corrupted = replace(
@@ -72,6 +73,7 @@ def test_an_answer_prefix_is_not_put_inside_a_block_that_the_template_opens(chec
     assert trial.needle == ROME
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_the_report_says_which_sections_are_forced(command):
     line = "run --model model --trials trials.jsonl --k 1 --also direct-path,patch"
     assert command(line)[0] == 0

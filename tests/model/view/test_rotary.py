@@ -42,3 +42,19 @@ def test_dynamic_rope_reaches_as_far_as_its_factor(tmp_path):
     model = lt.load(tiny.save(tmp_path, "llama", **KINDS["llama"]), device="cpu")
     with pytest.raises(ValueError, match="holds 384"):
         lt.score_heads(model, [lt.Trial(MILL * 60 + ROME, ROME, "x")], teacher_force=True)
+
+
+def test_a_reply_goes_on_past_the_original_length(tmp_path, monkeypatch):
+    folder = tiny.save(tmp_path, "phi3", **KINDS["phi3"])
+    model = lt.load(folder, device="cpu")
+    monkeypatch.setattr("locos_tl.model.text.tokenizer.Tokenizer.stop_tokens", frozenset())
+    prompt = MILL * 5 + ROME
+    tokens = model.tokenizer.encode(prompt)
+    start = len(tokens)
+    assert 70 < start < 96
+    plain = Plain(folder)
+    while len(tokens) < 104:
+        tokens.append(int(plain.logits(tokens)[-1].argmax()))
+    want = model.tokenizer.decode(tokens[start:])
+    assert lt.generate(model, prompt, max_new_tokens=104 - start) == want
+    assert lt.cite(model, prompt, max_new_tokens=104 - start).reply == want

@@ -62,7 +62,9 @@ def test_a_sweep_says_whether_its_ranking_beats_the_others(models):
     options = {"mode": "zero", "site": "output", "controls": [], "max_new_tokens": 1}
     found = lt.ablation_curve(models("hand_set"), trials, rankings, k=[0, 2], **options)
     assert found.test("true", "none")[["k", "difference"]].values.tolist() == [[0, 0], [2, -1]]
-    assert "lower with true than with idle at k=2 (0.00 against 1.00, by -1.00" in repr(found)
+    assert "accuracy is lower than with those of idle at k=2 (0.00 against 1.00, by -1.00" in repr(
+        found
+    )
     assert found.test("true", "idle").iloc[0].tolist() == [0, 0, 0, 0, 1]  # both lines are one run
     assert found.test("true", "same").iloc[1].tolist() == [2, 0, 0, 0, 1]
     with pytest.raises(ValueError, match="Unknown method 'random'"):
@@ -74,7 +76,7 @@ def test_the_findings_speak_of_every_k(models):
     rankings = {"locos": ["L2H2", "L0H1", "L1H0"], "late": ["L1H0", "L0H1", "L2H2"]}
     options = {"mode": "zero", "site": "output", "controls": [], "max_new_tokens": 1}
     found = lt.ablation_curve(models("hand_set"), trials, rankings, k=[2, 3], **options)
-    assert "lower with locos than with late at k=2 (0.00 against 1.00" in found.reading()[0]
+    assert "lower than with those of late at k=2 (0.00 against 1.00" in found.reading()[0]
     frame = found.to_frame()
     assert {f"{x}_{y}" for x in ("score", "accuracy", "logprob") for y in ("low", "high")} < {
         *frame

@@ -44,10 +44,19 @@ def test_an_edge_against_plain_hooks(checkpoint, family):
     task = task_for(model, [1])
     pair = PlainPair(plain, task)
 
-    def write():
-        z = plain.run(pair.ids["clean"])[1][plain.output(last)][0][0, -1].unflatten(-1, (4, -1))
-        vector = z[2] @ plain.W_O(last)[2]
-        a, b = plain.in_logits(vector, pair.seen["clean"], -1, pair.tokens, last)
+    projection = plain.output(last)
+    clean_z = pair.seen["clean"][projection][0]
+
+    def metric():
+        """With the layer's other heads as they were, though they share its keys and values."""
+
+        def hold_the_others(module, inputs):
+            z = clean_z.clone().unflatten(-1, (4, -1))
+            z[..., 2, :] = inputs[0].unflatten(-1, (4, -1))[..., 2, :]
+            return z.flatten(-2)
+
+        with projection.register_forward_pre_hook(hold_the_others):
+            a, b = plain.logits(pair.ids["clean"])[-1, pair.tokens]
         return float(a - b)
 
     found = lt.inspect_head(model, (last, 2), task, verify=20)
@@ -56,8 +65,8 @@ def test_an_edge_against_plain_hooks(checkpoint, family):
     for sender in ("embed", f"L{first}H1", "MLP0"):
         for path, index in (("q", 2), ("k", 1), ("v", 1)):
             with pair.moved("clean", sender, last, path, index, -1):
-                swapped = write()
-            want.append(write() - swapped)
+                swapped = metric()
+            want.append(metric() - swapped)
             got.append(verified["effect"].get((sender, path), 0.0))
     assert_close(got, want, 1e-3)
     totals = found.totals().set_index("path")

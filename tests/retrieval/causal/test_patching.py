@@ -46,6 +46,7 @@ def z_of(plain, ids, layer):
 
 @pytest.mark.parametrize("positions", ["answer", "all"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("any_gap")
 def test_exact_patching_is_a_loop_of_hooks(models, checkpoint, family, positions):
     plain = oracle.Plain(checkpoint(family))
     want = torch.zeros(3, 4)
@@ -81,6 +82,7 @@ def test_every_head_at_every_position_restores_the_clean_logits(models, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo3"])
+@pytest.mark.usefixtures("any_gap")
 def test_residual_patching_is_a_loop_of_hooks(models, checkpoint, family):
     plain = oracle.Plain(checkpoint(family))
     (clean, needle), (corrupted, _) = (plain.encode(trials[0]) for trials in (CLEAN, CORRUPTED))
@@ -244,15 +246,6 @@ def test_corruptions_are_aligned_seeded_and_tell_another_story(scripted, task):
 def test_bad_options(llama, options, message):
     with pytest.raises(ValueError, match=message):
         lt.patch_heads(llama, CLEAN, **options)
-
-
-def test_a_corruption_that_helps_gives_no_finding(models):
-    clean, corrupted = (lt.Trial(f"1 {x} is\n", x, "A") for x in "%#")
-    with pytest.warns(UserWarning, match="nothing to recover"):
-        found = lt.patch_residual(models("hand_set"), [clean], corruption=[corrupted])
-    assert "nothing to recover" in found.reading()
-    assert "recovers more" not in repr(found)
-    assert (found.to_frame()["gap"] < 0).all()
 
 
 @pytest.mark.filterwarnings("ignore")

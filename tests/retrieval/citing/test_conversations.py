@@ -169,7 +169,10 @@ def test_the_statements_of_a_reply_in_markdown():
     ("options", "cause"),
     [
         ({"documents": [*DOCUMENTS, {"id": "7", "text": "x"}]}, "2 documents have the id '7'"),
-        ({"documents": [{"id": 1, "text": "e"}]}, "document 1 is in the messages 2 times"),
+        (
+            {"documents": [{"id": 1, "text": "No."}], "prompt": "No. So. No."},
+            "document 1 is in the messages 2 times",
+        ),
         ({"documents": [{"id": 1}]}, "text of document 1"),
         ({"documents": ["x"]}, "Document 1 must be a dict"),
         ({"documents": []}, "must be a list"),

@@ -39,7 +39,7 @@ def test_a_statement_shows_its_sources_on_one_scale_and_a_click_holds_it(page, f
         shown = [float(colour.strip(")").split()[-1]) for colour in colours]
         assert shown == pytest.approx((0.6 * found.scores[index] / highest).clamp(0), abs=0.01)
     assert page.locator(".mark").nth(2).inner_text() == "[unsupported]"
-    assert page.locator(".quotes").inner_text().startswith("Unsupported")
+    assert page.locator(".quotes b").inner_text().startswith("Unsupported")
 
     statements.nth(0).click()
     statements.nth(1).hover()

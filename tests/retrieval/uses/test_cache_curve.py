@@ -34,9 +34,8 @@ def test_it_answers_as_compress_does_in_the_bytes_that_it_reports(checkpoint, fa
                 cache = plain.model(tokens[:, :start]).past_key_values
                 logits = [plain.model(tokens[:, start:], past_key_values=cache).logits[0, -1]]
                 assert small.nbytes == rows["nbytes"][line, keep]
-                for token in answer[:-1]:
-                    step = plain.model(torch.tensor([[token]]), past_key_values=cache)
-                    logits.append(step.logits[0, 0])
+            with lt.compress(plain.model, keep=keep, reread=False, **LIMITS):
+                logits += plain.model(torch.tensor([answer[:-1]]), past_key_values=cache).logits[0]
             logprob = torch.stack(logits).log_softmax(-1)[range(len(answer)), answer].sum()
             assert rows["logprob"][line, keep] == pytest.approx(float(logprob), abs=2e-3)
     assert rows["logprob"]["snapkv, later", 1] == pytest.approx(plain.logprob(ASKED), abs=2e-3)

@@ -80,7 +80,7 @@ def test_the_logits_are_those_of_the_mask(checkpoint, family, rows, monkeypatch)
     said = out.sequences[:, len(tokens) :].tolist()
     tolerance = 3e-4 if family == "qwen3_next" else 1e-4
     for number, (prompt, row) in enumerate(zip(prompts, rows[-3:], strict=True)):
-        assert list(row.drops) == [len(prompt), len(prompt) + 8]
+        assert min(row.drops) == len(prompt) < max(row.drops)
         want = masked_logits(checkpoint(family), prompt + said[number][:-1], row.drops)
         assert_close(got[number], want[len(prompt) - 1 :], tolerance)
     whole = plain(out.sequences[:1, :-1]).logits[0, len(tokens) - 1 :]

@@ -202,8 +202,9 @@ def test_the_curve_tells_context_from_memory(models):
     curve = lt.steering_curve(models("hand_set"), trials, {"x": ["L0H1", "L2H2"]}, **options)
     assert curve.to_frame()[["accuracy", "memory"]].values.tolist() == [[0, 1], [1, 0]]
     assert curve.test("x", "none")["difference"].tolist() == [0, 1]
-    assert "higher with x than with the untouched model at strength=5 (1.00 against 0" in repr(
-        curve
+    assert (
+        "With x, accuracy is higher than with the untouched model at strength=5 (1.00 against 0"
+        in repr(curve)
     )
     with pytest.raises(ValueError, match="no context to steer toward"):
         lt.steering_curve(models("hand_set"), [lt.Trial(PROMPT, None, "x")], {"x": HEADS}, k=1)
