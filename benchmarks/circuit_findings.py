@@ -1,4 +1,5 @@
-"""The figures of docs/circuits.md. Give it `ioi`, `circuit [MODEL]` or `heads [MODEL]`."""
+"""The figures of docs/circuits.md. Give it `ioi`, `estimates`, `circuit [MODEL]` or
+`heads [MODEL]`."""
 
 import sys
 
@@ -30,6 +31,18 @@ def ioi() -> None:
         print(circuit.curve(held_out, edges=[100, 200, 400, 800], **QUIET))
     print(lt.sufficiency_curve(model, held_out, {"published": PUBLISHED}, keep=[26], **QUIET))
     lt.find_circuit(model, fit, **QUIET).save_plot("ioi.png")
+
+
+def estimates() -> None:
+    """How near `patch(exact=False)` comes to exact patching."""
+    model = lt.load("openai-community/gpt2")
+    task = lt.make_task(model, "ioi", n=16)
+    for over in ("heads", "mlps", "resid"):
+        how = {"over": over, "by_position": over != "heads", **QUIET}
+        exact, estimate = (lt.patch(model, task, exact=x, **how).to_frame() for x in (True, False))
+        correlation = exact["effect"].corr(estimate["effect"])
+        worst = (exact["effect"] - estimate["effect"]).abs().max()
+        print(f"{over}: correlation {correlation:.3f}, worst miss {worst:.2f} of the gap")
 
 
 def ratio(above: Tensor, below: Tensor) -> str:
@@ -137,4 +150,5 @@ def heads(name: str = MODEL) -> None:
 
 
 if __name__ == "__main__":
-    {"ioi": ioi, "circuit": whole_circuit, "heads": heads}[sys.argv[1]](*sys.argv[2:])
+    studies = {"ioi": ioi, "estimates": estimates, "circuit": whole_circuit, "heads": heads}
+    studies[sys.argv[1]](*sys.argv[2:])

@@ -185,11 +185,13 @@ class Curve(Result):
             if "unclear" in claims and "logprob" in self.design.metrics:  # which needs fewer trials
                 finer = self._claims(lead, other, "logprob")
                 claims |= {f"{x} logprob": claim for x, claim in finer.items() if x != "unclear"}
-            sentences.append(" ".join(claims.values()))
-        return [sentence for sentence in sentences if sentence]
+            if claims:
+                subject = self.design.subject.format(lead)
+                sentences.append(f"With {subject}, {'; '.join(claims.values())}.")
+        return sentences
 
     def _claims(self, a: str, b: str, metric: str) -> dict[str, str]:
-        """A sentence each on where line a is "lower" than b, "higher", or that is "unclear"."""
+        """A clause each on where line a is "lower" than b, "higher", or that is "unclear"."""
         points: dict[str, list[str]] = {"lower": [], "higher": [], "unclear": []}
         for point, first, second in self._pairs(a, b):
             if not estimates.is_one_run(first, second):
@@ -202,16 +204,15 @@ class Curve(Result):
                     gap += f" [{test.low:+.2f}, {test.high:+.2f}]"
                 points[verdict].append(f"{self._axis}={point:g} ({both}, by {gap})")
         name = self.design.metric(metric).name
-        own = self.design.subject.format(a)
         other = self._untouched if b == "none" else b
         if self.design.subject != "{}":
             other = "as many random heads" if b.startswith("random") else f"those of {b}"
         claims = {
-            "lower": f"With {own}, {name} is lower than with {other}",
-            "higher": f"With {own}, {name} is higher than with {other}",
-            "unclear": f"With {own}, it is unclear whether {name} differs from that with {other}",
+            "lower": f"{name} is lower than with {other}",
+            "higher": f"{name} is higher than with {other}",
+            "unclear": f"it is unclear whether {name} differs from that with {other}",
         }
-        return {x: f"{claims[x]} at {', '.join(at)}." for x, at in points.items() if at}
+        return {x: f"{claims[x]} at {', '.join(at)}" for x, at in points.items() if at}
 
     @property
     def _untouched(self) -> str:

@@ -325,7 +325,7 @@ class ModelView:
     def reply_limit(self) -> int:
         """The length at which a reply must end: that of the context, or of the pin."""
         if self._rotary and self.pin == 1:
-            return self._rotary.plain_up_to
+            return min(self._rotary.plain_up_to + 1, self.n_ctx)  # its last token is not read
         return self.n_ctx
 
     # Running

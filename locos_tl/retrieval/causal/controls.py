@@ -52,6 +52,6 @@ def unmatched_note(ranking: Sequence[Head], counts: Sequence[int], n_heads: int)
     if not shortfalls:
         return []
     return [
-        f"Some layers have too few other heads, so layer_matched takes {' and '.join(shortfalls)} "
+        f"Some layers have too few other heads, so layer_matched takes {', '.join(shortfalls)} "
         "from the nearest layers."
     ]

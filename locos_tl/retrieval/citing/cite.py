@@ -197,7 +197,7 @@ class Citer:
         finish([cached], [reply])
         if reply.reopened():
             view = self.tokenizer.view
-            with view.pinned(reply.read + 2):
+            with view.pinned(reply.read + 1):
                 so_far = [*request.prompt.tokens, *reply.tokens[:-1]]
                 finish(prefill(view, cached.batching, [so_far]), [reply])
         reply.require_answer()

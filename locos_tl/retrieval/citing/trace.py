@@ -49,6 +49,8 @@ class Trace:
             is_supported = (support >= threshold) & (share >= NEXT_TO_NOTHING)
         can_be_cited = torch.ones(scores.shape[1])
         can_be_cited[self.questions] = 0
+        if not can_be_cited.any():
+            support = torch.zeros_like(support)
         cited = []
         for span, own, is_cited in zip(spans, scores, is_supported, strict=True):
             by_step = self.by_step[list(self.evidence.reply.tokens_in(span))]

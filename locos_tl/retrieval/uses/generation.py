@@ -74,7 +74,7 @@ def generate(
     with view.pinned(len(encoded.tokens)):
         steerer.fill([reply], batching)
     if reply.reopened():
-        with view.pinned(reply.read + 2):
+        with view.pinned(reply.read + 1):
             steerer.fill([reply], batching)
     reply.require_answer()
     return reply.text
