@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.metadata import version
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _installed = cache(version)
 
