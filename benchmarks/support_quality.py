@@ -1,11 +1,12 @@
 """Does `.support` tell unsupported sentences? `python benchmarks/support_quality.py DATA_FOLDER`.
 
 DATA_FOLDER holds the public files that docs/results.md names. The model reads other models' replies
-in RAGTruth. Every sentence is scored by a probe that was fitted on other sources of both tasks.
-`--save` writes the probe of all sources, which is the bundled one. It resumes if it is repeated.
+in RAGTruth. Every sentence is scored by a probe that was fitted on other sources, and on inferred
+answers. `--save` writes the probe of them all, which is the bundled one. A repeated run resumes.
 """
 
 import argparse
+import random
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,15 +21,45 @@ import locos_tl as lt
 from locos_tl.data.labelled_replies import read_labelled
 from locos_tl.io.display import with_interval
 from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.cached_batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import describe
+from locos_tl.model.view.protocol import Model
+from locos_tl.model.view.undo import borrowed
+from locos_tl.retrieval.citing.cite import CiteOptions, Citer, chosen_heads
 from locos_tl.retrieval.citing.fitting import Statements, fitted, folds, read_statements, regression
+from locos_tl.retrieval.citing.sources import sourced
 from locos_tl.retrieval.citing.support import LEAST_SHARE, NEXT_TO_NOTHING
 from locos_tl.runs.journal import Journal
 from locos_tl.runs.ledger import resumable
 from locos_tl.runs.runner import Runner
 
 RESAMPLES = 1000
+_SET = 10**6  # between the numbers of two sets' sources
+
+
+def inferred_answers(model: Model, half: int) -> Statements:
+    """One-word answers to our own task, after a plain prompt: the right one, and another fact's.
+
+    RAGTruth has none like them, and a probe that has seen none marks most of the right ones.
+    """
+    view = checked_view(model)
+    citer = Citer(Tokenizer(view), chosen_heads(view, None), CiteOptions())
+    trials = lt.make_trials(model, n=240, lengths=[96, 160], rival=True).split()[half]
+    facts = list(dict.fromkeys(trial.meta["fact"] for trial in trials))
+    rng = random.Random(0)
+    rows = []
+    for trial in trials:
+        others = [x.answers[0] for x in trials if x.meta["relation"] != trial.meta["relation"]]
+        asked, _ = sourced(trial.prompt, None, trial.context_span)
+        for answer, is_right in ((trial.answers[0], True), (rng.choice(others), False)):
+            request = citer.request("The prompt", asked, answer, as_written=False)
+            with borrowed(model):
+                cited, trace = citer.cite(request, Batching())
+            [features] = trace.evidence.features(cited["statements"][:1])
+            [share] = trace.evidence.share(cited["statements"][:1])
+            rows.append((features.numpy(), share, is_right, facts.index(trial.meta["fact"])))
+    return Statements(*map(np.array, zip(*rows, strict=True)))
 
 
 def scored(fit: Statements, new: Statements) -> pd.DataFrame:
@@ -79,23 +110,24 @@ def report(name: str, table: pd.DataFrame) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    view = checked_view(lt.load(options.model, dtype=options.dtype))
+    model = lt.load(options.model, dtype=options.dtype)
+    view = checked_view(model)
     sets = []
     for file in ("ragtruth_qa_100.jsonl", "ragtruth_summary_50.jsonl"):
         replies = read_labelled(options.data / file)[1][: options.n]
         with resumable(Journal(options.out / file, 0), None):
             sets.append(read_statements(Tokenizer(view), replies, Runner(6, None, True)))
-    qa, summaries = sets
-    n_qa_sources = qa.contexts.max() + 1
-    summaries = summaries._replace(contexts=summaries.contexts + n_qa_sources)
-    both = Statements(*map(np.concatenate, zip(qa, summaries, strict=True)))
-    table = pd.concat([scored(both.only(fit), both.only(new)) for fit, new in folds(both)])
-    report("QA", table[table["context"] < n_qa_sources])
-    report("Summaries", table[table["context"] >= n_qa_sources])
+    sets.append(inferred_answers(model, 0))
+    sets = [one._replace(contexts=one.contexts + _SET * i) for i, one in enumerate(sets)]
+    every = Statements(*map(np.concatenate, zip(*sets, strict=True)))
+    table = pd.concat([scored(every.only(fit), every.only(new)) for fit, new in folds(every)])
+    for number, name in enumerate(["QA", "Summaries"]):
+        report(name, table[table["context"] // _SET == number])
+    report("Inferred answers, of other facts", scored(every, inferred_answers(model, 1)))
     if options.save:
         meta = {**describe(view), "shape": list(view.shape)}
-        meta["data"] = "100 QA and 50 news sources of RAGTruth (Niu et al., 2024)"
-        fitted(both, meta).save(options.save)
+        meta["data"] = "150 sources of RAGTruth (Niu et al., 2024), and 120 built-in trials"
+        fitted(every, meta).save(options.save)
 
 
 if __name__ == "__main__":
