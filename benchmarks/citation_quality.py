@@ -27,7 +27,7 @@ from locos_tl.data.groups import group_names
 from locos_tl.io.display import with_interval
 from locos_tl.io.spans import without
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model

@@ -63,7 +63,7 @@ def report() -> None:
 
     def off_the_cpu(*arguments: Any) -> Any:
         shortcuts, troubles = verified(*arguments)
-        return replace(shortcuts, split_attention=False, onednn_products=False), troubles
+        return replace(shortcuts, onednn_products=False), troubles
 
     with patch.object(check_wiring, "verified_shortcuts", off_the_cpu):
         model = lt.load(MODEL, device="cpu")

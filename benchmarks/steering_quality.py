@@ -19,12 +19,12 @@ from locos_tl.data.prompts import tokenise
 from locos_tl.heads import Head
 from locos_tl.io.display import with_interval
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.retrieval.uses.steerer import Steering
-from locos_tl.retrieval.uses.steering_curve import judged_replies
+from locos_tl.retrieval.uses.steering_curve import SteeredReplies
 
 FILES = {
     "NQ-Swap": "nq_swap_400.parquet",
@@ -117,13 +117,15 @@ def main(options: argparse.Namespace) -> None:
     rows = []
     for (kind, name), trials in cases(model, options.data, half, options.n).items():
         groups = group_names(trials)
-        for index, prompt in enumerate(tokenise(tokenizer, trials)):
+        replies = SteeredReplies(tokenizer, tokenise(tokenizer, trials), LIMITS)
+        for index in range(len(trials)):
             steerings = methods(ranked, index)
-            listed = list(steerings.values())
-            results = judged_replies(tokenizer, trials[index], prompt, listed, LIMITS, Batching())
+            results = {}
+            for some in replies.measure([(index, x) for x in steerings.values()], Batching()):
+                results |= some
             for method, steering in steerings.items():
                 row = {"prompt": kind, "set": name, "method": method, "run": method, "id": index}
-                rows.append(row | {"group": groups[index]} | results[steering])
+                rows.append(row | {"group": groups[index]} | results[index, steering])
         pd.DataFrame(rows).to_csv(options.out, index=False)
     print(summary(pd.DataFrame(rows)).to_string())
 

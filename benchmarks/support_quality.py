@@ -21,7 +21,7 @@ import locos_tl as lt
 from locos_tl.data.labelled_replies import read_labelled
 from locos_tl.io.display import with_interval
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import describe
 from locos_tl.model.view.protocol import Model
@@ -116,7 +116,7 @@ def main(options: argparse.Namespace) -> None:
     for file in ("ragtruth_qa_100.jsonl", "ragtruth_summary_50.jsonl"):
         replies = read_labelled(options.data / file)[1][: options.n]
         with resumable(Journal(options.out / file, 0), None):
-            sets.append(read_statements(Tokenizer(view), replies, Runner(6, None, True)))
+            sets.append(read_statements(Runner(model, batch_size=6), replies))
     sets.append(inferred_answers(model, 0))
     sets = [one._replace(contexts=one.contexts + _SET * i) for i, one in enumerate(sets)]
     every = Statements(*map(np.concatenate, zip(*sets, strict=True)))

@@ -29,9 +29,8 @@ def report() -> None:
         return time.perf_counter() - start
 
     seconds()
-    for name in ("onednn_products", "split_attention"):
-        ratio = median(seconds(**{name: False}) / seconds() for _ in range(_ROUNDS))
-        print(f"Scoring 2,048 tokens without {name}: {ratio:.2f} times as long")
+    ratio = median(seconds(onednn_products=False) / seconds() for _ in range(_ROUNDS))
+    print(f"Scoring 2,048 tokens without oneDNN's products: {ratio:.2f} times as long")
 
     keep_copies = patch.object(vars(cache_writes)["_Joiner"], "pack", lambda _, x: x.detach())
     for name, context in (("with", nullcontext()), ("without", keep_copies)):

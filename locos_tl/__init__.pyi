@@ -21,9 +21,9 @@ from .retrieval.causal.ablation import ablate as ablate
 from .retrieval.causal.ablation_curve import ablation_curve as ablation_curve
 from .retrieval.causal.direct_path import direct_path_check as direct_path_check
 from .retrieval.causal.head_patching import patch_heads as patch_heads
+from .retrieval.causal.head_patching import patch_residual as patch_residual
 from .retrieval.causal.inspection import inspect_head as inspect_head
 from .retrieval.causal.paths import patch_paths as patch_paths
-from .retrieval.causal.residual_patching import patch_residual as patch_residual
 from .retrieval.causal.specificity import specificity as specificity
 from .retrieval.causal.sufficiency import sufficiency_curve as sufficiency_curve
 from .retrieval.citing.cite import cite as cite

@@ -4,7 +4,8 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -103,3 +104,12 @@ def first_few(names: Sequence[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit a one-line message."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """A block whose `InputError`s start with the place that they are about, such as a row."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None

@@ -1,16 +1,17 @@
-"""Naming attention heads."""
+"""The names of heads, of the other parts of a model, and of positions in a prompt."""
 
 import operator
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, as_list
 
 HeadLike = str | Sequence[int]
 
@@ -80,3 +81,50 @@ def head_mask(
     for head in as_heads(heads, shape):
         mask[head] = True
     return mask
+
+
+NodeKind = Literal["embed", "KV", "head", "mixer", "MLP", "logits"]  # in the order of a pass
+
+
+@dataclass(frozen=True)
+class Node:
+    """A part of a model that writes to the residual stream, or reads it.
+
+    It prints as `embed`, `L23H4`, `L23KV1`, `mixer3`, `MLP0` or `logits`. The embedding is in layer
+    −1, and the logits are in the layer after the last.
+    """
+
+    kind: NodeKind
+    layer: int
+    index: int = 0  # of a head or a KV group in its layer
+
+    def __repr__(self) -> str:
+        if self.kind == "head":
+            return repr(Head(self.layer, self.index))
+        if self.kind == "KV":
+            return repr(KVGroup(self.layer, self.index))
+        return self.kind if self.kind in ("embed", "logits") else f"{self.kind}{self.layer}"
+
+
+def token_positions(
+    given: Any, length: int, named: Mapping[str, list[int]] | None = None
+) -> list[int]:
+    """The positions that a user means, in a sequence of that many tokens.
+
+    `given` is one item or several. An item is an index, which counts from the end if it is
+    negative; a name in `named`; or "all".
+    """
+    names = {"all": list(range(length)), **(named or {})}
+    positions = []
+    for item in as_list(given):
+        if isinstance(item, str) and item not in names:
+            raise InputError(f"There is no position {item!r}: the names are {', '.join(names)}.")
+        if isinstance(item, str):
+            positions += names[item]
+        elif type(item) is int and -length <= item < length:
+            positions.append(item % length)
+        else:
+            raise InputError(f"Position {item!r} is not among the prompt's {length} tokens.")
+    if not as_list(given):
+        raise InputError("positions is empty: give some, or leave it out.")
+    return positions

@@ -9,7 +9,7 @@ from cases import ROOT, SAMPLES, assert_close, ending, hooks_on, task_for
 from oracle import Plain
 
 import locos_tl as lt
-from locos_tl.cli.main import app
+from locos_tl.cli.commands import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 PAGES.append(ROOT / "CONTRIBUTING.md")
@@ -22,8 +22,18 @@ def examples(text):
 TODAY = {page.name: examples(page.read_text(encoding="utf-8")) for page in PAGES}
 
 
+UPGRADE_STEPS = {  # of CHANGELOG.md
+    ', scores["locos"], keep=': ", keep=",
+    ', {"locos": scores["locos"]}, keep=': ", keep=",
+    "found.inputs()": "found.to_frame()",
+}
+
+
 def released(folder):
-    _, *pages = (SAMPLES / folder / "examples.md").read_text(encoding="utf-8").split("\n## ")
+    text = (SAMPLES / folder / "examples.md").read_text(encoding="utf-8")
+    for old, new in UPGRADE_STEPS.items():
+        text = text.replace(old, new)
+    _, *pages = text.split("\n## ")
     return {page.partition("\n")[0]: examples(page) for page in pages}
 
 

@@ -6,7 +6,7 @@ import pytest
 from cases import MILL
 
 import locos_tl as lt
-from locos_tl.jobs.retrieval.stages import ablate
+from locos_tl.jobs.retrieval import stages
 
 RUN = "run --model model --trials trials.jsonl --k 0,2 --out out"
 
@@ -35,7 +35,7 @@ def test_a_text_too_long_to_measure_whole(checkpoint):
 
 
 def test_a_bug_keeps_its_traceback_and_the_report_so_far_stands(command, monkeypatch, capsys):
-    monkeypatch.setattr(ablate, "ablation_curve", failing(ValueError("a bug of ours")))
+    monkeypatch.setattr(stages, "ablation_curve", failing(ValueError("a bug of ours")))
     with pytest.raises(ValueError, match="a bug of ours"):
         command(RUN)
     top = lt.HeadScores.load("out/locos.json").top(1)[0]

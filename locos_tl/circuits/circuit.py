@@ -1,6 +1,7 @@
 """`find_circuit`: the edges that carry a task, and how much of it they carry alone."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -9,27 +10,24 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.circuits.gap import about, require_a_gap
-from locos_tl.circuits.on_edges import run_circuits, scores_and_gaps
+from locos_tl.circuits.on_edges import CircuitRuns, scores_and_gaps
+from locos_tl.curves.builder import CurveBuilder, Point
 from locos_tl.curves.curve import Curve
 from locos_tl.curves.design import Axis, Design
+from locos_tl.curves.gap import require_a_gap
 from locos_tl.data.task import Task, TaskLike, as_task
-from locos_tl.errors import InputError, as_list, checked_seed, counted, warn, whole_number
-from locos_tl.heads import Head, KVGroup, as_head
+from locos_tl.defaults import EDGES, STEPS
+from locos_tl.errors import InputError, as_list, counted, warn, whole_number
+from locos_tl.heads import Head, Node
 from locos_tl.io.display import Result, Summary, with_origin
-from locos_tl.io.files import digest
 from locos_tl.maths.statistics import seeded
 from locos_tl.model.checking.check_graph import checked_graph
-from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.intervening.graph import Graph
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrowed, borrows_model
 from locos_tl.plots.graph import graph_figure
 from locos_tl.runs.runner import Runner
 
-EDGES = 400
-STEPS = 5
 MAX_STEPS = 1000
 _ROWS_SHOWN = 10
 _MOST_DRAWN = 1000
@@ -47,7 +45,8 @@ class Circuit(Result):
     """The edges with the largest scores, positive or negative.
 
     Attributes:
-        gap: That of the pairs on which it was found, in the metric's units, as scores are.
+        gap: The metric on the clean prompts less that on the corrupted ones, over the pairs that
+            were used to find the circuit. Scores are in the same units.
     """
 
     def __init__(
@@ -70,35 +69,42 @@ class Circuit(Result):
     def __len__(self) -> int:
         return self.meta["edges"]
 
-    def to_frame(self) -> pd.DataFrame:
-        """`sender, receiver, input, score`, strongest first. `input` is q, k or v for attention."""
+    def _edges(self) -> pd.DataFrame:
+        """The same as `to_frame`, with a `Node` for each name."""
         receivers, senders = self._ranked[: len(self)].T
-        graph = self._graph
-        frame = pd.DataFrame(graph.receiver_names, columns=["receiver", "input"])
-        frame = frame.iloc[receivers.numpy()].reset_index(drop=True)
-        frame.insert(0, "sender", pd.Series(graph.sender_names).to_numpy()[senders.numpy()])
+        ends = [self._graph.receiver_nodes[number] for number in receivers.tolist()]
+        frame = pd.DataFrame(ends, columns=["receiver", "input"])
+        frame.insert(0, "sender", [self._graph.sender_nodes[number] for number in senders.tolist()])
         return frame.assign(score=self._scores[receivers, senders].double().numpy())
 
-    def connected(self) -> pd.DataFrame:
-        """The edges that have a path to the logits. The others change no output."""
-        frame = self.to_frame()
+    def connected_nodes(self) -> pd.DataFrame:
+        """The same as `connected`, with a `Node` for each name."""
+        frame = self._edges()
         group_size = self.meta["shape"][1] // self.meta["kv_heads"]
-        reaching = {"logits"}
+        reaching = {self._graph.receiver_nodes[-1][0]}  # the logits
         while True:
             edges = frame[frame["receiver"].isin(reaching)]
             senders = set(edges["sender"])
-            heads = [as_head(name, self.meta["shape"]) for name in senders if "H" in name]
-            senders |= {str(KVGroup(layer, head // group_size)) for layer, head in heads}
+            senders |= {
+                Node("KV", x.layer, x.index // group_size) for x in senders if x.kind == "head"
+            }
             if senders <= reaching:
                 return edges.reset_index(drop=True)
             reaching |= senders
 
+    def to_frame(self) -> pd.DataFrame:
+        """`sender, receiver, input, score`, strongest first. `input` is q, k or v for attention."""
+        return self._edges().astype({"sender": str, "receiver": str})
+
+    def connected(self) -> pd.DataFrame:
+        """The edges that have a path to the logits. The others change no output."""
+        return self.connected_nodes().astype({"sender": str, "receiver": str})
+
     @property
     def heads(self) -> list[Head]:
         """The attention heads that have a path to the logits, strongest first."""
-        names = self.connected()[["sender", "receiver"]].to_numpy().ravel()
-        heads = [name for name in dict.fromkeys(names) if "H" in name]
-        return [as_head(name, self.meta["shape"]) for name in heads]
+        nodes = dict.fromkeys(self.connected_nodes()[["sender", "receiver"]].to_numpy().ravel())
+        return [Head(node.layer, node.index) for node in nodes if node.kind == "head"]
 
     def faithfulness(
         self, task: TaskLike, *, batch_size: int | None = None, progress: bool = True
@@ -107,9 +113,7 @@ class Circuit(Result):
 
         All edges give 1, and none 0. Measure it on other pairs than the circuit was found on.
         """
-        runner = Runner(batch_size, None, progress, in_float32=True)
-        with borrowed(self._model):
-            curve = self._measured(task, {"circuit": self._ranked}, [len(self)], runner)
+        curve = self._measured(task, {"circuit": self._ranked}, [len(self)], batch_size, progress)
         return float(curve.to_frame()["faithfulness"].item())
 
     def curve(
@@ -125,7 +129,6 @@ class Circuit(Result):
         Args:
             edges: The numbers of edges. By default from none to twice this circuit's, doubling.
         """
-        runner = Runner(batch_size, None, progress, in_float32=True)
         total = len(self._ranked)
         if edges is None:
             edges = [0, *(min(total, int(len(self) * 2**power)) for power in range(-4, 2))]
@@ -134,61 +137,42 @@ class Circuit(Result):
             raise InputError("edges is empty: give some numbers, such as [50, 100, 200].")
         shuffle = torch.randperm(total, generator=seeded(self.meta["seed"]))
         rankings = {"circuit": self._ranked, "random": self._graph.edges.nonzero()[shuffle]}
-        with borrowed(self._model):
-            return self._measured(task, rankings, counts, runner)
+        return self._measured(task, rankings, counts, batch_size, progress)
 
     def _measured(
         self,
         given: TaskLike,
         rankings: dict[str, Int[Tensor, "edge 2"]],
         counts: list[int],
-        runner: Runner,
+        batch_size: int | None,
+        progress: bool,
     ) -> Curve:
-
-        view = checked_view(self._model)
-        tokenizer = Tokenizer(view)
-        seed = self.meta["seed"]
-        task = as_task(tokenizer, given, seed)
-        pairs = task.pairs(tokenizer)
-        graph = checked_graph(view)
-        held_out = [self._ties.isdisjoint(item.ties) for item in task.items]
-        if not all(held_out) and set(counts) - {0, int(graph.edges.sum())}:
-            warn(
-                f"{held_out.count(False)} of {len(task)} pairs are not held out from those that "
-                "the circuit was found on, which flatters it: use Task.split()."
+        """The curve of each ranking's first edges."""
+        with borrowed(self._model):
+            seed = self.meta["seed"]
+            runner = Runner(self._model, seed, batch_size, None, progress, in_float32=True)
+            task = as_task(runner.tokenizer, given, seed)
+            runs = CircuitRuns(
+                runner.view, checked_graph(runner.view), task.pairs(runner.tokenizer)
             )
+            held_out = [self._ties.isdisjoint(item.ties) for item in task.items]
+            if not all(held_out) and set(counts) - {0, len(self._ranked)}:
+                warn(
+                    f"{held_out.count(False)} of {len(task)} pairs are not held out from those "
+                    "that the circuit was found on, which flatters it: use Task.split()."
+                )
 
-        runs = {}  # each condition's edges, of which those that are alike are run once
-        tables = {}
-        for name, ranked in rankings.items():
-            for count in counts:
-                table = torch.zeros_like(graph.edges)
-                table[ranked[:count, 0], ranked[:count, 1]] = True
-                runs[name, count] = digest(repr(table.nonzero().tolist()))
-                tables[runs[name, count]] = table
-        results, notes = run_circuits(view, graph, pairs, list(tables.values()), runner)
-        metrics = torch.stack([torch.as_tensor(x) for x in results.values()])
-        notes += require_a_gap([pairs[index] for index in results], metrics[:, 0] - metrics[:, 1])
-
-        groups = task.groups
-        rows = []
-        for (name, count), run in runs.items():
-            for index, (clean, corrupted, *found) in zip(results, metrics.tolist(), strict=True):
-                row = {"method": name, "edges": count, "id": pairs[index].prompt.label}
-                row |= {
-                    "score": found[list(tables).index(run)],
-                    "clean": clean,
-                    "corrupted": corrupted,
-                }
-                rows.append(row | {"group": groups[index], "held_out": held_out[index], "run": run})
-        meta = about(view, task, seed, notes)
-        meta |= {"reference": "circuit", "controls": ["random"], "metric": "faithfulness"}
-        return Curve(pd.DataFrame(rows), meta, _DESIGN)
+            conditions: dict[Point, list[str]] = {}
+            for (name, ranked), count in product(rankings.items(), counts):
+                conditions[name, count] = [runs.condition(ranked[:count])] * len(task)
+            builder = CurveBuilder(runner, _DESIGN, task, held_out)
+            builder.add("circuits", runs, conditions)
+            return builder.curve("circuit", ["random"])
 
     @with_origin
     def plot(self) -> Figure:
         """The graph, from the embedding at the bottom to the logits at the top."""
-        connected = self.connected()
+        connected = self.connected_nodes()
         frame = connected[:_MOST_DRAWN].assign(score=connected["score"] / self.gap)
         title = f"A circuit of {counted(len(self), 'edge')}"
         if len(frame) < len(self):
@@ -225,17 +209,17 @@ def find_circuit(
         steps: Points of the integrated gradient, from the corrupted run toward the clean one. With
             one, this is plain edge attribution patching.
     """
-    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     steps = whole_number("steps", steps, 1, MAX_STEPS)
-    seed = checked_seed(seed)
-    view = checked_view(model)
-    tokenizer = Tokenizer(view)
-    task = as_task(tokenizer, task, seed)
-    pairs = task.pairs(tokenizer)
+    runner = Runner(model, seed, batch_size, chunk_size, progress, in_float32=True)
+    view = runner.view
+    task = as_task(runner.tokenizer, task, runner.seed)
+    pairs = task.pairs(runner.tokenizer)
     graph = checked_graph(view)
     count = _count(edges, int(graph.edges.sum()))
-    scores, gaps = scores_and_gaps(view, graph, pairs, steps, runner)
-    meta = about(view, task, seed, require_a_gap(pairs, gaps))
+
+    scores, gaps = scores_and_gaps(runner, graph, pairs, steps)
+    runner.notes += require_a_gap([pair.prompt for pair in pairs], gaps)
+    meta = runner.meta(task)
     meta |= {"edges": count, "steps": steps, "gap": float(gaps.mean()), "shape": view.shape}
     return Circuit(model, graph, scores, task, meta)
 

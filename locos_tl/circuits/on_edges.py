@@ -5,18 +5,26 @@ from math import ceil
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from locos_tl.curves.builder import Measured, Run, by_trial
 from locos_tl.data.pair import Pair
-from locos_tl.errors import ModelError
 from locos_tl.io.files import digest
-from locos_tl.model.intervening.edges import Edges, edge_scores, require_a_sum, run_circuit
+from locos_tl.model.intervening.edges import (
+    Edges,
+    edge_scores,
+    metric_under,
+    recorded,
+    replays_for_edges,
+    require_a_sum,
+    run_circuit,
+)
 from locos_tl.model.intervening.graph import Graph
-from locos_tl.model.intervening.pair_batch import PairBatch, Twins
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.intervening.replay import TwinReplays
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.runs.runner import Done, Runner
+from locos_tl.runs.runner import Runner
 
 _MOST_BLOCKS = 8  # whose sums are held and saved, however many pairs there are
 _SMALLEST_BLOCK = 8
@@ -25,9 +33,9 @@ _WRITE_NUMBERS = 2**27  # of all senders' writes in a batch
 
 def batches(
     view: ModelView, graph: Graph, batching: Batching, pairs: Sequence[Pair]
-) -> Iterator[tuple[list[int], float, PairBatch]]:
+) -> Iterator[tuple[list[int], float, TwinReplays]]:
     """Each batch, with the indices of its pairs, and its weight in a pair's mean over its steps."""
-    fit = _WRITE_NUMBERS // (len(graph.sender_names) * view.model.cfg.d_model)
+    fit = _WRITE_NUMBERS // (len(graph.sender_nodes) * view.model.cfg.d_model)
     waiting = sorted(range(len(pairs)), key=lambda i: -pairs[i].prompt.length)
     while waiting:
         longest = pairs[waiting[0]].prompt.length
@@ -40,14 +48,13 @@ def batches(
         passes = list(zip(*(pairs[index].by_pass(view) for index in indices), strict=True))
         with view.pinned(longest):
             for parts in passes:
-                twins = [Twins(x.clean, x.corrupted, x.readout(view)) for x in parts]
-                batch = PairBatch(view, batching, twins)
-                require_a_sum(graph, batch)
-                yield indices, 1 / len(passes), batch
+                runs = replays_for_edges(view, batching, [part.twins(view) for part in parts])
+                require_a_sum(graph, runs)
+                yield indices, 1 / len(passes), runs
 
 
 def scores_and_gaps(
-    view: ModelView, graph: Graph, pairs: Sequence[Pair], steps: int, runner: Runner
+    runner: Runner, graph: Graph, pairs: Sequence[Pair], steps: int
 ) -> tuple[Float[Tensor, "receiver sender"], Float[Tensor, " pair"]]:
     """The mean score of every edge. Pairs are summed in blocks, so that memory does not grow."""
     size = max(_SMALLEST_BLOCK, ceil(len(pairs) / _MOST_BLOCKS))
@@ -56,8 +63,8 @@ def scores_and_gaps(
     def score(number: int, batching: Batching) -> dict[str, Any]:
         total = torch.zeros(graph.edges.shape)
         gaps = torch.zeros(len(blocks[number]))
-        for indices, weight, batch in batches(view, graph, batching, blocks[number]):
-            scored = edge_scores(graph, batch, steps)
+        for indices, weight, runs in batches(runner.view, graph, batching, blocks[number]):
+            scored = edge_scores(graph, runs, steps)
             total += weight * scored.scores
             gaps[indices] += weight * (scored.clean - scored.corrupted)
         return {"scores": total[graph.edges], "gaps": gaps}
@@ -66,29 +73,49 @@ def scores_and_gaps(
         return [steps, [(pair.prompt.content, pair.content) for pair in blocks[number]]]
 
     prompts = [block[0].prompt for block in blocks]
-    results, _ = runner.map("edges", view, prompts, score, inputs=inputs)
-    if len(results) < len(blocks):
-        raise ModelError("Out of memory on some pairs, even alone: use shorter ones.")
+    results = runner.map("edges", prompts, score, inputs, needs_all=True)
     scores = torch.zeros(graph.edges.shape)
     for result in results.values():
         scores[graph.edges] += torch.as_tensor(result["scores"]) / len(pairs)
     return scores, torch.cat([torch.as_tensor(result["gaps"]) for result in results.values()])
 
 
-def run_circuits(
-    view: ModelView, graph: Graph, pairs: Sequence[Pair], circuits: Sequence[Edges], runner: Runner
-) -> Done:
-    """For each pair: the metric of its clean run, of its corrupted one, and under each circuit."""
+class CircuitRuns:
+    """The experiment of keeping only some edges. A condition is what `condition` gives for them."""
 
-    def run(chosen: list[int], batching: Batching) -> Iterator[tuple[int, Tensor]]:
-        metrics = torch.zeros(len(chosen), 2 + len(circuits))
-        for indices, weight, batch in batches(view, graph, batching, [pairs[i] for i in chosen]):
-            corrupted = batch.record(graph, batch.corrupted)
-            found = [batch.run(batch.clean), corrupted.metric]
-            found += [run_circuit(graph, batch, corrupted, kept).metric for kept in circuits]
-            metrics[indices] += weight * torch.stack(found, dim=1).cpu()
-        yield from zip(chosen, metrics, strict=True)
+    def __init__(self, view: ModelView, graph: Graph, pairs: Sequence[Pair]) -> None:
+        self._view = view
+        self._graph = graph
+        self._pairs = pairs
+        self._kept: dict[str, Edges] = {}
+        self.prompts = [pair.prompt for pair in pairs]
 
-    edges = [digest(repr(kept.nonzero().tolist())) for kept in circuits]
-    inputs = [edges, digest(repr([pair.content for pair in pairs]))]
-    return runner.map_batches("circuits", view, [x.prompt for x in pairs], run, inputs=inputs)
+    def condition(self, edges: Int[Tensor, "edge 2"]) -> str:
+        """A name for the circuit of those edges, each a receiver's number and a sender's."""
+        kept = torch.zeros_like(self._graph.edges)
+        kept[edges[:, 0], edges[:, 1]] = True
+        name = digest(repr(kept.nonzero().tolist()))
+        self._kept[name] = kept
+        return name
+
+    def inputs(self, index: int, circuit: str) -> list[Any]:
+        return [circuit, self._pairs[index].content]
+
+    def measure(self, runs: list[Run], batching: Batching) -> Iterator[dict[Run, Measured]]:
+        graph = self._graph
+        indices = list(by_trial(runs))
+        circuits = list(dict.fromkeys(circuit for _, circuit in runs))
+        pairs = [self._pairs[index] for index in indices]
+        metrics = torch.zeros(len(pairs), 2 + len(circuits))
+        for rows, weight, both in batches(self._view, graph, batching, pairs):
+            corrupted = recorded(graph, both.corrupted)
+            found = [metric_under(both.clean), corrupted.metric]
+            for circuit in circuits:
+                found.append(run_circuit(graph, both.clean, corrupted, self._kept[circuit]).metric)
+            metrics[rows] += weight * torch.stack(found, dim=1).cpu()
+
+        results = {}
+        for index, (clean, corrupt, *scores) in zip(indices, metrics.tolist(), strict=True):
+            for circuit, score in zip(circuits, scores, strict=True):
+                results[index, circuit] = {"score": score, "clean": clean, "corrupted": corrupt}
+        yield {run: results[run] for run in runs}

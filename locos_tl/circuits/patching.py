@@ -9,20 +9,18 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.circuits.gap import about, shares
 from locos_tl.circuits.restoring import SITES, Restoring
+from locos_tl.curves.gap import shares
 from locos_tl.data.pair import Pair
-from locos_tl.data.task import TaskLike, as_task, token_indices
-from locos_tl.errors import InputError, as_list, checked_seed, one_of
+from locos_tl.data.task import TaskLike, as_task
+from locos_tl.errors import InputError, as_list, one_of
 from locos_tl.io.display import Result, Summary, with_origin
-from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.runs.runner import Runner
 
-Position = int | str
+NameOrIndex = int | str
 _WHAT = {"heads": "a head's output", "mlps": "an MLP's output", "resid": "a layer's input"}
 _ROWS_SHOWN = 10
 _HEADS_DRAWN = 24
@@ -99,7 +97,7 @@ def patch(
     over: str,
     by_position: bool = False,
     exact: bool = True,
-    positions: Position | Sequence[Position] | None = None,
+    positions: NameOrIndex | Sequence[NameOrIndex] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     chunk_size: int | None = None,
@@ -115,12 +113,10 @@ def patch(
             the eight largest of each pair.
         positions: Only these, by name or by index. By default, all.
     """
-    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     one_of("over", over, SITES)
-    seed = checked_seed(seed)
-    view = checked_view(model)
-    tokenizer = Tokenizer(view)
-    task = as_task(tokenizer, task, seed)
+    runner = Runner(model, seed, batch_size, chunk_size, progress, in_float32=True)
+    view, tokenizer = runner.view, runner.tokenizer
+    task = as_task(tokenizer, task, runner.seed)
     pairs = task.pairs(tokenizer)
     chosen = _chosen(pairs, positions, by_position)
     places = [_places(pair, chosen, by_position) for pair in pairs]
@@ -129,28 +125,26 @@ def patch(
     if not components:
         raise InputError(f"{view.name} has no MLPs.")
 
-    restored = restoring.run("patch", view, runner, pairs, places)
+    restored = restoring.run("patch", runner, pairs, places)
     if over == "resid" and not chosen:
-        restored.notes.append("A whole layer's input is the whole clean run: try by_position=True.")
+        runner.notes.append("A whole layer's input is the whole clean run: try by_position=True.")
     layers, heads = zip(*components, strict=True)
     effects = restored.effects[:, :, layers, heads].mT.flatten(1)
     groups = task.groups
-    found = shares(effects, restored.gaps, [groups[index] for index in restored.indices], seed)
+    found = shares(
+        effects, restored.gaps, [groups[index] for index in restored.indices], runner.seed
+    )
     rows = [(*part, at) for part, at in product(components, chosen if by_position else [None])]
     frame = pd.DataFrame(rows, columns=["layer", "head", "position"]).dropna(axis=1)
     if over != "heads":
         frame = frame.drop(columns="head")
     frame[["effect", "low", "high"]] = found.T.double().numpy()
     tokens = [tokenizer.decode([token]) for token in pairs[0].prompt.tokens]
-    meta = about(view, task, seed, restored.notes) | {
-        "over": over,
-        "exact": exact,
-        "tokens": tokens,
-    }
+    meta = runner.meta(task) | {"over": over, "exact": exact, "tokens": tokens}
     return Patching(frame, effects, restored.gaps, meta)
 
 
-def _chosen(pairs: Sequence[Pair], positions: Any, by_position: bool) -> list[Position]:
+def _chosen(pairs: Sequence[Pair], positions: Any, by_position: bool) -> list[NameOrIndex]:
     """Names and indices. An empty list stands for all positions at once."""
     if positions is not None:
         chosen = as_list(positions)
@@ -170,18 +164,8 @@ def _chosen(pairs: Sequence[Pair], positions: Any, by_position: bool) -> list[Po
     return list(range(len(first.prompt.tokens)))
 
 
-def _places(pair: Pair, chosen: list[Position], by_position: bool) -> list[list[int]]:
+def _places(pair: Pair, chosen: list[NameOrIndex], by_position: bool) -> list[list[int]]:
     """Sets of positions, each of which is restored at once."""
-    where = f"Pair {pair.prompt.label}"
-    places = []
-    for position in chosen:
-        if not isinstance(position, str):
-            places.append(token_indices(f"{where}, position", position, len(pair.prompt.tokens)))
-        elif position in pair.named:
-            places.append(pair.named[position])
-        else:
-            known = ", ".join(pair.named) or "none"
-            raise InputError(f"{where} has no position {position!r}. Its task names {known}.")
     if by_position:
-        return places
-    return [sorted({i for at in places for i in at}) if chosen else list(range(len(pair.clean)))]
+        return [pair.positions(position) for position in chosen]
+    return [sorted(set(pair.positions(chosen or "all")))]

@@ -14,12 +14,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.circuits.gap import require_a_gap
+from locos_tl.curves.gap import require_a_gap
 from locos_tl.data.pair import Pair
 from locos_tl.model.intervening.readout import Readout
-from locos_tl.model.intervening.replay import Edit, Replay
-from locos_tl.model.running.cached_batch import Batching
-from locos_tl.model.running.prefill import prefill
+from locos_tl.model.intervening.replay import Edit, Twins, replays
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.runs.runner import Runner
 
@@ -39,14 +38,13 @@ class Restored(NamedTuple):
     indices: list[int]  # of the pairs that memory could hold
     effects: Float[Tensor, "pair place layer head"]
     gaps: Float[Tensor, " pair"]
-    notes: list[str]
 
 
 class Restoring(NamedTuple):
     """What is restored, one component at a time, and how the effect is found."""
 
     over: str
-    exact: bool
+    exact: bool = True
     readout: Callable[[Pair, ModelView], Readout] = Pair.readout
 
     def components(self, view: ModelView) -> list[tuple[int, int]]:
@@ -56,10 +54,9 @@ class Restoring(NamedTuple):
         layers = range(view.n_layers)
         return [(layer, 0) for layer in layers if self.over == "resid" or view.mlp_hooks(layer)]
 
-    def run(
-        self, name: str, view: ModelView, runner: Runner, pairs: list[Pair], places: list[Places]
-    ) -> Restored:
+    def run(self, name: str, runner: Runner, pairs: list[Pair], places: list[Places]) -> Restored:
         """Measure each pair at its own places. A task with no positive gap is refused."""
+        view = runner.view
 
         def measure(index: int, batching: Batching) -> dict[str, Any]:
             return self._measure(view, batching, pairs[index], places[index])
@@ -68,12 +65,12 @@ class Restoring(NamedTuple):
             method = self.exact or [_POINTS, _MEASURED]
             return [pairs[index].content, self.over, method, places[index]]
 
-        results, notes = runner.map(name, view, [x.prompt for x in pairs], measure, inputs=inputs)
+        results = runner.map(name, [pair.prompt for pair in pairs], measure, inputs)
         gaps = torch.tensor([result["gap"] for result in results.values()])
-        notes += require_a_gap([pairs[index] for index in results], gaps)
+        runner.notes += require_a_gap([pairs[index].prompt for index in results], gaps)
         effects = torch.stack([torch.as_tensor(result["value"]) for result in results.values()])
         effects = effects.reshape(len(results), len(places[0]), view.n_layers, -1)
-        return Restored(list(results), effects, gaps, notes)
+        return Restored(list(results), effects, gaps)
 
     def _measure(
         self, view: ModelView, batching: Batching, pair: Pair, places: Places
@@ -110,7 +107,8 @@ class _TwoRuns:
         self._over = how.over
         self._places = [[position - first for position in at] for at in places]
         self._skip = first - shared
-        self._from_the_change = replays(view, batching, pair, shared, readout)
+        twins = Twins(pair.clean, pair.corrupted, readout)
+        self._from_the_change = replays(view, batching, [twins], shared)
         clean, self._corrupted = (run.from_column(self._skip) for run in self._from_the_change)
         self._restored = clean.record(SITES[how.over])
         self.gap = float((clean.metric - self._corrupted.metric).mean())
@@ -123,7 +121,7 @@ class _TwoRuns:
         if not columns:
             return torch.zeros(len(components))
         skip = min(columns[0], corrupted.columns[0])
-        at = torch.isin(torch.arange(skip, len(corrupted.tokens)), torch.tensor(columns))
+        at = torch.isin(torch.arange(skip, corrupted.length), torch.tensor(columns))
         variants = []
         for layer, head in components:
             own = head if self._over == "heads" else None
@@ -152,14 +150,3 @@ def _largest(estimates: Effects) -> list[list[tuple[int, int]]]:
     least = sizes.flatten().topk(min(_MEASURED, sizes.numel())).values[-1]
     is_large = (sizes >= least) & (sizes > 0)
     return [[(layer, head) for layer, head in own.nonzero().tolist()] for own in is_large]
-
-
-def replays(
-    view: ModelView, batching: Batching, pair: Pair, start: int, readout: Readout
-) -> tuple[Replay, Replay]:
-    """The clean run and the corrupted one from `start` on, before which they must be the same."""
-    [prefix] = prefill(view, batching, [pair.clean[:start]])
-    return (
-        Replay(prefix, pair.clean[start:], readout.after(start)),
-        Replay(prefix, pair.corrupted[start:], readout.after(start)),
-    )

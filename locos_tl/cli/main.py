@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from locos_tl.cli import retrieval, studies, uses  # noqa: F401 (they register their subcommands)
-from locos_tl.cli.common import app, say, warn_once, warned
+from locos_tl.cli.commands import app
 from locos_tl.errors import InputError, ModelError
+from locos_tl.io.console import say, warn_once, warned
 from locos_tl.io.versions import __version__
 
 

@@ -39,7 +39,7 @@ class Curve(Result):
         self.meta = meta
         self.design = design
         self._axis = design.axis.column
-        self._keys = list(dict.fromkeys(x for x in ("method", "k", self._axis) if x in trials))
+        self._keys = ["method", *design.columns]
 
     # Lines and conditions
 

@@ -8,26 +8,28 @@ from locos_tl.curves import estimates
 from locos_tl.data.trial import Trial, meta_of
 
 
-class Metric(NamedTuple):
+class CurveMetric(NamedTuple):
     name: str  # in a table or a sentence
     label: str  # on a figure's axis
-    limits: estimates.Limits = (0, 1)
+    limits: estimates.Bounds = (0, 1)
     of_the_gap: bool = False
 
 
 METRICS = {
-    "score": Metric("ROUGE-L", "ROUGE-L F1"),
-    "accuracy": Metric("accuracy", "accuracy"),
-    "logprob": Metric("log-probability", "log-probability of the answer", None),
-    "memory": Metric("memory", "replies that follow memory"),
-    "repeated": Metric("repeated", "share of a reply that is repeated"),
-    "pasted": Metric("pasted", "share of a reply that is pasted"),
+    "score": CurveMetric("ROUGE-L", "ROUGE-L F1"),
+    "accuracy": CurveMetric("accuracy", "accuracy"),
+    "logprob": CurveMetric("log-probability", "log-probability of the answer", None),
+    "memory": CurveMetric("memory", "replies that follow memory"),
+    "repeated": CurveMetric("repeated", "share of a reply that is repeated"),
+    "pasted": CurveMetric("pasted", "share of a reply that is pasted"),
 }
 # Of a task, whose rows also have the metric of the `clean` and of the `corrupted` prompt.
 TASK_METRICS = {
-    "score": Metric("metric", "the task's metric", None),
-    "share": Metric("share of the gap", "share of the gap that is left", None, of_the_gap=True),
-    "faithfulness": Metric("faithfulness", "faithfulness", None, of_the_gap=True),
+    "score": CurveMetric("metric", "the task's metric", None),
+    "share": CurveMetric(
+        "share of the gap", "share of the gap that is left", None, of_the_gap=True
+    ),
+    "faithfulness": CurveMetric("faithfulness", "faithfulness", None, of_the_gap=True),
 }
 
 
@@ -57,6 +59,7 @@ class Design:
         settings: Keys of `meta`, which the frame repeats in every row.
         rival: The line that the findings set the leading ranking against first.
         subject: How a sentence names a ranking's line, which goes in place of the braces.
+        lines_by: Columns whose values give a method several lines, such as "k" in steering.
     """
 
     title: str
@@ -68,8 +71,14 @@ class Design:
     settings: tuple[str, ...] = ()
     of_a_task: bool = False
     subject: str = "{}"
+    lines_by: tuple[str, ...] = ()
 
-    def metric(self, key: str) -> Metric:
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that, with a method's name, say which point a row belongs to."""
+        return *self.lines_by, self.axis.column
+
+    def metric(self, key: str) -> CurveMetric:
         return (TASK_METRICS if self.of_a_task else METRICS)[key]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from locos_tl.maths import statistics
 
-Limits = tuple[float, float] | None  # the least and the most that a value can be, if it has any
+Bounds = tuple[float, float] | None  # the least and the most that a value can be, if it has any
 
 
 class Estimate(NamedTuple):
@@ -28,7 +28,7 @@ def groups_of(rows: pd.DataFrame) -> statistics.Groups | None:
     return statistics.numbered_groups(rows["group"].tolist())
 
 
-def estimate(values: pd.Series, rows: pd.DataFrame, seed: int, limits: Limits) -> Estimate:
+def estimate(values: pd.Series, rows: pd.DataFrame, seed: int, limits: Bounds) -> Estimate:
     """Of one value a trial. Trials that have none are left out."""
     known = values.notna().to_numpy()
     if not known.any():
@@ -50,7 +50,7 @@ def is_one_run(first: pd.DataFrame, second: pd.DataFrame) -> bool:
 
 
 def difference(
-    first: pd.DataFrame, second: pd.DataFrame, metric: str, seed: int, limits: Limits
+    first: pd.DataFrame, second: pd.DataFrame, metric: str, seed: int, limits: Bounds
 ) -> Difference:
     """Of two conditions' rows, which are in one order of trials."""
     if is_one_run(first, second):

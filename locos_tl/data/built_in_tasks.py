@@ -26,7 +26,7 @@ _LIST_LENGTH = 12  # words, in the induction task
 _TRIES = 50  # facts that are looked at for each pair that is wanted
 
 
-class _Texts(NamedTuple):
+class _PairTexts(NamedTuple):
     clean: str
     corrupted: str
     answer: str
@@ -84,7 +84,7 @@ def _two_pools(tokenizer: Tokenizer, words: Sequence[str], rng: random.Random) -
     return [alike[::2], alike[1::2]]
 
 
-def _ioi(known: dict[str, Any], names: list[str], turn: int, rng: random.Random) -> _Texts:
+def _ioi(known: dict[str, Any], names: list[str], turn: int, rng: random.Random) -> _PairTexts:
     """Two names serve twice, with their roles swapped, so that a liking for either cancels."""
     couple, is_swapped = divmod(turn, 2)
     order = random.Random(f"{couple} {names}").sample(names, 2)
@@ -99,10 +99,12 @@ def _ioi(known: dict[str, Any], names: list[str], turn: int, rng: random.Random)
     second = slice(len(opening), len(opening) + len(subject))
     positions = {"IO": first(indirect), "S1": first(subject), "S2": second, "END": -1}
     clean, corrupted = (opening + name + ending for name in (subject, indirect))
-    return _Texts(clean, corrupted, f" {indirect}", f" {subject}", positions)
+    return _PairTexts(clean, corrupted, f" {indirect}", f" {subject}", positions)
 
 
-def _induction(known: dict[str, Any], words: list[str], turn: int, rng: random.Random) -> _Texts:
+def _induction(
+    known: dict[str, Any], words: list[str], turn: int, rng: random.Random
+) -> _PairTexts:
     """Both lists have the same words, so that copying any word from the prompt opens no gap."""
     repeated = rng.sample(words, min(_LIST_LENGTH, len(words)))
     others = repeated[::-1]
@@ -114,7 +116,7 @@ def _induction(known: dict[str, Any], words: list[str], turn: int, rng: random.R
         return slice(start, start + len(repeated[index]))
 
     positions = {"cue": word(stop - 1), "next": word(stop), "END": -1}
-    return _Texts(clean, corrupted, f" {repeated[stop]}", f" {repeated[stop - 2]}", positions)
+    return _PairTexts(clean, corrupted, f" {repeated[stop]}", f" {repeated[stop - 2]}", positions)
 
 
 def _inferences(tokenizer: Tokenizer, count: int, seed: int) -> list[Trial]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from locos_tl.data.matching import find_needle
 from locos_tl.data.trial import Trial, marked, meta_of
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, located
 from locos_tl.model.text.prompt import joint
 from locos_tl.model.text.tokenizer import Tokenizer
 
@@ -15,11 +15,9 @@ def in_chat(
     """The prompt as a user's message, with the needle and the context marked where they now are."""
     if meta_of(trial).get("template", "plain") != "plain":
         raise InputError(f"Trial {label} is in a chat template already: use it as it is.")
-    try:
+    with located(f"Trial {label}"):
         chat = tokenizer.template.chat(trial.prompt, thinking)
         tokenizer.template.require_plain_text(answer_prefix)
-    except InputError as error:
-        raise InputError(f"Trial {label}: {error}") from None
     text = chat.text
     if answer_prefix:
         text += "".join(joint(tokenizer, text, answer_prefix)) + answer_prefix

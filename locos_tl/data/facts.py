@@ -39,7 +39,7 @@ class Question:
     groups: list[str]  # every fact and name in the prompt
 
 
-class Task(NamedTuple):
+class TrialKind(NamedTuple):
     """Two pools of facts with no answer in common, and how a fact is stated and asked for."""
 
     name: str
@@ -53,12 +53,12 @@ def catalogue() -> dict[str, Any]:
     return json.loads(files(__package__).joinpath("facts.json").read_text(encoding="utf-8"))
 
 
-def built_in(name: str) -> Task:
+def built_in(name: str) -> TrialKind:
     pools = _literal_pools if name == "literal" else _fact_pools
-    return Task(name, pools, _state, partial(_ask, name))
+    return TrialKind(name, pools, _state, partial(_ask, name))
 
 
-def questions(task: Task, distractors: int, rival: bool, seed: int) -> Iterator[Question]:
+def questions(task: TrialKind, distractors: int, rival: bool, seed: int) -> Iterator[Question]:
     """Questions without end, drawn in turn from two pools that share no name, fact or answer."""
     rng = random.Random(f"{task.name} {seed}")
     names = _halves(catalogue()["names"], rng)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from locos_tl.data import matching
 from locos_tl.data.trial import Trial, meta_of
@@ -80,6 +80,17 @@ class Judge:
         if not text.strip():
             return "empty"
         return "cut off" if reply.cut_off else "wrong"
+
+    def marks(self, reply: Reply, **more: Any) -> dict[str, Any]:
+        """A reply's columns in a curve's table, with any `more` measures."""
+        verdict = self.verdict(reply)
+        return {
+            "generation": reply.text.strip(),
+            "score": self.rouge_l(reply.text),
+            "accuracy": float(verdict == "correct"),
+            **more,
+            "verdict": verdict,
+        }
 
 
 def unanswered(verdicts: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from locos_tl.data.trial import is_span
-from locos_tl.errors import InputError
+from locos_tl.errors import InputError, located
 from locos_tl.io.fields import Fields, as_text, is_blank, structured
 from locos_tl.io.rows import Expected, Row, make_row
 from locos_tl.io.sources import ReadOptions, open_rows
@@ -41,10 +41,8 @@ def read_labelled(source: Any) -> tuple[str, list[LabelledReply]]:
     name, rows = _rows(source)
     replies = []
     for where, fields in rows:
-        try:
+        with located(where):
             replies += _replies_in(where, fields)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
     if not replies:
         raise InputError(f"{name} holds no replies: each row needs {_EXPECTED.fields}.")
     return Path(name).name, replies

@@ -3,12 +3,12 @@
 from typing import Literal, TypedDict
 
 # How a reply is judged: see `judge.py`. Without one, it must hold an alias as whole words.
-Metric = Literal["whole word", "normalised match", "sole label", "ROUGE-1 recall"]
+MatchRule = Literal["whole word", "normalised match", "sole label", "ROUGE-1 recall"]
 
 
 class TrialMeta(TypedDict, total=False):
     # Judging the reply
-    metric: Metric
+    metric: MatchRule
     other_labels: list[str]  # of a closed set of answers, as in BABILong
     tagged: bool  # the reply may take many lines, and gives its answer in <answer> tags
     as_written: bool  # the answer follows the prompt with nothing put between them

@@ -13,15 +13,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from locos_tl.data.facts import Fact, Task, two_pools
+from locos_tl.data.facts import Fact, TrialKind, two_pools
 from locos_tl.data.haystack import gives_away
 from locos_tl.errors import InputError, counted, excerpt, warn
 from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.containers import SUFFIXES
-from locos_tl.io.fields import Fields, as_list, as_texts, required, structured, text_of
+from locos_tl.io.fields import Fields, as_texts, list_in, required, structured, text_of
 from locos_tl.io.rows import Expected, Row
 from locos_tl.io.sources import ReadOptions, open_rows
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.decode import finish
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.prompt import encode_prompt
@@ -105,7 +105,7 @@ def _facts_in(row: Row) -> Iterator[OwnFact]:
 
 
 def _template(fields: Fields) -> str:
-    given = (as_list(fields.get(name), name) for name in _TEMPLATE_FIELDS)
+    given = (list_in(fields.get(name), name) for name in _TEMPLATE_FIELDS)
     template = next(chain.from_iterable(given), None)
     if template is None:
         raise InputError(
@@ -121,7 +121,7 @@ def _template(fields: Fields) -> str:
     return template
 
 
-def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> Task:
+def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> TrialKind:
     """The task over those facts that the model knows. It warns if it leaves any out."""
     implied = [fact for fact in facts if not _is_literal(fact)]
     known = _completed(tokenizer, implied, lambda fact: fact.cloze(fact.cue))
@@ -146,7 +146,7 @@ def task_of(tokenizer: Tokenizer, facts: list[OwnFact]) -> Task:
         # A relation with a single object falls wholly to the first pool.
         return sides if all(sides) else two_pools([list(known)], rng)
 
-    return Task("facts", pools, _state, _ask)
+    return TrialKind("facts", pools, _state, _ask)
 
 
 def _is_literal(fact: OwnFact) -> bool:

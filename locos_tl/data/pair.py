@@ -12,8 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.errors import InputError, first_line
+from locos_tl.errors import InputError, first_line, located
+from locos_tl.heads import token_positions
 from locos_tl.model.intervening.readout import Readout, along
+from locos_tl.model.intervening.replay import Twins
 from locos_tl.model.running.whole import by_pass
 from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.view.model_view import ModelView
@@ -46,6 +48,12 @@ class Pair:
     def first_change(self) -> int:
         return len(commonprefix([self.clean, self.corrupted]))
 
+    def positions(self, given: Any) -> list[int]:
+        """The positions that a name or an index of the prompt stands for."""
+        named = {"all": list(range(len(self.clean))), **self.named}
+        with located(f"Pair {self.prompt.label}"):
+            return token_positions(given, len(self.prompt.tokens), named)
+
     def by_pass(self, view: ModelView) -> list["Pair"]:
         """Itself; or under a user's hook a pair for each step, which ends with that step."""
         return [self._at_steps(steps) for steps in by_pass(view, self.steps)]
@@ -73,6 +81,10 @@ class Pair:
         if view.soft_cap or view.reads_whole:
             return Readout(self.steps, self._difference, needs_logits=True)
         return self.before_the_cap(view)
+
+    def twins(self, view: ModelView) -> Twins:
+        """The two sequences with their metric, as a replay takes them."""
+        return Twins(self.clean, self.corrupted, self.readout(view))
 
     def _difference(self, logits: Float[Tensor, "batch step vocab"]) -> Float[Tensor, "batch step"]:
         against = logits.mean(-1) if self.rival is None else logits[..., self.rival]

@@ -13,7 +13,8 @@ from locos_tl.data import corruption, groups
 from locos_tl.data.pair import Metric, Pair, measured_at, paired
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import Trials, data_name, some_trials
-from locos_tl.errors import InputError, as_list, counted, excerpt, picked, warn
+from locos_tl.errors import InputError, as_list, counted, excerpt, located, picked, warn
+from locos_tl.heads import token_positions
 from locos_tl.io.display import Result, Summary
 from locos_tl.model.text.prompt import Prompt, encode_prompt
 from locos_tl.model.text.spacing import lacks_a_space
@@ -294,12 +295,5 @@ def _positions(prompt: Prompt, name: str, given: Any) -> list[int]:
         given = slice(prompt.text.index(given), prompt.text.index(given) + len(given))
     if isinstance(given, slice):
         given = prompt.overlapping(given.indices(len(prompt.text))[:2])
-    return token_indices(where, given, len(prompt.tokens))
-
-
-def token_indices(where: str, given: Any, length: int) -> list[int]:
-    """One index or several, in order. A negative one counts from the end."""
-    listed = as_list(given)
-    if not listed or not all(type(i) is int and -length <= int(i) < length for i in listed):
-        raise InputError(f"{where}: {given!r} is not among the prompt's {length} tokens.")
-    return sorted({int(index) % length for index in listed})
+    with located(where):
+        return sorted(set(token_positions(given, len(prompt.tokens))))

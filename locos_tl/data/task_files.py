@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from locos_tl.data.task import Task
-from locos_tl.errors import InputError, excerpt
+from locos_tl.errors import InputError, excerpt, located
 from locos_tl.io.fields import Fields, as_text, is_blank, structured
 from locos_tl.io.rows import Expected
 from locos_tl.io.sources import ReadOptions, open_rows
@@ -29,7 +29,7 @@ _EXPECTED = Expected(
 )
 
 
-class _Texts(NamedTuple):
+class _PairRow(NamedTuple):
     """One row, as it is written."""
 
     where: str
@@ -44,12 +44,10 @@ def read_pairs(path: str, options: ReadOptions, n: int | None, seed: int) -> Tas
     Only in a file where no answer begins with a space does a new word get one.
     """
     name, rows, _ = open_rows(path, _EXPECTED, options)
-    pairs: list[_Texts] = []
+    pairs: list[_PairRow] = []
     for where, fields in rows:
-        try:
+        with located(where):
             pairs.append(_texts_in(where, fields))
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
         if len(pairs[-1].answers) != len(pairs[0].answers):
             raise InputError(f"{where}: give every row a rival, or none.")
     if not pairs:
@@ -68,7 +66,7 @@ def read_pairs(path: str, options: ReadOptions, n: int | None, seed: int) -> Tas
     return task
 
 
-def _texts_in(where: str, fields: Fields) -> _Texts:
+def _texts_in(where: str, fields: Fields) -> _PairRow:
     clean, corrupted, answer, rival = (_cell(fields, column) for column in _NAMES)
     for column, text in (("clean", clean), ("corrupted", corrupted), ("answer", answer)):
         if not text:
@@ -87,7 +85,7 @@ def _texts_in(where: str, fields: Fields) -> _Texts:
             "word's space as part of the word: remove it."
         )
     answers = [text.rstrip(" \t") for text in (answer, rival) if text]
-    return _Texts(where, clean, corrupted, answers)
+    return _PairRow(where, clean, corrupted, answers)
 
 
 def _cell(fields: Fields, column: str) -> str:
@@ -109,7 +107,7 @@ def _cell(fields: Fields, column: str) -> str:
     return as_text(value, given[0])
 
 
-def _refuse_token_ids(pairs: list[_Texts]) -> None:
+def _refuse_token_ids(pairs: list[_PairRow]) -> None:
     """Large bare numbers after prompts without any are more likely token ids than text."""
     answers = [answer for pair in pairs for answer in pair.answers]
     if all(answer.isdecimal() for answer in answers) and max(map(len, answers)) > 2:
@@ -121,6 +119,6 @@ def _refuse_token_ids(pairs: list[_Texts]) -> None:
                 )
 
 
-def _with_spaces(pair: _Texts) -> _Texts:
+def _with_spaces(pair: _PairRow) -> _PairRow:
     spaced = [f" {x}" if lacks_a_space(pair.clean, x) else x for x in pair.answers]
     return pair._replace(answers=spaced)

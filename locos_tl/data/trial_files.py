@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from locos_tl.data.formats import recognition
-from locos_tl.data.formats.reader import Reading
+from locos_tl.data.formats.reader import NeedleChoice
 from locos_tl.data.haystack import Needle
 from locos_tl.data.placement import Placement, Source, trials_from
 from locos_tl.data.trial import Trial
@@ -50,13 +50,15 @@ def read_trials(
     NoLiMa's and Wu et al.'s files hold needles, which always go into a haystack: of 512 tokens by
     default, or of 512 words with no model.
     """
-    reading = Reading(checked_seed(seed))
+    reading = NeedleChoice(checked_seed(seed))
     source = read_source(path, format, ReadOptions(encoding, subset, split), reading)
     trials = trials_from(source, model, Placement(haystack, lengths, depths, n, seed))
     return from_source(trials, path if isinstance(path, (str, os.PathLike)) else None)
 
 
-def read_source(path: Any, format: str | None, options: ReadOptions, reading: Reading) -> Source:
+def read_source(
+    path: Any, format: str | None, options: ReadOptions, reading: NeedleChoice
+) -> Source:
     """All that can be read and checked with no model."""
     name, rows, file = open_rows(path, recognition.expected(format), options)
     items = list(_items(rows, format, reading))
@@ -74,7 +76,9 @@ def read_source(path: Any, format: str | None, options: ReadOptions, reading: Re
     )
 
 
-def _items(rows: Iterable[Row], name: str | None, reading: Reading) -> Iterator[Trial | Needle]:
+def _items(
+    rows: Iterable[Row], name: str | None, reading: NeedleChoice
+) -> Iterator[Trial | Needle]:
     """The first row decides the format."""
     format = None
     for row in rows:

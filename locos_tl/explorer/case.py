@@ -5,15 +5,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.circuits.circuit import STEPS
 from locos_tl.circuits.on_edges import scores_and_gaps
 from locos_tl.data.pair import Pair
 from locos_tl.data.prompts import tokenise
 from locos_tl.data.trial import Trial
+from locos_tl.defaults import STEPS
 from locos_tl.errors import ModelError
-from locos_tl.heads import Head, KVGroup, head_mask
+from locos_tl.heads import Head, Node, head_mask
 from locos_tl.model.checking.check_graph import checked_graph
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching
+from locos_tl.model.running.prefill import new_batch
 from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.retrieval.causal.inspection import top_tokens
@@ -39,8 +40,8 @@ class Case:
         view = tokenizer.view
         try:
             self._graph = checked_graph(view)
-            quiet = Runner(None, None, False)
-            self._scores, _ = scores_and_gaps(view, self._graph, [pair], self.steps, quiet)
+            quiet = Runner(view.model, progress=False)
+            self._scores, _ = scores_and_gaps(quiet, self._graph, [pair], self.steps)
         except ModelError as error:
             self.no_edges = str(error)
 
@@ -58,13 +59,13 @@ class Case:
     def feeds(self, head: Head) -> pd.DataFrame:
         """`sender, input, score`: the strongest edges into its query and its KV group."""
         view = self._tokenizer.view
-        group = KVGroup(head.layer, head.head * view.n_kv_heads // view.n_heads)
+        group = Node("KV", head.layer, head.head * view.n_kv_heads // view.n_heads)
         rows = []
-        for number, (name, path) in enumerate([] if self.no_edges else self._graph.receiver_names):
-            if name in (str(head), str(group)):
+        for number, (node, path) in enumerate([] if self.no_edges else self._graph.receiver_nodes):
+            if node in (Node("head", *head), group):
                 for sender in self._graph.edges[number].nonzero()[:, 0].tolist():
                     score = float(self._scores[number, sender])
-                    rows.append((self._graph.sender_names[sender], path, score))
+                    rows.append((str(self._graph.sender_nodes[sender]), path, score))
         rows.sort(key=lambda row: -abs(row[2]))
         return pd.DataFrame(rows[:_FEEDS_SHOWN], columns=["sender", "input", "score"])
 
@@ -75,7 +76,7 @@ def answer_probability(tokenizer: Tokenizer, trial: Trial) -> float:
     steps = range(prompt.answer_start, len(prompt.forced))
     columns = [len(prompt.tokens) - 1 + step for step in steps]
     with tokenizer.view.pinned(prompt.length):
-        cached = CachedBatch.empty(tokenizer.view, Batching())
+        cached = new_batch(tokenizer.view, Batching())
         logits = cached.feed([[*prompt.tokens, *prompt.forced[:-1]]], columns)[0]
     logprobs = logits.log_softmax(-1)[torch.arange(len(steps)), prompt.answer.tokens]
     return float(logprobs.sum().exp())

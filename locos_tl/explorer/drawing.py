@@ -87,13 +87,13 @@ def circuit_graph(edges: pd.DataFrame) -> str:
             f'stroke-dasharray="{"8 5" if stroke.is_negative else "none"}"/>'
         )
     strong = graph.strong_nodes(edges)
-    for name, place in places.items():
+    for node, place in places.items():
         x, y = pixels(*place)
-        colour = "#111" if name in strong else "#888"
-        button = f' data-head="{name}" role="button"' if "H" in name else ""
+        colour = "#111" if node in strong else "#888"
+        button = f' data-head="{node}" role="button"' if node.kind == "head" else ""
         parts.append(
             f'<rect{button} x="{x - 24}" y="{y - 8}" width="48" height="16" fill="#fff" '
-            f'stroke="{colour}"/><text x="{x}" y="{y + 4}" fill="{colour}">{name}</text>'
+            f'stroke="{colour}"/><text x="{x}" y="{y + 4}" fill="{colour}">{node}</text>'
         )
     for number, (path, name) in enumerate(graph.INPUTS.items()):
         at = f'x="{120 + 190 * number}" y="{height - 4:.0f}"'

@@ -70,14 +70,13 @@ class Explorer(anywidget.AnyWidget):
         self._ablated: list[Head] = []
         self._index = 0
         self._pictures: list[Any] = []
-        tokenizer = Tokenizer(checked_view(model))
-        self._view = tokenizer.view
-        self._means = calibrate(self._view, "query", "mean", given, runner)
+        self._view = runner.view
+        self._means = calibrate(runner, "query", "mean", given)
         self.circuit: Circuit | None = None
         picture = ""
         if isinstance(given, Task):
             self.circuit = find_circuit(model, given, progress=runner.progress)
-            picture = drawing.circuit_graph(self.circuit.connected())
+            picture = drawing.circuit_graph(self.circuit.connected_nodes())
             names = [f"{item.label}: {excerpt(item.clean)}" for item in given.items]
         else:
             names = [f"{x.id or i}: {excerpt(needle_text(x))}" for i, x in enumerate(given)]
@@ -319,4 +318,4 @@ def explore(
     grid = values.cpu().numpy().copy()
     grid[view.headless_layers] = float("nan")
     caption = "\n".join(filter(None, [what, origin]))
-    return Explorer(model, given, grid, caption, Runner(None, None, progress))
+    return Explorer(model, given, grid, caption, Runner(model, progress=progress))

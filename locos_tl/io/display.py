@@ -1,7 +1,7 @@
 """How results show themselves in a terminal and in a notebook."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import wraps
 from html import escape
 from importlib.util import find_spec
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import pandas as pd
+from plotly.graph_objects import Figure
 
 from locos_tl.errors import InputError, one_of
 from locos_tl.io.files import PathLike, write_bytes
@@ -111,8 +112,9 @@ def model_name(meta: Mapping[str, Any]) -> str:
 
 
 def origin_of(meta: Mapping[str, Any]) -> str:
+    """The line under a title that names the model and the data."""
     if not meta.get("model"):
-        return ""
+        return meta.get("origin", "")
     origin = model_name(meta)
     if hooks := meta.get("hooks"):
         more = f" and {len(hooks) - _HOOKS_SHOWN} more" if len(hooks) > _HOOKS_SHOWN else ""
@@ -159,3 +161,35 @@ def _as_latex(cell: Any) -> str:
 
 def _number(value: float) -> str:
     return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1e4 else f"{value:.2g}"
+
+
+@dataclass(repr=False, eq=False)
+class Table(Result):
+    """A result that is one frame of numbers, with a title, notes and a figure.
+
+    Attributes:
+        draw: Makes the figure from the frame, and from any arguments of `plot`.
+        printed: The table that is printed, if that is not the whole frame.
+        meta: The model and the settings. Its `notes` are printed too.
+    """
+
+    title: str
+    frame: pd.DataFrame
+    draw: Callable[..., Figure]
+    _: KW_ONLY
+    printed: pd.DataFrame | None = None
+    notes: Sequence[str] = ()
+    meta: Mapping[str, Any] = field(default_factory=dict)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The numbers. The function that gave this result lists the columns."""
+        return self.frame.copy()
+
+    @with_origin
+    def plot(self, *arguments: Any, **options: Any) -> Figure:
+        """The numbers as a figure."""
+        return self.draw(self.to_frame(), *arguments, **options)
+
+    def _summary(self) -> Summary:
+        notes = list(dict.fromkeys([*self.notes, *self.meta.get("notes", [])]))
+        return Summary(self.title, self.frame if self.printed is None else self.printed, notes)

@@ -62,7 +62,7 @@ def as_texts(value: Any, name: str) -> list[str]:
     return [as_text(item, name).strip() for item in items]
 
 
-def as_list(value: Any, name: str) -> list[str]:
+def list_in(value: Any, name: str) -> list[str]:
     """A field that is a list by its name. A table may also write it as `a|b`, or leave it empty."""
     if is_blank(value):
         return []

@@ -67,3 +67,8 @@ def _open_named(name: str, expected: Expected, options: ReadOptions) -> Opened:
         return Opened(name, mapping_rows(found, name), None)
     rows = chain.from_iterable(file_rows(file, expected, options.encoding) for file in found)
     return Opened(name, rows, found[0])
+
+
+def read_options(options: Any) -> ReadOptions:
+    """The `ReadOptions` among a command's options."""
+    return ReadOptions(options.encoding, options.subset, options.split)

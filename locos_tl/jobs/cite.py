@@ -1,32 +1,30 @@
 """The `cite` command: from one prompt, or a file of them, to a table and a page."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from locos_tl.data.formats.reader import id_of
-from locos_tl.errors import InputError, as_list, counted
+from locos_tl.errors import InputError, as_list, counted, located
 from locos_tl.io.assembly import BRIEF_LEAD_IN, asking, assemble
 from locos_tl.io.fields import Fields, as_text, is_blank, require_in_prompt, structured, text_of
-from locos_tl.io.files import PathLike, digest, write_text
+from locos_tl.io.files import digest
 from locos_tl.io.rows import Expected
-from locos_tl.io.sources import ReadOptions, open_rows
+from locos_tl.io.sources import ReadOptions, open_rows, read_options
 from locos_tl.io.spans import shifted
+from locos_tl.jobs.job import Findings, Job, Stage, load_chosen
 from locos_tl.jobs.migrations import Earlier
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.jobs.options import CitingOptions
+from locos_tl.model.running.batch import Batching
 from locos_tl.plots.tokens import page
 from locos_tl.retrieval.citing.citations import Citations, Cited
 from locos_tl.retrieval.citing.cite import CiteOptions, Citer, chosen_heads
 from locos_tl.retrieval.citing.sources import Sourced, sourced, transcript
 from locos_tl.retrieval.citing.support import SupportProbe, probe_for
 from locos_tl.retrieval.uses.asking import Context, context_spans, is_one_part
-from locos_tl.runs.ledger import resumable
-from locos_tl.runs.model_choice import ModelChoice
-from locos_tl.runs.opening import Run
-from locos_tl.runs.output import Output
 from locos_tl.runs.runner import Runner
 
 # The names that a row's fields may have, of which the first that is there counts.
@@ -49,41 +47,34 @@ _EXPECTED = Expected(
     "messages, or prompt, or question with context or documents; and optionally reply",
 )
 _PRINTED = 3
+_FILES = ("citations.csv", "citations.html", "citations.jsonl")
 
 
-class Item(NamedTuple):
+class CiteRow(NamedTuple):
     where: str
     asked: Sourced
     reply: str | None
     id: str | None = None
 
 
-@contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-
-
 def item(
     where: str, prompt: Any, reply: str | None, context: Context | None, documents: Any = None
-) -> Item:
-    return Item(where, *sourced(prompt, reply, context, documents))
+) -> CiteRow:
+    return CiteRow(where, *sourced(prompt, reply, context, documents))
 
 
-def read_items(path: str, options: ReadOptions) -> list[Item]:
+def read_items(path: str, options: ReadOptions) -> list[CiteRow]:
     name, rows, _ = open_rows(path, _EXPECTED, options)
     items = []
     for where, fields in rows:
-        with _at(where):
+        with located(where):
             items.append(_row_item(where, fields)._replace(id=id_of(fields)))
     if not items:
         raise InputError(f"{name} holds no prompts: each row needs {_EXPECTED.fields}.")
     return items
 
 
-def _row_item(where: str, fields: Fields) -> Item:
+def _row_item(where: str, fields: Fields) -> CiteRow:
     reply = _first_text(fields, _REPLY_FIELDS)
     system = _first_text(fields, _SYSTEM_FIELDS)
     documents = _documents(fields)
@@ -157,73 +148,63 @@ def _in_a_transcript(context: Context | None, prompt: str, system: str) -> Conte
     return spans[0] if is_one_part(context) else spans
 
 
-class _Text(NamedTuple):
-    text: str
+def _items_of(file: str | None, options: CitingOptions) -> list[CiteRow]:
+    if (file is None) == (options.prompt is None):
+        raise InputError("Give either a file of prompts or --prompt.")
+    if file is None:
+        context = options.context
+        sources = context[0] if context and len(context) == 1 else context or None
+        return [item("--prompt", options.prompt or "", options.reply, sources)]
+    if options.reply is not None or options.context:
+        raise InputError("--reply and --context go with --prompt: give the file such columns.")
+    return read_items(file, read_options(options))
 
-    def save(self, path: PathLike) -> None:
-        write_text(path, self.text)
 
-
-class Citing(NamedTuple):
-    heads: list[str] | None
-    options: CiteOptions
-    support: SupportProbe | None
-
-
-def run_citing(
-    items: list[Item],
-    how: Citing,
-    choice: ModelChoice,
-    output: Output,
-    progress: bool,
-) -> None:
-    heads, options, support = how
-    content = digest(repr([(one.asked, one.reply) for one in items]))
-    settings: dict[str, Any] = {
-        "command": "cite",
-        **choice.recorded(),
-        "prompts": content,
-        "heads": heads,
-    }
-    earlier = Earlier(output.folder)
-    settings = earlier.with_its_prompts(settings, [one.asked.text for one in items])
-    files = ["citations.csv", "citations.html", "citations.jsonl"]
-    settings["support"] = support and digest(repr([support.weights.tolist(), support.threshold]))
-    run = Run(output, choice.load, settings | asdict(options), files, asdict(CiteOptions()))
-    citer = Citer(
-        run.tokenizer, chosen_heads(run.view, heads), options, probe_for(run.view, support)
+def run_citing(out: Path, file: str | None, options: CitingOptions) -> None:
+    how = CiteOptions(
+        options.chat,
+        options.gradient,
+        options.verify,
+        options.max_new_tokens,
+        options.thinking_budget,
     )
+    items = _items_of(file, options)
+    heads = options.heads.split(",") if options.heads else None
+    support = SupportProbe.load(options.support) if options.support else None
 
+    content = digest(repr([(one.asked, one.reply) for one in items]))
+    settings = {"command": "cite", **options.model_settings(), "prompts": content, "heads": heads}
+    settings = Earlier(out).with_its_prompts(settings, [one.asked.text for one in items])
+    settings["support"] = support and digest(repr([support.weights.tolist(), support.threshold]))
+    load = partial(load_chosen, options)
+    job = Job(out, load, settings | asdict(how), _FILES, asdict(CiteOptions()))
+
+    citer = Citer(job.tokenizer, chosen_heads(job.view, heads), how, probe_for(job.view, support))
     requests = []
     for where, asked, reply, _ in items:  # none should wait for its turn to be refused
-        with _at(where):  # a reply that is typed, or kept in a cell, has lost the space before it
+        # A reply that is typed, or kept in a cell, has lost the space before it.
+        with located(where):
             requests.append(citer.request("The prompt", asked, reply, as_written=False))
     prompts = [replace(x.prompt, label=one.where) for x, one in zip(requests, items, strict=True)]
 
     def cite(index: int, batching: Batching) -> Cited:
-        with _at(items[index].where):
+        with located(items[index].where):
             return citer.cite(requests[index], batching)[0]
 
     def inputs(index: int) -> list[Any]:
-        return [items[index].asked, options, citer.probe and citer.probe.bias]
+        return [items[index].asked, how, citer.probe and citer.probe.bias]
 
-    with run.claimed() as journal, resumable(journal, None):
-        results, _ = Runner(None, None, progress).map(
-            "citing", run.view, prompts, cite, inputs=inputs
-        )
-        found = {
-            index + 1: Citations(cited, run.about, id=items[index].id)
-            for index, cited in results.items()
-        }
+    def cite_all() -> Findings:
+        results = Runner(job.model, progress=options.progress).map("citing", prompts, cite, inputs)
+        found = {i + 1: Citations(cited, job.about, id=items[i].id) for i, cited in results.items()}
         table = pd.concat({row: x.to_frame() for row, x in found.items()}, names=["prompt"])
         table = table.reset_index("prompt")
         if any(one.id for one in items):
             table.insert(1, "id", [found[row].id for row in table["prompt"]])
-        output.keep("citations.csv", table)
-        output.keep(
-            "citations.html", _Text(page("Citations", [x.to_html() for x in found.values()]))
-        )
-        output.keep("citations.jsonl", _Text("".join(f"{x.to_json()}\n" for x in found.values())))
-    for citations in list(found.values())[:_PRINTED]:
-        output.show(citations)
-    output.show(f"Cited {counted(len(found), 'prompt')}: {output.folder / 'citations.html'}")
+        html = page("Citations", [x.to_html() for x in found.values()])
+        lines = "".join(f"{x.to_json()}\n" for x in found.values())
+        done = f"Cited {counted(len(found), 'prompt')}: {out / 'citations.html'}"
+        files = dict(zip(_FILES, (table, html, lines), strict=True))
+        return Findings(files, [*list(found.values())[:_PRINTED], done])
+
+    job.run([Stage("cite", "Citations", cite_all, _FILES)])

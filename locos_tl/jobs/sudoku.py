@@ -8,9 +8,9 @@ import pandas as pd
 
 from locos_tl.errors import whole_number
 from locos_tl.io.display import Summary, with_interval
+from locos_tl.jobs.job import Findings, Job, Stage
+from locos_tl.jobs.options import SudokuStudyOptions
 from locos_tl.plots import figures
-from locos_tl.runs.opening import Run
-from locos_tl.runs.output import Output
 from locos_tl.runs.report import Report, Section
 from locos_tl.sudoku.analyses import Analyses, Keeper, analyse
 from locos_tl.sudoku.probes import BoardProbes, probe_board
@@ -102,46 +102,46 @@ def _guessing(
     return sections, [solved, *popped.reading()]
 
 
-def run_study(
-    output: Output, path: str | None, *, device: str | None, n: int, margin: float, seed: int
-) -> None:
-    recipe = recipe_in(path)
-    size = recipe.size
-    guesses = recipe.backtracking and size > 4  # singles solve every 4×4 puzzle
-    options: dict[str, Any] = {
-        "n": whole_number("n", n, 10, MAX_PUZZLES),
-        "seed": whole_number("seed", seed),
-    }
-    settings = {
-        "command": "sudoku study",
-        "model": str(Path(path)) if path else "bundled",
-        "margin": margin,
-        **options,
-    }
-    tables = [*_TABLES, *_GUESSING_TABLES] if guesses else _TABLES
-    load = partial(load_model, path, device=device)
-    run = Run(output, load, settings, [f"{name}.csv" for name in tables])
+def _study(job: Job, size: int, guesses: bool, options: SudokuStudyOptions) -> Findings:
+    n, seed, margin = options.n, options.seed, options.margin
 
     def kept(name: str, result: Any) -> Any:
-        output.keep(f"{name}.csv", result.to_frame())
-        output.show(result)
+        job.keep(f"{name}.csv", result.to_frame())
+        job.show(result)
         return result
 
-    with run.claimed():
-        puzzles = make_puzzles(n, size=size, seed=seed)
-        probes = probe_board(run.model, **options)
-        found = analyse(probes, puzzles, kept, margin=margin, **options)
-        output.keep("best_neurons.csv", found.neurons.best())
-        sections = _sections(found)
-        findings = _findings(found)
-        if guesses:
-            more_sections, more_findings = _guessing(probes, kept, size, n, seed)
-            sections += more_sections
-            findings += more_findings
-        control = analyse(probes.control(), puzzles, lambda _, x: x, margin=margin, **options)
-        both = pd.DataFrame({"trained": found.headlines(), "untrained": control.headlines()})
-        table = both.reset_index(names="figure")
-        output.keep("control.csv", table)
-        sections.append(Section("Control", [_CONTROL, Summary("Trained and untrained", table)]))
-        title = f"A {size}×{size} Sudoku world model"
-        output.publish(Report(title, _LEAD, sections, {**run.about, **settings}, findings=findings))
+    puzzles = make_puzzles(n, size=size, seed=seed)
+    probes = probe_board(job.model, n=n, seed=seed)
+    found = analyse(probes, puzzles, kept, margin=margin, n=n, seed=seed)
+    job.keep("best_neurons.csv", found.neurons.best())
+    sections = _sections(found)
+    sentences = _findings(found)
+    if guesses:
+        more_sections, more_sentences = _guessing(probes, kept, size, n, seed)
+        sections += more_sections
+        sentences += more_sentences
+
+    control = analyse(probes.control(), puzzles, lambda _, x: x, margin=margin, n=n, seed=seed)
+    both = pd.DataFrame({"trained": found.headlines(), "untrained": control.headlines()})
+    table = both.reset_index(names="figure")
+    sections.append(Section("Control", [_CONTROL, Summary("Trained and untrained", table)]))
+    return Findings({"control.csv": table}, [], sections, sentences)
+
+
+def run_study(out: Path, options: SudokuStudyOptions) -> None:
+    recipe = recipe_in(options.model)
+    size = recipe.size
+    guesses = recipe.backtracking and size > 4  # singles solve every 4×4 puzzle
+    settings = {
+        "command": "sudoku study",
+        "model": str(Path(options.model)) if options.model else "bundled",
+        "margin": options.margin,
+        "n": whole_number("n", options.n, 10, MAX_PUZZLES),
+        "seed": whole_number("seed", options.seed),
+    }
+    files = tuple(f"{name}.csv" for name in _TABLES + (_GUESSING_TABLES if guesses else ()))
+    job = Job(out, partial(load_model, options.model, device=options.device), settings, files)
+    report = Report(f"A {size}×{size} Sudoku world model", _LEAD, [], {**job.about, **settings})
+    job.run(
+        [Stage("sudoku", "The study", _study, files)], job, size, guesses, options, report=report
+    )

@@ -1,17 +1,18 @@
 """The `transport` command: from a file of labelled responses to a folder of results."""
 
+from functools import partial
+from pathlib import Path
+
+from locos_tl.errors import checked_seed
 from locos_tl.io.files import digest
-from locos_tl.jobs.migrations import Earlier
+from locos_tl.io.sources import read_options
+from locos_tl.jobs.job import Findings, Job, Stage, load_chosen
+from locos_tl.jobs.options import TransportOptions
 from locos_tl.model.view.protocol import Model
-from locos_tl.rankings.ranking import ranking_of
-from locos_tl.runs.ledger import resumable
-from locos_tl.runs.model_choice import ModelChoice
-from locos_tl.runs.opening import Run
-from locos_tl.runs.output import Output
 from locos_tl.runs.report import Report, Section
 from locos_tl.transport.diagnosis import diagnose, encode
 from locos_tl.transport.evaluation import evaluate
-from locos_tl.transport.examples import Example
+from locos_tl.transport.examples import Example, read_examples
 
 _LEAD = (
     "Each response is teacher-forced, and every head's attention is measured as a transport "
@@ -28,31 +29,36 @@ _LEAD = (
 )
 
 
-def run_transport(
-    examples: list[Example], choice: ModelChoice, seed: int, output: Output, progress: bool
-) -> None:
+def run_transport(out: Path, file: str, options: TransportOptions) -> None:
+    seed = checked_seed(options.seed)
+    examples = read_examples(file, read_options(options), options.n, seed)
     content = digest(repr([example[1:] for example in examples]))  # but for where each row is
-    settings = {"command": "transport", **choice.recorded(), "examples": content, "seed": seed}
-    run = Run(output, choice.load, settings, ["transport.csv", "examples.csv"])
-    model = run.model
-    lengths = [encode(run.tokenizer, x.prompt, x.response, x.where).length for x in examples]
-    with run.claimed() as journal:
-        with resumable(journal, Earlier(output.folder).inheritance("transport")):
-            result = evaluate(model, examples, seed=seed, progress=progress)
-        output.keep("transport.csv", result.to_frame())
-        output.keep("examples.csv", result.examples)
-        output.show(result)
-        shortest = examples[lengths.index(min(lengths))]
-        sections = [Section("Detection", [result, result.plot()]), _one_text(model, shortest)]
-        title = f"Attention as transport in {choice.name}"
-        output.publish(
-            Report(title, _LEAD, sections, {**settings, **run.about}, findings=result.reading())
-        )
+    settings = {
+        "command": "transport",
+        **options.model_settings(),
+        "examples": content,
+        "seed": seed,
+    }
+    files = ("transport.csv", "examples.csv")
+    job = Job(out, partial(load_chosen, options), settings, files)
+    lengths = [encode(job.tokenizer, x.prompt, x.response, x.where).length for x in examples]
+    shortest = examples[lengths.index(min(lengths))]
+
+    def detect() -> Findings:
+        result = evaluate(job.model, examples, seed=seed, progress=options.progress)
+        tables = dict(zip(files, (result.to_frame(), result.examples), strict=True))
+        sections = [Section("Detection", [result, result.plot()]), _one_text(job.model, shortest)]
+        return Findings(tables, [result], sections, result.reading())
+
+    report = Report(
+        f"Attention as transport in {options.model_name}", _LEAD, [], settings | job.about
+    )
+    job.run([Stage("transport", "Detection", detect, files)], report=report)
 
 
 def _one_text(model: Model, example: Example) -> Section:
     found = diagnose(model, example.prompt, example.response)
-    ranked = ranking_of(found.scores("prefix_conductance"))
+    ranked = found.scores("prefix_conductance").order
     items = [
         f"The shortest text: {example.prompt} {example.response}",
         found,

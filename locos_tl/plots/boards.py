@@ -9,7 +9,8 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 
-from locos_tl.plots.figures import DIVERGING, NO_UPLOAD, plain
+from locos_tl.io.display import plain
+from locos_tl.plots.figures import DIVERGING, NO_UPLOAD
 
 _COLUMNS = 4
 _TICKS = {

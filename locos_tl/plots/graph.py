@@ -1,13 +1,13 @@
 """A circuit as a graph, with a row for each depth that it uses."""
 
-import re
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from locos_tl.heads import Node, NodeKind
 from locos_tl.plots.figures import SERIES, blank
 
 INPUTS = {
@@ -22,7 +22,7 @@ _ROW_PIXELS = 30
 _PER_ROW = 9  # nodes, so that their names fit a narrow page
 _LISTED = 5  # edges, each way, when one points at a node
 
-Places = dict[str, tuple[float, float]]
+Layout = dict[Node, tuple[float, float]]
 
 
 class Stroke(NamedTuple):
@@ -33,7 +33,7 @@ class Stroke(NamedTuple):
 
 
 def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
-    """`edges` has `sender, receiver, input, score`, strongest first. A score is a share."""
+    """`edges` has two nodes, an `input` and a `score` that is a share, strongest first."""
     subtitle = f"The {STRONG} strongest are bold. Dashed: negative. Point at a name for its edges"
     figure = blank(title, subtitle, "", "")
     places = places_of(edges)
@@ -48,30 +48,22 @@ def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
     )
 
 
-def _depth(name: str) -> tuple[float, int]:
-    """A layer's KV groups, then its heads, then its MLP."""
-    if name in ("embed", "logits"):
-        return (-1 if name == "embed" else np.inf), 0
-    layer = int(re.findall(r"\d+", name)[0])
-    return layer, 2 if name.startswith("MLP") else 0 if "KV" in name else 1
-
-
-def places_of(edges: pd.DataFrame) -> Places:
+def places_of(edges: pd.DataFrame) -> Layout:
     """MLPs stand in a column on the left, beside their layer's heads."""
     by_layer = defaultdict(list)
-    for name in dict.fromkeys([*edges["sender"], *edges["receiver"]]):
-        by_layer[_depth(name)[0]].append(name)
+    for node in dict.fromkeys([*edges["sender"], *edges["receiver"]]):
+        by_layer[node.layer].append(node)
     places = {}
     row = 0.0
     for turn, layer in enumerate(sorted(by_layer)):
-        names = sorted(by_layer[layer], key=lambda x: (_depth(x), len(x), x))
-        mlps = [name for name in names if name.startswith("MLP")]
-        others = [name for name in names if name not in mlps]
+        nodes = sorted(by_layer[layer], key=lambda x: (get_args(NodeKind).index(x.kind), x.index))
+        mlps = [node for node in nodes if node.kind == "MLP"]
+        others = [node for node in nodes if node not in mlps]
         for first in range(0, max(1, len(others)), _PER_ROW):
             some = others[first : first + _PER_ROW]
-            shift = 0.5 if layer in (-1, np.inf) else (0.3, 0.7, 0.5)[turn % 3]
-            for place, name in enumerate(some):
-                places[name] = 0.12 + 0.92 * (place + shift) / len(some), row
+            shift = 0.5 if nodes[0].kind in ("embed", "logits") else (0.3, 0.7, 0.5)[turn % 3]
+            for place, node in enumerate(some):
+                places[node] = 0.12 + 0.92 * (place + shift) / len(some), row
             row += 1
         places |= dict.fromkeys(mlps, (0.0, row - 0.7))
         row += 0.5
@@ -90,7 +82,7 @@ def arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
     )
 
 
-def strokes(edges: pd.DataFrame, places: Places) -> dict[Stroke, list[np.ndarray]]:
+def strokes(edges: pd.DataFrame, places: Layout) -> dict[Stroke, list[np.ndarray]]:
     """The arcs of the edges that look alike. The strong ones come last, and so lie on top."""
     largest = max(edges["score"].abs(), default=0) or 1
     arcs = defaultdict(list)
@@ -101,11 +93,11 @@ def strokes(edges: pd.DataFrame, places: Places) -> dict[Stroke, list[np.ndarray
     return dict(sorted(arcs.items()))
 
 
-def strong_nodes(edges: pd.DataFrame) -> set[str]:
+def strong_nodes(edges: pd.DataFrame) -> set[Node]:
     return {*edges["sender"][:STRONG], *edges["receiver"][:STRONG]}
 
 
-def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
+def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Layout) -> None:
     for stroke, arcs in strokes(edges, places).items():
         x, y = np.concatenate([np.vstack([points, [np.nan, np.nan]]) for points in arcs]).T
         dash = "dash" if stroke.is_negative else "solid"
@@ -124,10 +116,10 @@ def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
         figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=name)
 
 
-def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
+def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Layout) -> None:
     strong = strong_nodes(edges)
-    for name, (x, y) in places.items():
-        own = [edges[edges[end] == name][:_LISTED] for end in ("receiver", "sender")]
+    for node, (x, y) in places.items():
+        own = [edges[edges[end] == node][:_LISTED] for end in ("receiver", "sender")]
         lines = [
             f"{edge.sender} → {edge.receiver} {edge.input}: {edge.score:+.1%} of the gap"
             for edge in pd.concat(own).itertuples()
@@ -135,13 +127,13 @@ def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Places) -> None:
         figure.add_annotation(
             x=x,
             y=y,
-            text=f"<b>{name}</b>" if name in strong else name,
+            text=f"<b>{node}</b>" if node in strong else str(node),
             hovertext="<br>".join(lines),
             font={
-                "size": 11 if name in strong else 10,
-                "color": "black" if name in strong else "#666",
+                "size": 11 if node in strong else 10,
+                "color": "black" if node in strong else "#666",
             },
             bgcolor="white",
-            bordercolor="black" if name in strong else "#ccc",
+            bordercolor="black" if node in strong else "#ccc",
             showarrow=False,
         )

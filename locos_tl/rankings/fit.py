@@ -5,32 +5,24 @@ from locos_tl.io.display import model_name
 from locos_tl.model.view.identity import ModelInfo, changed_parts, describe, is_related
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.head_scores import HeadScores
-from locos_tl.rankings.ranking import unit_of
 from locos_tl.rankings.sample import DELTANET_HEAD, KV_GROUP
 
 
 def require_fit(view: ModelView, name: str, scores: HeadScores) -> list[str]:
     """Refuse a stranger's scores. Returns a note if they are those of a changed model."""
-    return require_fit_to(describe(view), (*view.shape, view.n_kv_heads), name, scores)
-
-
-def require_fit_to(
-    now: ModelInfo, sizes: tuple[int, int, int], name: str, scores: HeadScores
-) -> list[str]:
-    """`sizes` are the model's layers, heads and KV heads."""
-    n_layers, n_heads, n_kv_heads = sizes
-    if unit_of(scores) == DELTANET_HEAD:
+    now = describe(view)
+    if scores.unit == DELTANET_HEAD:
         raise InputError(
             f"The {name!r} scores are of DeltaNet heads, and only attention heads can be edited."
         )
     layers, columns = scores.values.shape
-    width = n_kv_heads if unit_of(scores) == KV_GROUP else n_heads
-    if (layers, columns) != (n_layers, width) or not is_related(scores.meta, now):
+    width = view.n_kv_heads if scores.unit == KV_GROUP else view.n_heads
+    if (layers, columns) != (view.n_layers, width) or not is_related(scores.meta, now):
         raise InputError(
             f"The {name!r} scores are from another model: from {model_name(scores.meta)} with "
-            f"{layers} × {columns} {unit_of(scores)}s, and this is {model_name(now)} with "
-            f"{n_layers} × {width}. Score this one, or pass scores.top(k) to transfer heads on "
-            "purpose."
+            f"{layers} × {columns} {scores.unit}s, and this is {model_name(now)} with "
+            f"{view.n_layers} × {width}. Score this one, or pass scores.top(k) to transfer heads "
+            "on purpose."
         )
     return warn_of_changes(now, scores.meta, f"the {name!r} scores were")
 

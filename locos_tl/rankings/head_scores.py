@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
 import torch
@@ -23,43 +23,25 @@ from locos_tl.maths import statistics
 from locos_tl.plots import figures
 from locos_tl.rankings import files, writing
 from locos_tl.rankings.ranking import (
-    all_tied,
-    blanked,
-    checked_k,
-    layers_of,
-    ranked_values,
-    ranking_of,
-    seed_of,
-    tie_notes,
-    unit_of,
+    Ranking,
 )
-from locos_tl.rankings.sample import DELTANET_HEAD, KV_GROUP, Contents, Sample, ScoresMeta, finite
+from locos_tl.rankings.sample import DELTANET_HEAD, KV_GROUP, Sample
 
 _TRIAL_COLUMNS = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
 _HIDDEN_COLUMNS = ("ties", "group")
 _NEGATIVE_SHOWN = 5
 
 
-class HeadScores(Result):
-    """One method's scores. Wrap your own with `HeadScores(layer_by_head_tensor)`.
+class HeadScores(Ranking, Result):
+    """One method's score for every head.
+
+    Wrap your own with `HeadScores(layer_by_head_tensor, method="name")`.
 
     Attributes:
         values: The scores, layer × head. A layer with no heads holds 0, and is never ranked.
         meta: The model, settings and library versions behind the scores.
         sample: The trials behind them, if any: `per_trial`, `steps`, `weighting` and `trials`.
     """
-
-    def __init__(
-        self,
-        values: Float[Tensor, "layer head"],
-        *,
-        method: str = "custom",
-        meta: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.values = finite(values, f"The scores of {method!r}", "layer × head")
-        self.method = method
-        self.meta = cast(ScoresMeta, dict(meta or {}))
-        self.sample: Sample | None = None
 
     @property
     def per_trial(self) -> Float[Tensor, "trial layer head"] | None:
@@ -91,7 +73,7 @@ class HeadScores(Result):
         return from_sample(replace(self.sample, weighting=weighting), self.method, self.meta)
 
     def __getitem__(self, head: HeadLike) -> float:
-        if unit_of(self) == KV_GROUP and isinstance(head, KVGroup):
+        if self.unit == KV_GROUP and isinstance(head, KVGroup):
             head = tuple(head)
         return float(self.values[as_head(head, self.values.shape)])
 
@@ -103,10 +85,10 @@ class HeadScores(Result):
         `kv_heads` is needed only if the scores do not record it.
         """
         one_of("pool", pool, ("mean", "max"))
-        if unit_of(self) == DELTANET_HEAD:
+        if self.unit == DELTANET_HEAD:
             raise InputError("DeltaNet heads have no KV cache, and so no KV groups.")
         n_heads = self.values.shape[1]
-        grouped = unit_of(self) == KV_GROUP
+        grouped = self.unit == KV_GROUP
         count = n_heads if grouped else self.meta.get("kv_heads", kv_heads)
         if count is None:
             raise InputError(
@@ -127,7 +109,7 @@ class HeadScores(Result):
 
     def by_head(self, n_heads: int | None = None) -> HeadScores:
         """Scores by KV group as layer × head: every head takes its group's."""
-        if unit_of(self) != KV_GROUP:
+        if self.unit != KV_GROUP:
             return self
         groups = self.values.shape[1]
         count = n_heads or self.meta.get("n_heads")
@@ -141,32 +123,32 @@ class HeadScores(Result):
     def _mapped(self, linear: Callable[[Tensor], Tensor], meta: Mapping[str, Any]) -> HeadScores:
         if self.sample is None:
             return HeadScores(linear(self.values), method=self.method, meta=meta)
-        return from_sample(self.sample.mapped(linear), self.method, meta)
+        return from_sample(
+            replace(self.sample, per_trial=linear(self.sample.per_trial)), self.method, meta
+        )
 
     # Ranks
 
     def top(self, k: int) -> list[Head]:
         """The k highest heads, best first. A seeded draw breaks ties, with a warning."""
-        for note in tie_notes(self, [checked_k(self, k)]):
+        for note in self.tie_notes([self.checked_k(k)]):
             warn(note)
-        return ranking_of(self)[:k]
+        return self.order[:k]
 
     def bottom(self, k: int) -> list[Head]:
         """The k lowest heads, lowest first."""
-        for note in tie_notes(self, [checked_k(self, k)], bottom=True):
+        for note in self.tie_notes([self.checked_k(k)], bottom=True):
             warn(note)
-        return ranking_of(self)[::-1][:k]
+        return self.order[::-1][:k]
 
     def stability(self, k: int) -> float:
         """The share of the top k that two random halves of the trials agree on."""
-        k = checked_k(self, k, 1)
+        k = self.checked_k(k, 1)
         sample = self.sample
         if sample is None:
             return float("nan")
-        per_trial = sample.per_trial[:, layers_of(self)].flatten(1)
-        return statistics.split_half_overlap(
-            per_trial, sample.weights, k, seed_of(self), sample.groups
-        )
+        per_trial = sample.per_trial[:, self.layers].flatten(1)
+        return statistics.split_half_overlap(per_trial, sample.weights, k, self.seed, sample.groups)
 
     # Tables
 
@@ -176,7 +158,7 @@ class HeadScores(Result):
         if sample is None:
             return torch.full((2, *linear(self.values).shape), torch.nan)
         per_trial = linear(sample.per_trial)
-        seed = seed_of(self)
+        seed = self.seed
         if self.method == "wu" and per_trial.min() >= 0 and per_trial.max() <= 1:  # a share
             return statistics.share_interval(
                 per_trial, seed, weights=sample.weights, groups=sample.groups
@@ -185,13 +167,12 @@ class HeadScores(Result):
 
     def to_frame(self) -> pd.DataFrame:
         """A row a head, best first: `layer, head, score, low, high`, a 95% interval over trials."""
-        layers = [head.layer for head in ranking_of(self)]
-        heads = [head.head for head in ranking_of(self)]
+        layers, heads = map(list, zip(*self.order, strict=True))
         low, high = self._interval(lambda x: x)
         return pd.DataFrame(
             {
                 "layer": layers,
-                "kv_group" if unit_of(self) == KV_GROUP else "head": heads,
+                "kv_group" if self.unit == KV_GROUP else "head": heads,
                 "score": self.values[layers, heads].tolist(),
                 "low": low[layers, heads].tolist(),
                 "high": high[layers, heads].tolist(),
@@ -210,31 +191,28 @@ class HeadScores(Result):
                 "max": self.values.amax(-1).tolist(),
             }
         )
-        return frame.loc[layers_of(self)].reset_index(drop=True)
+        return frame.loc[self.layers].reset_index(drop=True)
 
     def _origin(self) -> str:
         return origins_of([self])
 
     def _summary(self) -> Summary:
-        k = min(10, len(ranked_values(self)))
+        k = min(10, len(self.ranked_values))
         table = self.to_frame().dropna(axis=1)
-        table[table.columns[1]] = [str(head) for head in ranking_of(self)]
+        table[table.columns[1]] = [str(head) for head in self.order]
         # A head that works against the answer is shown if it is as strong as the last on top.
         rest = table[k:]
         against = rest[rest["score"] < -abs(table["score"].iloc[k - 1])].tail(_NEGATIVE_SHOWN)
         table = pd.concat([table[:k], against])
-        title = f"Top {unit_of(self)}s by {self.method}"
+        title = f"Top {self.unit}s by {self.method}"
         if len(against):
-            title += (
-                f", and the {len(against)} most negative"
-                if len(against) > 1
-                else ", and the most negative"
-            )
-        notes = tie_notes(self, [k])
+            count = f" {len(against)}" if len(against) > 1 else ""
+            title += f", and the{count} most negative"
+        notes = self.tie_notes([k])
         if self.sample:
             scored = len(self.sample.scored)
             title += f": {scored} of {counted(len(self.sample.records), 'trial')} scored"
-            if scored > 1 and not all_tied(self):
+            if scored > 1 and not self.all_tied:
                 notes.append(
                     "low, high: 95% interval over trials. Random halves of the trials agree on "
                     f"{self.stability(k):.0%} of the top {k}."
@@ -246,27 +224,24 @@ class HeadScores(Result):
     @with_origin
     def plot(self) -> Figure:
         """The layer × head map, centred on zero."""
-        note = tie_notes(self, [1])[0] if all_tied(self) else ""
-        return figures.head_map(blanked(self).numpy(), self.method, note, unit_of(self))
+        note = self.tie_notes([1])[0] if self.all_tied else ""
+        return figures.head_map(self.blanked.numpy(), self.method, note, self.unit)
 
     @with_origin
     def plot_layers(self) -> Figure:
         """The layer profile: every head's score, and each layer's mean with its interval."""
-        return figures.layer_profile(blanked(self).numpy(), self.layer_profile(), self.method)
+        return figures.layer_profile(self.blanked.numpy(), self.layer_profile(), self.method)
 
     # Files
 
     def save(self, path: PathLike) -> None:
         """Write JSON that `HeadScores.load` reads back exactly."""
-        files.save(_contents(self), path)
+        files.save(self, path)
 
     @classmethod
     def load(cls, path: PathLike, *, encoding: str | None = None) -> HeadScores:
         """Read a file of ours, of the LOCOS authors, Wu et al., HeadKV or DuoAttention, or CSV."""
-        contents = files.load(path, encoding)
-        scores = cls(contents.values, method=contents.method, meta=contents.meta)
-        scores.sample = contents.sample
-        return scores
+        return cls(**vars(files.load(path, encoding)))
 
     def export(
         self,
@@ -299,15 +274,15 @@ class HeadScores(Result):
             size = self.values.shape[1] // groups.values.shape[1]
             if size > 1:
                 notes.append(f"Pooled every {size} heads into their KV group, by the mean.")
-            return notes + writing.duo(target, _contents(groups), sink, recent)
-        if unit_of(self) == KV_GROUP:
+            return notes + writing.duo(target, groups, sink, recent)
+        if self.unit == KV_GROUP:
             note = "Gave every head its KV group's score."
             return [note, *self.by_head(n_heads).export(path, format)]
         if format == "headkv":
-            return notes + writing.headkv(target, _contents(self))
+            return notes + writing.headkv(target, self)
         if format == "wu":
-            return notes + writing.wu(target, _contents(self))
-        return notes + writing.authors(target, _contents(self), self._interval(lambda x: x))
+            return notes + writing.wu(target, self)
+        return notes + writing.authors(target, self, self._interval(lambda x: x))
 
 
 def _with_blank_rows(scores: HeadScores) -> pd.DataFrame:
@@ -326,14 +301,8 @@ def _headless_note(scores: HeadScores, format: str) -> list[str]:
     return [f"The layers with no heads ({', '.join(map(str, headless))}) {done}."]
 
 
-def _contents(scores: HeadScores) -> Contents:
-    return Contents(scores.values, scores.method, scores.meta, scores.sample)
-
-
 def from_sample(sample: Sample, method: str, meta: Mapping[str, Any]) -> HeadScores:
-    scores = HeadScores(sample.mean, method=method, meta=meta)
-    scores.sample = sample
-    return scores
+    return HeadScores(sample.mean, method=method, meta=meta, sample=sample)
 
 
 def load_several(paths: list[Path]) -> dict[str, HeadScores]:

@@ -2,76 +2,80 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from locos_tl.errors import InputError, counted, warn
+import torch
+
+from locos_tl.errors import InputError, counted, located, warn
 from locos_tl.heads import Head, as_head
 from locos_tl.io.files import read_text
 from locos_tl.io.json_text import parse_json
 from locos_tl.io.rows import Expected
 from locos_tl.io.tables import table_rows
-from locos_tl.rankings.sample import KV_GROUP, ScoresMeta
+from locos_tl.rankings.ranking import Ranking
+from locos_tl.rankings.sample import KV_GROUP, Sample, ScoresMeta, TrialRecord
 
 DUO_FILE = "full_attention_heads.tsv"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _ANY_MODEL = (2**31, 2**31)
 
 
-@dataclass(frozen=True)
-class Found:
-    """Scores as layer × head lists: of per-trial values, or of a single one."""
-
-    lists: list[list[list[float]]]
-    method: str
-    meta: ScoresMeta = field(default_factory=lambda: ScoresMeta())
-    ids: list[str] | None = None
-    steps: list[int] | None = None
-
-    @property
-    def means(self) -> list[list[float]]:
-        """A layer with no values holds 0, and is never ranked."""
-        return [[fmean(values or [0]) for values in layer] for layer in self.lists]
-
-    @property
-    def n_trials(self) -> int:
-        """0 unless every head has a value for each of several trials, or of named ones."""
-        [count, *others] = {len(values) for layer in self.lists for values in layer}
-        return 0 if others or (count == 1 and not self.ids) else count
+Lists = list[list[list[float]]]  # by layer and head: each trial's value, or a single one
 
 
-def from_json(data: Any, path: Path) -> Found:
+def _ranking(
+    lists: Lists,
+    method: str,
+    meta: ScoresMeta,
+    ids: Sequence[str] = (),
+    steps: Sequence[int] = (),
+) -> Ranking:
+    """The scores, with their trials if every head has a value for each of several or named ones."""
+    [count, *other_counts] = {len(values) for layer in lists for values in layer}
+    if other_counts or (count == 1 and not ids):
+        means = [[fmean(values or [0]) for values in layer] for layer in lists]
+        return Ranking(torch.tensor(means), method=method, meta=meta)
+    names = ids if len(ids) == count else map(str, range(count))
+    has_steps = len(steps) == count
+    records: list[TrialRecord] = [
+        {"id": name, "verdict": "imported", "steps": n}
+        for name, n in zip(names, steps if has_steps else [1] * count, strict=True)
+    ]
+    per_trial = torch.tensor(lists, dtype=torch.float32).permute(2, 0, 1)
+    sample = Sample(per_trial, records, "steps" if has_steps else "trials")
+    return Ranking(sample.mean, method=method, meta=meta, sample=sample)
+
+
+def from_json(data: Any, path: Path) -> Ranking:
     if not isinstance(data, dict) or not data:
         raise InputError(f'{path} is not a head file: expected an object such as {{"0-0": [0.1]}}.')
     if not isinstance(data.get("scores"), dict):
         lists = _grid(data.items(), path)
-        return Found(lists, path.stem, _unscored_layers(lists, path))
+        return _ranking(lists, path.stem, _unscored_layers(lists, path))
     theirs = data["meta"] if isinstance(data.get("meta"), dict) else {}
     method = str(theirs.get("method") or path.stem).replace("logit_contribution", "locos")
     meta: ScoresMeta = {"source": theirs}
     if isinstance(theirs.get("model"), str):
         meta["model"] = theirs["model"]
-    ids = [str(x) for x in data["trial_ids"]] if isinstance(data.get("trial_ids"), list) else None
-    steps = theirs.get("answer_steps")
+    ids = [str(x) for x in data["trial_ids"]] if isinstance(data.get("trial_ids"), list) else []
+    steps: Any = theirs.get("answer_steps")
     usable = isinstance(steps, list) and all(type(x) is int and x > 0 for x in steps)
     lists = _grid(data["scores"].items(), path)
-    return Found(
-        lists, method, meta | _unscored_layers(lists, path), ids, steps if usable else None
+    return _ranking(
+        lists, method, meta | _unscored_layers(lists, path), ids, steps if usable else []
     )
 
 
-def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> list[list[list[float]]]:
+def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> Lists:
     """By the keys, whatever their order. Every head must be there once."""
     found: dict[Head, list[float]] = {}
     for key, value in entries:
-        try:
+        with located(path):
             head = as_head(key, _ANY_MODEL)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
         values = value if isinstance(value, list) else [value]
         if not all(type(x) in (int, float) and abs(x) < 3e38 for x in values):
             raise InputError(f"{path}: {head} has {value!r:.40}, not finite numbers. Repair it.")
@@ -92,7 +96,7 @@ def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> list[list[list[floa
     return [[found[Head(layer, head)] for head in range(heads)] for layer in range(layers)]
 
 
-def _unscored_layers(lists: list[list[list[float]]], path: Path) -> ScoresMeta:
+def _unscored_layers(lists: Lists, path: Path) -> ScoresMeta:
     """A whole layer of empty lists has no heads, as in a hybrid model."""
     for layer, heads in enumerate(lists):
         if any(heads) and not all(heads):
@@ -113,7 +117,7 @@ def is_duo(text: str) -> bool:
     return any(first) and all(_NUMBER.fullmatch(cell) for cell in first if cell)
 
 
-def from_duo(text: str, path: Path) -> Found:
+def from_duo(text: str, path: Path) -> Ranking:
     """Layers × KV heads, clipped to [0, 1] as DuoAttention uses them."""
     rows = [
         (number, _cells(line)) for number, line in enumerate(text.split("\n"), 1) if line.strip()
@@ -138,7 +142,7 @@ def from_duo(text: str, path: Path) -> Found:
     raw = [[float(cell) for cell in cells] for _, cells in rows]
     if outside := sum(not 0 <= x <= 1 for row in raw for x in row):
         warn(f"{path}: clipped {counted(outside, 'value')} to [0, 1], as DuoAttention does.")
-    return Found([[[min(max(x, 0), 1)] for x in row] for row in raw], "duo_attention", meta)
+    return _ranking([[[min(max(x, 0), 1)] for x in row] for row in raw], "duo_attention", meta)
 
 
 def duo_config(path: Path) -> dict[str, Any] | None:
@@ -146,7 +150,7 @@ def duo_config(path: Path) -> dict[str, Any] | None:
     return config if isinstance(config, dict) and "sink_size" in config else None
 
 
-def from_table(text: str, path: Path) -> Found:
+def from_table(text: str, path: Path) -> Ranking:
     def is_header(names: set[str]) -> bool:
         return "score" in names and bool(names & {"head", "kv_group"})
 
@@ -175,7 +179,7 @@ def from_table(text: str, path: Path) -> Found:
     if headless:
         meta["headless_layers"] = headless
         warn(f"{path} has no scores in the layers {headless}, which count as having no heads.")
-    return Found(_grid(entries, path), path.stem, meta)
+    return _ranking(_grid(entries, path), path.stem, meta)
 
 
 def _head_name(fields: Mapping[str, Any], unit: str, where: str) -> str:

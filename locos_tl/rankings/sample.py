@@ -1,9 +1,9 @@
 """What stands behind a method's scores: each trial's own, and where they came from."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from jaxtyping import Float, Int
@@ -92,18 +92,6 @@ class Sample:
         """Where a file records no groups, a trial's first tie, its needle, stands in for one."""
         names = [record.get("group") or record.get("ties", [""])[0] for record in self.scored]
         return numbered_groups(names)
-
-    def mapped(self, linear: Callable[[Tensor], Tensor]) -> "Sample":
-        return replace(self, per_trial=linear(self.per_trial))
-
-
-class Contents(NamedTuple):
-    """All that a head file holds."""
-
-    values: Float[Tensor, "layer head"]
-    method: str
-    meta: ScoresMeta
-    sample: Sample | None
 
 
 def finite(values: Any, what: str, layout: str) -> Tensor:

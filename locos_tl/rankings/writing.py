@@ -9,8 +9,8 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, counted, whole_number
 from locos_tl.io.files import write_text
+from locos_tl.rankings.ranking import Ranking
 from locos_tl.rankings.reading import DUO_FILE, duo_config
-from locos_tl.rankings.sample import Contents
 
 FORMATS = ("csv", "locos", "wu", "headkv", "duo")
 _DUO_SINK = 128  # DuoAttention's own defaults
@@ -35,7 +35,7 @@ def _clipped(values: Grid) -> tuple[Grid, list[str]]:
 
 
 def _per_trial(
-    scores: Contents,
+    scores: Ranking,
 ) -> tuple[Float[Tensor, "trial layer head"], Float[Tensor, " trial"]]:
     """Scores with no trials count as one trial."""
     if scores.sample is None:
@@ -43,7 +43,7 @@ def _per_trial(
     return scores.sample.per_trial, scores.sample.weights
 
 
-def authors(path: Path, scores: Contents, bounds: Float[Tensor, "2 layer head"]) -> list[str]:
+def authors(path: Path, scores: Ranking, bounds: Float[Tensor, "2 layer head"]) -> list[str]:
     per_trial, weights = _per_trial(scores)
     ids = [record["id"] for record in scores.sample.scored] if scores.sample else []
     meta: dict[str, object] = {
@@ -70,7 +70,7 @@ def authors(path: Path, scores: Contents, bounds: Float[Tensor, "2 layer head"])
     return notes
 
 
-def wu(path: Path, scores: Contents) -> list[str]:
+def wu(path: Path, scores: Ranking) -> list[str]:
     per_trial, weights = _per_trial(scores)
     scaled = per_trial * (weights / weights.mean())[:, None, None]
     write_text(path, json.dumps(_by_head(scaled)) + "\n")
@@ -81,7 +81,7 @@ def wu(path: Path, scores: Contents) -> list[str]:
     ]
 
 
-def headkv(path: Path, scores: Contents) -> list[str]:
+def headkv(path: Path, scores: Ranking) -> list[str]:
     """One line, layer-major and complete: HeadKV reshapes by the order of the keys."""
     clipped, notes = _clipped(scores.values)
     write_text(path, json.dumps(_by_head(clipped[None])) + "\n")
@@ -103,7 +103,7 @@ def _as_gates(values: Grid) -> tuple[Grid, list[str]]:
     return values, []
 
 
-def duo(path: Path, groups: Contents, sink: int | None, recent: int | None) -> list[str]:
+def duo(path: Path, groups: Ranking, sink: int | None, recent: int | None) -> list[str]:
     meta = groups.meta
     sink = meta.get("sink_size", _DUO_SINK) if sink is None else sink
     recent = meta.get("recent_size", _DUO_RECENT) if recent is None else recent

@@ -70,7 +70,7 @@ class Ledger:
 
     def __init__(self, work: Work, save: Callable[[Any], bool]) -> None:
         self.results: dict[Cell, Any] = {}
-        self._work = work
+        self.work = work
         self._save = save
         self._fresh: dict[Cell, Any] = {}
         journal, inherit = _resumable.get() or (None, None)
@@ -85,14 +85,14 @@ class Ledger:
             self.results = ranks.merged(self.results)
 
     def _key(self, cell: Cell) -> str:
-        key = key_of(self._work.prompts[cell[0]], self._work.inputs(cell))
-        return f"{key}/float32" if self._work.view.is_widened else key
+        key = key_of(self.work.prompts[cell[0]], self.work.inputs(cell))
+        return f"{key}/float32" if self.work.view.is_widened else key
 
     def _all_missing(self) -> list[Cell]:
-        return self.missing(range(len(self._work.prompts)))
+        return self.missing(range(len(self.work.prompts)))
 
     def missing(self, indices: Sequence[int]) -> list[Cell]:
-        cells = ((index, condition) for index in indices for condition in self._work.conditions)
+        cells = ((index, condition) for index in indices for condition in self.work.conditions)
         return [cell for cell in cells if cell not in self.results]
 
     def my_share(self, indices: list[int]) -> list[int]:
@@ -102,7 +102,7 @@ class Ledger:
         worth_saving = {cell: x for cell, x in results.items() if self._save(x)}
         if self._journal and worth_saving:
             by_key = {self._key(cell): x for cell, x in worth_saving.items()}
-            self._journal.append(self._work.name, by_key)
+            self._journal.append(self.work.name, by_key)
         self.results.update(results)
         self._fresh.update(results)
 
@@ -110,9 +110,9 @@ class Ledger:
         """A prompt that lacks one condition leaves them all, which keeps them paired."""
         if self.shared:
             self.results.update(ranks.merged(self._fresh))
-        conditions = self._work.conditions
+        conditions = self.work.conditions
         return {
             index: {condition: self.results[index, condition] for condition in conditions}
-            for index in range(len(self._work.prompts))
+            for index in range(len(self.work.prompts))
             if not self.missing([index])
         }

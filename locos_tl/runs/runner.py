@@ -1,145 +1,165 @@
-"""Getting through many trials: batches, a progress bar, resuming, ranks, running out of memory.
+"""`Runner`: the setting of one call, and the way through its many trials.
 
-An experiment makes a `Runner` from its `batch_size`, `chunk_size` and `progress`, and maps a
-function over its prompts. A command calls that same experiment inside `resumable`, and the work is
-then also saved as it comes, and shared among the processes of a launcher.
+An experiment makes a `Runner` of its arguments, and maps a function over its prompts. The runner
+makes batches, shows progress, and tries again in smaller pieces if memory runs out. A command calls
+that same experiment inside `resumable`. The work is then also saved as it comes, and shared among
+the processes of a launcher.
 """
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, TypedDict
+from functools import cached_property
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from locos_tl.errors import ModelError, first_few, warn
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.data.task import Task
+from locos_tl.data.trial import meta_of
+from locos_tl.data.trials import Trials, data_name
+from locos_tl.errors import ModelError, checked_seed, first_few, warn
+from locos_tl.io.versions import library_versions
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.prefill import sharing_order
 from locos_tl.model.text.prompt import Prompt
+from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.identity import describe
 from locos_tl.model.view.memory import out_of_memory
-from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.view.protocol import Model
 from locos_tl.runs import ranks
 from locos_tl.runs.ledger import Cell, Ledger, Work
 
 CellFunction = Callable[[list[Cell], Batching], Iterator[dict[Cell, Any]]]
-
 _MAX_BATCH = 64
 _RETRY_CHUNKS = (512, 32)
 
 
-class BatchOptions(TypedDict):
-    """The options that every experiment takes."""
-
-    batch_size: int | None
-    chunk_size: int | None
-    progress: bool
-
-
-class Done(NamedTuple):
-    results: dict[int, Any]  # by index, in order, but for the prompts that memory could not hold
-    notes: list[str]  # which name those
-
-
 class Runner:
-    """Results are JSON values or tensors. One that was saved comes back with lists for tensors."""
+    """A checked model with its tokenizer, a seed, and how the work is cut up.
+
+    Attributes:
+        in_float32: Compute in float32 whatever the weights are stored in, as small effects need.
+        notes: What the result must say of itself, such as which trials memory could not hold.
+    """
 
     def __init__(
         self,
-        batch_size: int | None,
-        chunk_size: int | None,
-        progress: bool,
+        model: Model,
+        seed: int = 0,
+        batch_size: int | None = None,
+        chunk_size: int | None = None,
+        progress: bool = True,
+        *,
         in_float32: bool = False,
     ) -> None:
         self.batching = Batching(batch_size, chunk_size)
-        self.in_float32 = in_float32
+        self.seed = checked_seed(seed)
+        self.view = checked_view(model)
         self.progress = progress
+        self.in_float32 = in_float32
+        self.notes: list[str] = []
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.view)
+
+    def meta(self, data: Trials | Task) -> dict[str, Any]:
+        """What a result records of the model, the data and this call."""
+        meta: dict[str, Any] = {**describe(self.view)}
+        notes = self.notes
+        if isinstance(data, Task):
+            meta["data"] = data.data_name
+            notes = notes + data.notes
+        else:
+            templates = {str(meta_of(trial).get("template", "plain")) for trial in data}
+            meta |= {"data": data_name(data), "template": ", ".join(sorted(templates))}
+        meta |= {"seed": self.seed, "versions": library_versions()}
+        return meta | {"notes": list(dict.fromkeys(notes))}
 
     def map(
         self,
         name: str,
-        view: ModelView,
         prompts: Sequence[Prompt],
         compute: Callable[[int, Batching], Any],
-        *,
-        inputs: Callable[[int], Any] = lambda index: None,
-    ) -> Done:
-        """`compute` gets one prompt's index, and returns its result."""
+        inputs: Callable[[int], Any],
+        **options: Any,
+    ) -> dict[int, Any]:
+        """`map_cells` with one condition, where `compute` gets one prompt's index."""
 
-        def one_by_one(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
-            for cell in cells:
-                yield {cell: compute(cell[0], batching)}
+        def one_by_one(indices: list[int], batching: Batching) -> Iterator[tuple[int, Any]]:
+            return ((index, compute(index, batching)) for index in indices)
 
-        return _only_condition(
-            self.map_cells(
-                name, view, prompts, [""], one_by_one, inputs=lambda cell: inputs(cell[0])
-            )
-        )
+        return self.map_batches(name, prompts, one_by_one, inputs, **options)
 
     def map_batches(
         self,
         name: str,
-        view: ModelView,
         prompts: Sequence[Prompt],
         compute: Callable[[list[int], Batching], Iterator[tuple[int, Any]]],
-        *,
-        inputs: Any = None,
-        save: Callable[[Any], bool] = lambda result: True,
-    ) -> Done:
-        """`compute` gets a batch of indices, and yields each with its result."""
+        inputs: Callable[[int], Any],
+        **options: Any,
+    ) -> dict[int, Any]:
+        """The same, where `compute` gets a batch of indices and yields each with its result."""
 
         def together(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
             for index, result in compute([index for index, _ in cells], batching):
                 yield {(index, ""): result}
 
-        return _only_condition(
-            self.map_cells(
-                name, view, prompts, [""], together, inputs=lambda cell: inputs, save=save
-            )
-        )
+        done = self.map_cells(name, prompts, [""], together, lambda x: inputs(x[0]), **options)
+        return {index: by_condition[""] for index, by_condition in done.items()}
 
     def map_cells(
         self,
         name: str,
-        view: ModelView,
         prompts: Sequence[Prompt],
         conditions: Sequence[str],
         compute: CellFunction,
-        *,
         inputs: Callable[[Cell], Any],
+        *,
         save: Callable[[Any], bool] = lambda result: True,
-    ) -> Done:
-        """Every prompt under every condition: a prompt's result maps each condition to its own.
+        needs_all: bool = False,
+    ) -> dict[int, dict[str, Any]]:
+        """Run every prompt under every condition. Gives the results by index and condition.
 
-        `compute` gets a batch of cells, and yields results as it has them. Prompts come in sorted
-        order, which puts shared prefixes side by side.
+        A result is JSON values or tensors. One that was saved comes back with lists for tensors.
 
-        A result is saved under its prompt and its `inputs`, which must hold all else that it
-        depends on, such as the heads that were ablated. One that `save` declines is computed again
-        when the run is resumed.
+        Args:
+            compute: Gets a batch of cells, and yields results as it has them. Prompts come in
+                sorted order, which puts shared prefixes side by side.
+            inputs: All that a cell's result depends on, beside its prompt and `name`, such as the
+                heads that were ablated. The result is saved under those.
+            save: Whether to save a result. One that is not is computed again on resuming.
+            needs_all: Refuse to go on without a prompt that memory cannot hold. Otherwise that
+                prompt is left out, with a note.
         """
-        with view.in_float32() if self.in_float32 else nullcontext():
-            return self._run(name, view, prompts, conditions, compute, inputs=inputs, save=save)
-
-    def _run(
-        self,
-        name: str,
-        view: ModelView,
-        prompts: Sequence[Prompt],
-        conditions: Sequence[str],
-        compute: CellFunction,
-        *,
-        inputs: Callable[[Cell], Any],
-        save: Callable[[Any], bool],
-    ) -> Done:
+        view = self.view
 
         def compute_now(cell: Cell) -> Any:
             with view.pinned(prompts[cell[0]].length):
                 found = list(compute([cell], self.batching.suited_to(view)))
             return next(results[cell] for results in found if cell in results)
 
-        ledger = Ledger(Work(name, view, prompts, conditions, inputs, compute_now), save)
+        with view.in_float32() if self.in_float32 else nullcontext():
+            ledger = Ledger(Work(name, view, prompts, conditions, inputs, compute_now), save)
+            self._fill(ledger, compute)
+        results = ledger.complete()
+        if lost := [prompt.label for index, prompt in enumerate(prompts) if index not in results]:
+            note = (
+                f"Out of memory on {len(lost)} of {len(prompts)} trials, even alone and in small "
+                f"chunks: {first_few(lost)}. Shorten them, or use bfloat16 or more GPUs."
+            )
+            if needs_all or not results:
+                raise ModelError(note)
+            self.notes.append(f"{note} They are left out.")
+            warn(self.notes[-1])
+        return results
+
+    def _fill(self, ledger: Ledger, compute: CellFunction) -> None:
+        """Compute what the ledger lacks: in batches, or else one by one in ever smaller chunks."""
+        prompts = ledger.work.prompts
         order = sharing_order([prompt.tokens for prompt in prompts])
         todo = ledger.my_share([index for index in order if ledger.missing([index])])
         done = len(ledger.results)
@@ -150,11 +170,11 @@ class Runner:
         def attempt(indices: list[int], batching: Batching) -> bool:
             """False if memory ran out."""
             try:
-                cells = ledger.missing(indices)
-                with view.pinned(prompts[indices[0]].length):
-                    for results in compute(cells, batching.suited_to(view)) if cells else ():
-                        ledger.add(results)
-                        bar.update(len(results))
+                if cells := ledger.missing(indices):
+                    with self.view.pinned(prompts[indices[0]].length):
+                        for results in compute(cells, batching.suited_to(self.view)):
+                            ledger.add(results)
+                            bar.update(len(results))
                 return True
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
@@ -163,17 +183,14 @@ class Runner:
             torch.cuda.empty_cache()
             return False
 
-        with tqdm(desc=name, total=total, initial=done, leave=False, **options) as bar:
-            for batch in self._batches(view, prompts, todo):
+        with tqdm(desc=ledger.work.name, total=total, initial=done, leave=False, **options) as bar:
+            for batch in self._batches(prompts, todo):
                 if attempt(batch, self.batching):
                     continue
                 for index in batch:
                     for batching in self._ever_smaller():
                         if attempt([index], batching):
                             break
-        results = ledger.complete()
-        lost = [prompt.label for index, prompt in enumerate(prompts) if index not in results]
-        return Done(results, _report_lost(lost, len(prompts)))
 
     def _ever_smaller(self) -> Iterator[Batching]:
         yield self.batching
@@ -182,10 +199,9 @@ class Runner:
             last = size == _RETRY_CHUNKS[-1]
             yield replace(self.batching, chunk_size=chunk_size, share=False, last_resort=last)
 
-    def _batches(
-        self, view: ModelView, prompts: Sequence[Prompt], order: list[int]
-    ) -> Iterator[list[int]]:
+    def _batches(self, prompts: Sequence[Prompt], order: list[int]) -> Iterator[list[int]]:
         """Runs of prompts of the batch size, or else as many as a KV cache budget holds."""
+        view = self.view
         batch: list[int] = []
         for index in order:
             longest = max(1, *(len(prompts[i].tokens) for i in [*batch, index]))
@@ -198,21 +214,3 @@ class Runner:
             batch.append(index)
         if batch:
             yield batch
-
-
-def _only_condition(done: Done) -> Done:
-    return Done({index: result[""] for index, result in done.results.items()}, done.notes)
-
-
-def _report_lost(labels: Sequence[str], total: int) -> list[str]:
-    if not labels:
-        return []
-    note = (
-        f"Out of memory on {len(labels)} of {total} trials, even alone and in small chunks: "
-        f"{first_few(labels)}. Shorten them, or use bfloat16 or more GPUs."
-    )
-    if len(labels) == total:
-        raise ModelError(note)
-    note += " They are left out."
-    warn(note)
-    return [note]

@@ -24,7 +24,7 @@ from locos_tl.plots.boards import boards
 from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.sudoku.board import Board
 from locos_tl.sudoku.readout import FINAL_SCALE, placement_directions
-from locos_tl.sudoku.sample import Sample, sample
+from locos_tl.sudoku.sample import PuzzleSample, sample
 
 
 class HeadRoles(Result):
@@ -85,7 +85,7 @@ class HeadRoles(Result):
         )
 
 
-def _observe(view: ModelView, data: Sample) -> tuple[Tensor, Tensor, Tensor]:
+def _observe(view: ModelView, data: PuzzleSample) -> tuple[Tensor, Tensor, Tensor]:
     """Over the positions at which a placement is due: attention by source token, the z that comes
     from each source token (in the final norm's units), and the mean z."""
     board = data.board

@@ -18,7 +18,7 @@ from locos_tl.sudoku.board import as_text
 from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.probes import BoardProbes
 from locos_tl.sudoku.readout import residual
-from locos_tl.sudoku.sample import Sample, sample
+from locos_tl.sudoku.sample import PuzzleSample, sample
 
 _PATCHES = ("units", "random", "random, as large")
 
@@ -32,7 +32,7 @@ class UnitPatching(Result):
     """
 
     def __init__(
-        self, data: Sample, changes: Float[Tensor, "patch layer puzzle placement"]
+        self, data: PuzzleSample, changes: Float[Tensor, "patch layer puzzle placement"]
     ) -> None:
         self._data = data
         self._changes = changes
@@ -103,7 +103,7 @@ def patch_units(model: Model, probes: BoardProbes, *, n: int = 1000, seed: int =
 
 
 def _changes(
-    probes: BoardProbes, batch: Sample, layer: int, noise: torch.Generator
+    probes: BoardProbes, batch: PuzzleSample, layer: int, noise: torch.Generator
 ) -> Float[Tensor, "patch puzzle placement"]:
     board = batch.board
     name = residual(layer)

@@ -19,7 +19,7 @@ from locos_tl.plots import figures
 from locos_tl.sudoku.board import Board, Placed
 from locos_tl.sudoku.generator import dig_for_guesses, stream
 from locos_tl.sudoku.readout import residual
-from locos_tl.sudoku.sample import Sample
+from locos_tl.sudoku.sample import PuzzleSample
 from locos_tl.sudoku.solver import write_traces
 from locos_tl.sudoku.stack import states
 
@@ -99,7 +99,7 @@ def after_pop(board: Board, readers: Mapping[str, Reader], n: int, seed: int) ->
         layers = [residual(layer) for layer in range(len(reader.probes))]
         for moment, offset in MOMENTS.items():
             at = torch.arange(traces.shape[1]) == (pops + offset)[:, None]
-            seen = Sample(board, traces).read(reader.model, layers, at)
+            seen = PuzzleSample(board, traces).read(reader.model, layers, at)
             restored = _in_units(board, placed[puzzles, pops + max(offset, 0)])
             gone = abandoned & ~restored
             for layer, probe in enumerate(reader.probes):

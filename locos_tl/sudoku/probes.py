@@ -26,7 +26,7 @@ from locos_tl.sudoku.popping import AfterPop, Reader, after_pop
 from locos_tl.sudoku.presets import recipe_of
 from locos_tl.sudoku.puzzles import MAX_PUZZLES
 from locos_tl.sudoku.readout import residual
-from locos_tl.sudoku.sample import Sample, sample
+from locos_tl.sudoku.sample import PuzzleSample, sample
 
 KINDS = ("unit", "cell", "candidates")
 
@@ -61,10 +61,10 @@ def _with_interval(exact: Float[Tensor, "item place"]) -> tuple[float, ...]:
     return float(exact.nanmean()), *bounds.tolist()
 
 
-class _Fitted:
+class _FittedProbes:
     """One model's probes, and how they do on other puzzles."""
 
-    def __init__(self, model: Model, fit: Sample, test: Sample) -> None:
+    def __init__(self, model: Model, fit: PuzzleSample, test: PuzzleSample) -> None:
         names = [residual(layer) for layer in range(model.cfg.n_layers)]
         fit_x = fit.read(model, names, fit.later(0))
         self.model = model
@@ -94,7 +94,9 @@ class BoardProbes(Result):
         model: The trained model.
     """
 
-    def __init__(self, trained: _Fitted, untrained: _Fitted, test: Sample) -> None:
+    def __init__(
+        self, trained: _FittedProbes, untrained: _FittedProbes, test: PuzzleSample
+    ) -> None:
         self.model = trained.model
         self._test = test
         self._board = test.board
@@ -255,4 +257,4 @@ def probe_board(
     fit = sample(model, 4 * n, "probe fit", seed)
     if untrained is None:
         untrained = _untrained_twin(model, fit.board)
-    return BoardProbes(_Fitted(model, fit, test), _Fitted(untrained, fit, test), test)
+    return BoardProbes(_FittedProbes(model, fit, test), _FittedProbes(untrained, fit, test), test)

@@ -22,7 +22,7 @@ _BATCH = 128
 
 
 @dataclass(frozen=True)
-class Sample:
+class PuzzleSample:
     """Every trace has a token for each cell and `clues_end`; the last, `success`, is left off."""
 
     board: Board
@@ -47,7 +47,7 @@ class Sample:
     def placed(self, at: Bool[Tensor, "batch pos"]) -> Placed:
         return self.board.placed_after(self.traces)[at]
 
-    def batches(self) -> Iterator["Sample"]:
+    def batches(self) -> Iterator["PuzzleSample"]:
         return (
             replace(self, traces=x) for x in self.traces.split(1 if self.reads_whole else _BATCH)
         )
@@ -82,7 +82,7 @@ class Sample:
         return logits.softmax(-1)[:, : self.board.n_placements]
 
 
-def sample(model: Model, n: int, purpose: str, seed: int) -> Sample:
+def sample(model: Model, n: int, purpose: str, seed: int) -> PuzzleSample:
     """Each purpose has puzzles of its own."""
     view = checked_view(model)
     board = board_for(view)
@@ -92,4 +92,4 @@ def sample(model: Model, n: int, purpose: str, seed: int) -> Sample:
     wanted = torch.randint(low, high + 1, (n,), generator=source)
     clues = board.placed(dig(board, wanted, False, source))
     traces, _ = write_traces(board, clues, source, board.n_cells + 2)
-    return Sample(board, traces[:, :-1], view.reads_whole)
+    return PuzzleSample(board, traces[:, :-1], view.reads_whole)

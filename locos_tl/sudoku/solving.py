@@ -17,8 +17,9 @@ from locos_tl.io.json_text import parse_json, require_version
 from locos_tl.maths.statistics import share_interval
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.loading.load import load
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.decode import decode
+from locos_tl.model.running.prefill import new_batch
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
@@ -95,7 +96,7 @@ def _prompt(board: Board, grid: Int[Tensor, " cell"]) -> list[int]:
 
 
 @dataclass
-class _Trace:
+class _WrittenTrace:
     """The clues and the moves so far. It ends at `success`, or with the model's context."""
 
     tokens: list[int]
@@ -115,8 +116,8 @@ class _Trace:
 
 
 def _greedy(view: ModelView, board: Board, prompts: list[list[int]]) -> list[list[int]]:
-    traces = [_Trace(list(prompt), board.success, view.n_ctx) for prompt in prompts]
-    batch = CachedBatch.empty(view, Batching(), None, [()] * len(traces))
+    traces = [_WrittenTrace(list(prompt), board.success, view.n_ctx) for prompt in prompts]
+    batch = new_batch(view, Batching(), len(traces))
     batch.feed([prompt[:-1] for prompt in prompts])
     decode(batch, traces)
     return [trace.tokens for trace in traces]

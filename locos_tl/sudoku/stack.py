@@ -10,16 +10,16 @@ from torch.nn.functional import one_hot
 from locos_tl.sudoku.board import Board
 
 
-class States(NamedTuple):
+class BoardStates(NamedTuple):
     placed: Bool[Tensor, "*batch placement"]  # made, and not taken back since
     failures: Float[Tensor, "*batch placement"]  # how often it has been taken back
     depth: Int[Tensor, "*batch"]  # how many boards are on the stack
 
-    def at(self, chosen: Bool[Tensor, "*batch"]) -> "States":
-        return States(self.placed[chosen], self.failures[chosen], self.depth[chosen])
+    def at(self, chosen: Bool[Tensor, "*batch"]) -> "BoardStates":
+        return BoardStates(self.placed[chosen], self.failures[chosen], self.depth[chosen])
 
 
-def states(board: Board, traces: Int[Tensor, "batch pos"]) -> States:
+def states(board: Board, traces: Int[Tensor, "batch pos"]) -> BoardStates:
     """A placement stands until the stack falls below the depth at which it was made."""
     depth = (traces == board.push).cumsum(1) - (traces == board.pop).cumsum(1)
     positions = torch.arange(traces.shape[1], device=traces.device)
@@ -28,4 +28,4 @@ def states(board: Board, traces: Int[Tensor, "batch pos"]) -> States:
     taken_back: Bool[Tensor, "batch now made"] = depth_since.cummin(1).values < depth[:, None, :]
     stands = has_come & ~taken_back
     placements = one_hot(traces, board.d_vocab)[..., : board.n_placements].float()
-    return States(stands.float() @ placements > 0, taken_back.float() @ placements, depth)
+    return BoardStates(stands.float() @ placements > 0, taken_back.float() @ placements, depth)

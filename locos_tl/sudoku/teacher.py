@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot, pad
 
 from locos_tl.sudoku.board import Board, Placed, Position
 from locos_tl.sudoku.solver import guessable, with_clues
-from locos_tl.sudoku.stack import States
+from locos_tl.sudoku.stack import BoardStates
 
 # Each single weighs 1. So a greedy model pushes unless it is sure of a single, and pops as soon as
 # it is fairly sure of a dead end.
@@ -21,12 +21,14 @@ _POP_WEIGHT = 2.0
 _MISSES_A_DEAD_END = 0.5  # the chance, at each step, when it writes a trace
 
 
-def chances(board: Board, state: States) -> Float[Tensor, "state d_vocab"]:
+def chances(board: Board, state: BoardStates) -> Float[Tensor, "state d_vocab"]:
     """The teacher's chance of writing each token next, when it makes no mistake."""
     return _chances(board, board.position(state.placed), state)
 
 
-def _chances(board: Board, position: Position, state: States) -> Float[Tensor, "state d_vocab"]:
+def _chances(
+    board: Board, position: Position, state: BoardStates
+) -> Float[Tensor, "state d_vocab"]:
     is_saved = state.depth > 0
     has_just_popped = ~is_saved & state.failures.any(-1)
     breaks_a_rule = (position.met > 1).any(-1)
@@ -58,7 +60,7 @@ def _best_guesses(
 
 
 def _with_mistakes(
-    board: Board, state: States, care: Float[Tensor, " state"], slips: float
+    board: Board, state: BoardStates, care: Float[Tensor, " state"], slips: float
 ) -> Float[Tensor, "state d_vocab"]:
     """Weights for the next token. With little `care`, it makes the mistakes that a model makes."""
     position = board.position(state.placed)
@@ -91,7 +93,7 @@ def write_traces(
     """
     moves = torch.full((len(clues), max_tokens), board.pad, device=clues.device)
     rows = torch.arange(len(clues), device=clues.device)  # of the boards that are still going
-    state = States(clues, torch.zeros_like(clues).float(), torch.zeros_like(rows))
+    state = BoardStates(clues, torch.zeros_like(clues).float(), torch.zeros_like(rows))
     saved = clues
     for step in range(max_tokens):
         care, luck = torch.rand(2, len(rows), generator=generator).to(clues.device)
@@ -109,9 +111,11 @@ def write_traces(
     return traces, (traces == board.success).any(-1)
 
 
-def _after(board: Board, state: States, saved: Placed, move: Int[Tensor, " state"]) -> States:
+def _after(
+    board: Board, state: BoardStates, saved: Placed, move: Int[Tensor, " state"]
+) -> BoardStates:
     pops = move == board.pop
     placed = state.placed | one_hot(move, board.d_vocab)[:, : board.n_placements].bool()
     taken_back = placed & ~saved & pops[:, None]
     depth = state.depth + (move == board.push).long() - pops.long()
-    return States(placed & ~taken_back, state.failures + taken_back, depth)
+    return BoardStates(placed & ~taken_back, state.failures + taken_back, depth)

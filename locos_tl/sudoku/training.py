@@ -25,7 +25,7 @@ from locos_tl.sudoku.generator import minimal_puzzles, puzzles_in_range, stream,
 from locos_tl.sudoku.gpt2 import grow_from, save_model
 from locos_tl.sudoku.muon import Muon
 from locos_tl.sudoku.presets import Recipe, bundled_folder, recipe_for
-from locos_tl.sudoku.stack import States, states
+from locos_tl.sudoku.stack import BoardStates, states
 
 ROUND = 50  # steps from one batch of new puzzles, and one checkpoint, to the next
 _CPU_PARTS = 4
@@ -196,7 +196,7 @@ def _summed_loss(
     return cross_entropy(predicted, targets, reduction="sum") - torch.special.entr(targets).sum()
 
 
-def _singles(board: Board, state: States) -> Float[Tensor, "state d_vocab"]:
+def _singles(board: Board, state: BoardStates) -> Float[Tensor, "state d_vocab"]:
     """Every single alike, or `success`."""
     position = board.position(state.placed)
     moves = pad(position.singles, (0, board.d_vocab - board.n_placements))

@@ -17,7 +17,8 @@ from locos_tl.io.display import with_origin
 from locos_tl.maths.cuts import window_landscape
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.loading.encoder_decoder import ATTENTIONS, Seq2Seq
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching
+from locos_tl.model.running.prefill import new_batch
 from locos_tl.model.text.prompt import Prompt, encode_prompt
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.backends import is_encoder_decoder
@@ -147,7 +148,7 @@ def observe(view: ModelView, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[
         [*((attention_hook(i, "pattern"), look) for i in view.attention_layers), *more]
     ):
         whole = Batching(chunk_size=len(tokens), fuse=False)
-        CachedBatch.empty(view, whole).feed([tokens], [0], unembed=False)
+        new_batch(view, whole).feed([tokens], [0], unembed=False)
     return _stacked(layers)
 
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from locos_tl.errors import checked_seed
 from locos_tl.io.sources import ReadOptions
-from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching
-from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.view.hook_points import attention_hook, block_hook
 from locos_tl.model.view.identity import describe
 from locos_tl.model.view.model_view import ModelView
@@ -77,18 +75,15 @@ def evaluate(
             in any form that `read_trials` takes.
         n: Keep a seeded sample of this many questions.
     """
-    seed = checked_seed(seed)
-    examples = read_examples(source, ReadOptions(encoding, subset, split), n, seed)
-    view = checked_view(model)
-    tokenizer = Tokenizer(view)
-    texts = [encode(tokenizer, x.prompt, x.response, x.where) for x in examples]
-    runner = Runner(None, None, progress)  # each text is read alone and whole
+    examples = read_examples(source, ReadOptions(encoding, subset, split), n, checked_seed(seed))
+    runner = Runner(model, seed, progress=progress)
+    texts = [encode(runner.tokenizer, x.prompt, x.response, x.where) for x in examples]
 
     def measure(index: int, batching: Batching) -> dict[str, Tensor]:
         text = texts[index]
-        return features(view, text.tokens + text.forced, len(text.answer.tokens))
+        return features(runner.view, text.tokens + text.forced, len(text.answer.tokens))
 
-    results, notes = runner.map("transport", view, texts, measure)
+    results = runner.map("transport", texts, measure, inputs=lambda index: None)
     kept = [examples[index] for index in results]
     require_both_classes(kept, "What memory could hold")
     table = pd.DataFrame(
@@ -104,4 +99,5 @@ def evaluate(
         rows = [torch.as_tensor(result[name], dtype=torch.float64) for result in results.values()]
         columns[name] = torch.stack(rows)
     data = Path(re.sub(r", (line|row|item|sheet) .*", "", examples[0].where)).name
-    return Detection(columns, table, {**describe(view), "data": data, "seed": seed, "notes": notes})
+    meta = {**describe(runner.view), "data": data, "seed": runner.seed, "notes": runner.notes}
+    return Detection(columns, table, meta)

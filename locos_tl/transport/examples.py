@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from locos_tl.errors import InputError, counted, whole_number
+from locos_tl.errors import InputError, counted, located, whole_number
 from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.fields import (
     Fields,
@@ -49,10 +49,8 @@ def read_examples(source: Any, options: ReadOptions, n: int | None, seed: int) -
     remarks = Remarks()
     examples: list[Example] = []
     for where, fields in rows:
-        try:
+        with located(where):
             examples += _examples(where, fields, remarks)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
     remarks.say(name)
     questions = list(dict.fromkeys(example.question for example in examples))
     if n is not None and whole_number("n", n, 1) < len(questions):

@@ -11,8 +11,8 @@ from cases import SAMPLES, assert_close, ending
 from filelock import FileLock
 
 import locos_tl as lt
-from locos_tl.jobs.retrieval.stages import ablate
-from locos_tl.runs import model_choice, opening
+from locos_tl.jobs import job
+from locos_tl.jobs.retrieval import stages
 
 METHODS = ["attention", "dla", "headkv", "locos", "locos_logit", "wu"]
 SAMPLE_RUN = SAMPLES / "run_v1"
@@ -86,7 +86,7 @@ def test_an_interrupt_keeps_the_scores_and_resumes(command, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(ablate, "ablation_curve", interrupt)
+        patch.setattr(stages, "ablation_curve", interrupt)
         status, _, err = command(RUN)
     assert (status, err.splitlines()[-1][:12]) == (130, "Interrupted.")
     before = Path("out/locos.json").read_text()
@@ -97,10 +97,8 @@ def test_an_interrupt_keeps_the_scores_and_resumes(command, monkeypatch):
 
 def test_version_1_run_folder_resumes_and_computes_only_what_is_new(command, monkeypatch):
     shutil.copytree(SAMPLE_RUN, "out")
-    describe = opening.describe  # random weights need not be the same on every platform
-    monkeypatch.setattr(
-        opening, "describe", lambda view: describe(view) | {"fingerprint": "sample"}
-    )
+    describe = job.describe  # random weights need not be the same on every platform
+    monkeypatch.setattr(job, "describe", lambda view: describe(view) | {"fingerprint": "sample"})
     before = contents("out/state/progress")
     assert (
         command(
@@ -146,7 +144,7 @@ def test_version_1_run_folder_resumes_and_computes_only_what_is_new(command, mon
     ],
 )
 def test_bad_input_is_one_line_before_any_model_is_loaded(command, monkeypatch, line, message):
-    monkeypatch.setattr(model_choice, "load", lambda *_, **__: pytest.fail("loaded a model"))
+    monkeypatch.setattr(job, "load", lambda *_, **__: pytest.fail("loaded a model"))
     status, out, err = command(line)
     assert (status > 0, out, err.count("\n")) == (True, "", 1)
     assert message in err
@@ -190,7 +188,7 @@ def test_experiments_join_a_finished_run_and_equal_their_own_commands(command):
     for line, table in (
         (f"direct-path {own}/fit.jsonl", "direct_path.csv"),
         (f"patch {own}/fit.jsonl", "residual_patching.csv"),
-        (f"cache out/locos.json out/attention.json {own}/held_out.jsonl", "cache.csv"),
+        (f"cache {own}/held_out.jsonl", "cache.csv"),
     ):
         assert command(f"{line} --out {table}.d")[0] == 0
         pd.testing.assert_frame_equal(
@@ -252,7 +250,7 @@ def test_scored_trials_are_left_out(command, line, table):
     assert (len(tested), pd.read_csv(f"out/{table}")["held_out"].all()) == (4, True)
 
     assert command("score --model model --trials a.jsonl --out all")[0] == 0
-    for name in ("ablate", "steer", "cache"):
+    for name in ("ablate", "steer"):
         status, _, err = command(f"{name} all/locos.json --trials a.jsonl")
         assert (status, "All 6 trials were used for these scores" in err) == (1, True)
 

@@ -57,7 +57,7 @@ def test_every_result_names_its_model_its_weights_and_its_data(checkpoint, tmp_p
         lt.compare(scores),
         lt.ablation_curve(model, trials, scores, k=[1], mode="zero", **short),
         lt.steering_curve(model, trials, scores, k=1, strength=0, **short),
-        lt.cache_curve(model, trials, scores, keep=[1], **short),
+        lt.cache_curve(model, trials, keep=[1], **short),
         lt.direct_path_check(model, trials),
         lt.patch_residual(model, trials),
         lt.patch_paths(model, trials, "L2H0"),

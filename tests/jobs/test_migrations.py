@@ -220,7 +220,7 @@ CIRCUIT = "circuit --model planted --edges 5 --steps 2 --pairs"
         ("circuit", f"{CIRCUIT} pairs.csv", set()),
         ("spaced", f"{CIRCUIT} spaced.csv", {"edges", "circuits", "patch"}),
         ("cite", "cite prompts.jsonl --model model", {"citing"}),
-        ("cache", "cache locos.json --trials other.jsonl --keep 1 --max-new-tokens 1", set()),
+        ("cache", "cache --model planted --trials other.jsonl --keep 1 --max-new-tokens 1", set()),
     ],
 )
 def test_version_3_computes_again_just_what_was_wrong(as_released, checkpoint, name, line, wrong):

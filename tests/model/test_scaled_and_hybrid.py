@@ -13,7 +13,8 @@ from oracle import Plain
 
 import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching, stacked
+from locos_tl.model.running.cached_batch import CachedBatch
 
 every_family = pytest.mark.parametrize("family", [*tiny.SCALED, *tiny.HYBRIDS])
 hybrids = pytest.mark.parametrize("family", tiny.HYBRIDS)
@@ -115,7 +116,7 @@ def test_a_mixers_state_is_carried_and_changes_no_logit(pair, family):
         cached.feed([tokens[:40]])
         for _ in range(2):  # a copy leaves its source as it was
             assert_close(cached.repeat(2).feed([tokens[40:42]] * 2, [1])[1, 0], want[41])
-        batch = CachedBatch.stack([cached.row(0, 2), cached.row(0, 20), cached], room=4)
+        batch = stacked([cached.row(0, 2), cached.row(0, 20), cached], room=4)
         batch.feed([[tokens[2]], [tokens[20]], [tokens[40]]])
         assert batch.drop_rows([1]) == [0, 2]
         assert_close(batch.feed([[tokens[3]], [tokens[41]]], [0])[:, 0], want[[3, 41]])

@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Iterator, Mapping
 
-from locos_tl.data.formats.reader import Reading, id_of
+from locos_tl.data.formats.reader import NeedleChoice, id_of
 from locos_tl.data.haystack import Needle
 from locos_tl.data.meta import TrialMeta
 from locos_tl.errors import InputError
@@ -20,7 +20,7 @@ _OTHER_FACTS = (  # that answer none of NoLiMa's questions
 )
 
 
-def read_wu(fields: Fields, reading: Reading) -> Iterator[Needle]:
+def read_wu(fields: Fields, reading: NeedleChoice) -> Iterator[Needle]:
     yield Needle(
         text_of(fields, "needle"),
         (text_of(fields, "real_needle"),),
@@ -30,7 +30,7 @@ def read_wu(fields: Fields, reading: Reading) -> Iterator[Needle]:
     )
 
 
-def read_nolima(fields: Fields, reading: Reading) -> Iterator[Needle]:
+def read_nolima(fields: Fields, reading: NeedleChoice) -> Iterator[Needle]:
     entry = text_of(fields, "id")
     needle = text_of(fields, "needle")
     template = fields.get("task_template") or assemble("{haystack}", asking("{question}")).text

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from locos_tl.data.formats.reader import Reading, id_of, one_or_several
+from locos_tl.data.formats.reader import NeedleChoice, id_of, one_or_several
 from locos_tl.data.matching import find_needle
 from locos_tl.data.trial import Trial, is_span, locate, marked
 from locos_tl.data.trials import FORMAT_VERSION
@@ -13,10 +13,10 @@ from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.fields import (
     Fields,
     Remarks,
-    as_list,
     as_text,
     as_texts,
     is_blank,
+    list_in,
     require_in_prompt,
     required,
     structured,
@@ -30,7 +30,7 @@ from locos_tl.io.tables import WindowsText
 _ALIAS_FIELDS = ("aliases", "answer_aliases", "answers")
 
 
-def read(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     version = fields.get("version")
     saved = isinstance(version, int) and "meta" in fields  # by `Trials.save`
     if saved and fields["version"] > FORMAT_VERSION:
@@ -141,7 +141,7 @@ def _answer(fields: Fields, remarks: Remarks) -> str | list[str]:
         if isinstance(structured(cell), Mapping):
             remarks.note(f"the {name} are not a list of texts, and are not used.")
             continue
-        more = as_list(cell, name)
+        more = list_in(cell, name)
         if more == [str(cell).strip()] and any(mark in more[0] for mark in ",;"):
             remarks.note(f"the {name} were read as one alias. Put | between several.")
         aliases += more
@@ -153,7 +153,7 @@ def _meta(fields: Fields, remarks: Remarks) -> dict[str, Any]:
     meta = dict(given) if isinstance(given, Mapping) else {}
     if not isinstance(given, Mapping) and not is_blank(given):
         remarks.note('the meta is not a mapping such as {"groups": ["a"]}, and is not used.')
-    groups = as_list(fields.get("groups"), "groups")
+    groups = list_in(fields.get("groups"), "groups")
     if not is_blank(fields.get("group")):
         groups.append(str(fields["group"]).strip())
     if groups:

@@ -4,14 +4,14 @@ NQ-Swap, and MemoTrap, whose passage is an instruction."""
 import string
 from collections.abc import Iterator, Mapping, Sequence
 
-from locos_tl.data.formats.reader import Reading, id_of, one_or_several
+from locos_tl.data.formats.reader import NeedleChoice, id_of, one_or_several
 from locos_tl.data.groups import text_label
 from locos_tl.data.matching import find_answers, find_needle
 from locos_tl.data.meta import TrialMeta
 from locos_tl.data.trial import Trial, marked
 from locos_tl.errors import InputError
 from locos_tl.io.assembly import BRIEF_LEAD_IN, INSTRUCTION_LEAD_IN, asking, assemble
-from locos_tl.io.fields import Fields, as_list, as_text, is_true, required, structured, text_of
+from locos_tl.io.fields import Fields, as_text, is_true, list_in, required, structured, text_of
 from locos_tl.io.sentences import sentence_spans
 from locos_tl.io.spans import Span, shifted
 
@@ -65,13 +65,13 @@ def find_in_passage(aliases: list[str], passage: str) -> tuple[list[Span], list[
     return sentences_around(passage, spans), sorted(aliases, key=lambda alias: not found[alias])
 
 
-def read_squad_article(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_squad_article(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     for paragraph in structured(required(fields, "paragraphs")):
         for question in paragraph["qas"]:
             yield from read_squad({**question, "context": paragraph["context"]}, reading)
 
 
-def read_squad(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_squad(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     passage = as_text(required(fields, "context"), "context")
     aliases, starts = _squad_answers(fields)
     if not aliases or is_true(fields.get("is_impossible")):
@@ -104,28 +104,28 @@ def _squad_answers(fields: Fields) -> tuple[list[str], list[int]]:
         starts = []
     if not isinstance(starts, (list, tuple)):
         starts = [starts]
-    return [text for text in as_list(texts, "answer") if text], [int(x) for x in starts]
+    return [text for text in list_in(texts, "answer") if text], [int(x) for x in starts]
 
 
-def read_nq_swap(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_nq_swap(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     passage = text_of(fields, "sub_context")
     question = text_of(fields, "question")
-    needles, aliases = find_in_passage(as_list(fields["sub_answer"], "sub_answer"), passage)
+    needles, aliases = find_in_passage(list_in(fields["sub_answer"], "sub_answer"), passage)
     if not needles:
         reading.remarks.leave_out(NO_ANSWER)
         return
     # One passage is there several times, with other answers swapped in.
     original = str(fields.get("org_context") or question)
     meta: TrialMeta = {
-        "memory": as_list(fields.get("org_answer"), "org_answer"),
+        "memory": list_in(fields.get("org_answer"), "org_answer"),
         "groups": [f"nq_swap {text_label(original)}"],
     }
     yield question_trial(fields, passage, question, needles, aliases, meta)
 
 
-def read_memotrap(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_memotrap(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     text = text_of(fields, "prompt")
-    classes = as_list(required(fields, "classes"), "classes")
+    classes = list_in(required(fields, "classes"), "classes")
     endings = [ending.rstrip(string.punctuation) or ending for ending in classes]
     index = str(required(fields, "answer_index")).strip().removesuffix(".0")
     if not index.isdecimal() or int(index) >= len(endings):

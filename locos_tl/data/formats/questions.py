@@ -10,7 +10,7 @@ from locos_tl.data.formats.passages import (
     find_in_passage,
     question_trial,
 )
-from locos_tl.data.formats.reader import Reading, id_of, one_or_several
+from locos_tl.data.formats.reader import NeedleChoice, id_of, one_or_several
 from locos_tl.data.matching import find_answer
 from locos_tl.data.meta import TrialMeta
 from locos_tl.data.trial import Trial, marked
@@ -18,11 +18,11 @@ from locos_tl.errors import InputError
 from locos_tl.io.assembly import asking, assemble
 from locos_tl.io.fields import (
     Fields,
-    as_list,
     as_text,
     as_texts,
     is_blank,
     is_true,
+    list_in,
     required,
     structured,
     text_of,
@@ -64,7 +64,7 @@ def _whole(title: Any, text: str, is_needle: bool) -> _Passage:
     return _Passage(as_text(title or "", "title"), text, [(0, len(text))] if is_needle else [])
 
 
-def read_musique(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_musique(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     if str(fields.get("answerable")).lower() == "false":
         reading.remarks.leave_out(UNANSWERABLE)
         return
@@ -74,12 +74,12 @@ def read_musique(fields: Fields, reading: Reading) -> Iterator[Trial]:
     ]
     context, needles = _joined(passages)
     aliases = as_texts(required(fields, "answer"), "answer")
-    aliases += as_list(fields.get("answer_aliases"), "answer_aliases")
+    aliases += list_in(fields.get("answer_aliases"), "answer_aliases")
     yield question_trial(fields, context, text_of(fields, "question"), needles, aliases)
 
 
-def read_nq_open(fields: Fields, reading: Reading) -> Iterator[Trial]:
-    aliases = as_list(required(fields, "answers"), "answers")
+def read_nq_open(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
+    aliases = list_in(required(fields, "answers"), "answers")
     retrieved = structured(required(fields, "ctxs"))
     if len(retrieved) == 1:
         text = text_of(retrieved[0], "text")
@@ -100,7 +100,7 @@ def read_nq_open(fields: Fields, reading: Reading) -> Iterator[Trial]:
     yield question_trial(fields, context, text_of(fields, "question"), needles, aliases)
 
 
-def read_hotpotqa(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_hotpotqa(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     supporting = set(_pairs(fields, "supporting_facts", "sent_id"))
     passages = []
     for title, sentences in _pairs(fields, "context", "sentences"):
@@ -131,15 +131,15 @@ def _pairs(fields: Fields, name: str, second: str) -> list[tuple[Any, Any]]:
     return [(title, other) for title, other in value]
 
 
-def read_longbench(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_longbench(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     if is_blank(fields["input"]):
         reading.remarks.leave_out("with no question")
         return
-    aliases = as_list(required(fields, "answers"), "answers")
+    aliases = list_in(required(fields, "answers"), "answers")
     yield question_trial(fields, text_of(fields, "context"), text_of(fields, "input"), [], aliases)
 
 
-def read_babilong(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_babilong(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     story = text_of(fields, "input")
     question = text_of(fields, "question")
     target = text_of(fields, "target")
@@ -161,8 +161,8 @@ def read_babilong(fields: Fields, reading: Reading) -> Iterator[Trial]:
     )
 
 
-def read_popqa(fields: Fields, reading: Reading) -> Iterator[Trial]:
-    aliases = as_list(required(fields, "possible_answers"), "possible_answers")
+def read_popqa(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
+    aliases = list_in(required(fields, "possible_answers"), "possible_answers")
     yield Trial(
         asking(text_of(fields, "question")),
         None,
@@ -172,7 +172,7 @@ def read_popqa(fields: Fields, reading: Reading) -> Iterator[Trial]:
     )
 
 
-def read_grounded(layout: Grounded, fields: Fields, reading: Reading) -> Iterator[Trial]:
+def read_grounded(layout: Grounded, fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     """The evidence is the needle, and the right response the answer."""
     prompt, span = assemble(*layout.parts(fields))
     meta: TrialMeta = {} if layout is HALUEVAL_QA else {"metric": "ROUGE-1 recall"}
@@ -186,7 +186,7 @@ def read_grounded(layout: Grounded, fields: Fields, reading: Reading) -> Iterato
     )
 
 
-def refuse_halueval_general(fields: Fields, reading: Reading) -> Iterator[Trial]:
+def refuse_halueval_general(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
     raise InputError(
         "HaluEval's general set has no evidence and no right answers, so it holds no trials: "
         "give it to `locos-tl transport`."

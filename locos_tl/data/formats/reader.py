@@ -10,7 +10,7 @@ from locos_tl.io.fields import Fields, Remarks, is_blank
 
 
 @dataclass(frozen=True)
-class Reading:
+class NeedleChoice:
     """One reading of one file."""
 
     seed: int = 0
@@ -21,7 +21,7 @@ class Reading:
 class Format(NamedTuple):
     name: str
     fields: tuple[str, ...]  # those that it is recognised by
-    read: Callable[[Fields, Reading], Iterator[Trial] | Iterator[Needle]]
+    read: Callable[[Fields, NeedleChoice], Iterator[Trial] | Iterator[Needle]]
 
 
 def id_of(fields: Fields) -> str | None:

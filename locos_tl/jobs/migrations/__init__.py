@@ -4,6 +4,7 @@ Nothing in such a folder is rewritten: see `trials.py` and `results.py` for what
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from locos_tl.data.trials import Trials
 from locos_tl.defaults import RECENT
 from locos_tl.io.files import digest
 from locos_tl.jobs.migrations import results, trials
+from locos_tl.jobs.options import RetrievalOptions
 from locos_tl.jobs.retrieval.inputs import TrialInputs
 from locos_tl.jobs.retrieval.presets import Preset, preset_for
 from locos_tl.model.text.spacing import space_between
@@ -46,25 +48,33 @@ class Earlier:
             calibration_sample=50,
         )
 
-    def with_its_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def with_its_defaults(self, options: RetrievalOptions) -> RetrievalOptions:
         """An option whose default has changed since stays as the run began with it."""
-        own = dict(options)
-        if not self._saved or self._saved.version >= 3:
-            return own
+        if not self._saved:
+            return options
+        began_with = self._saved.settings
+        kept: dict[str, Any] = {}
+        if began_with.get("command") == "cache":  # which took its model from score files
+            kept["model"] = options.model or began_with["model"]
         for name, (then, now) in _CHANGED_DEFAULTS.items():
-            if self._saved.settings.get(name) == then and own.get(name, now) == now:
-                own[name] = then
-        return own
+            if (
+                self._saved.version < 3
+                and began_with.get(name) == then
+                and getattr(options, name) == now
+            ):
+                kept[name] = then
+        return replace(options, **kept)
 
-    def with_its_trials(
+    def with_its_inputs(
         self, settings: Settings, stored: Mapping[str, Trials], inputs: TrialInputs
     ) -> Settings:
-        """With the folder's own digests, if it was given the same files."""
-        if self._saved and trials.has_the_same_trials(stored, inputs):
-            return settings | {
-                name: self._saved.settings.get(name) for name in ("trials", "others")
-            }
-        return settings
+        """The settings with the folder's own digests, if it was given the same files."""
+        if not self._saved:
+            return settings
+        names = ["trials", "others"] if trials.has_the_same_trials(stored, inputs) else []
+        if settings["command"] == "cache":  # which recorded score files that it did not use
+            names += ["scores", "rankings"]
+        return settings | {name: self._saved.settings.get(name) for name in names}
 
     def with_its_prompts(self, settings: Settings, prompts: list[str]) -> Settings:
         """The same for `cite`, whose digest also covered where the sentences were cut."""

@@ -2,7 +2,7 @@
 
 Versions 1 and 2 saved them under a trial's place and a condition's name. They are taken over
 wherever today's code would compute the same, and the others are computed again. Version 3 has
-today's keys, but for patching.
+today's keys, but for patching and circuits.
 """
 
 import math
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from locos_tl.data.trials import Trials
+from locos_tl.io.files import digest
 from locos_tl.model.checking.check_shortcuts import has_learned_sinks
 from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.text.template import THINKING
@@ -67,20 +68,36 @@ def inheritance(folder: Path, saved: SavedRun, stage: str, stored: Mapping[str, 
 
 
 def of_version_3(folder: Path, suffix: str) -> Inherit:
-    """Exact patching, whose keys held the pair alone."""
+    """Exact patching, whose keys held the pair alone; and the runs of circuits."""
 
     def inherit(work: Work, missing: list[Cell]) -> dict[Cell, Any]:
-        if work.name not in _EXACT_PATCHING or work.view.is_widened:
+        if work.name not in (*_EXACT_PATCHING, "circuits") or work.view.is_widened:
             return {}
         saved = Journal(folder / "state" / "progress", 0, suffix).read(work.name)
+        if work.name == "circuits":
+            return _circuit_runs(work, missing, saved)
         keys = {x: key_of(work.prompts[x[0]], work.inputs(x)[0]) for x in missing}
         return {cell: saved[key] for cell, key in keys.items() if key in saved}
 
     return inherit
 
 
+def _circuit_runs(work: Work, missing: list[Cell], saved: dict[str, Any]) -> dict[Cell, Any]:
+    """One result held a pair's metrics under all circuits, and its key named all pairs."""
+    circuits = list(dict.fromkeys(work.inputs((0, point))[0] for point in work.conditions))
+    pairs = [work.inputs((index, work.conditions[0]))[1] for index in range(len(work.prompts))]
+    inputs = [circuits, digest(repr(pairs))]
+    found = {}
+    for cell in missing:
+        if metrics := saved.get(key_of(work.prompts[cell[0]], inputs)):
+            clean, corrupted, *scores = metrics
+            score = scores[circuits.index(work.inputs(cell)[0])]
+            found[cell] = {"score": score, "clean": clean, "corrupted": corrupted}
+    return found
+
+
 def _file_name(stage: str, computation: str, use: int) -> str | None:
-    if stage == "score" and computation == "citing":
+    if computation == "citing":
         return None  # which sentence is cited, among sentences that were cut otherwise
     if computation.startswith("attribution_patching"):
         return None  # from a single gradient

@@ -1,13 +1,13 @@
 """A command's trials. All that can be checked is, before a model is loaded."""
 
 from collections.abc import Mapping, Set
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from locos_tl.data import tasks
 from locos_tl.data.filler import read_haystack
-from locos_tl.data.formats.reader import Reading
+from locos_tl.data.formats.reader import NeedleChoice
 from locos_tl.data.groups import is_among
 from locos_tl.data.haystack import check_grid
 from locos_tl.data.own_facts import OwnFact, read_facts
@@ -18,10 +18,10 @@ from locos_tl.data.trial_files import read_source, read_trials
 from locos_tl.data.trials import Trials, as_jsonl, from_source, require_needles
 from locos_tl.errors import InputError, counted
 from locos_tl.io.files import digest, read_text
-from locos_tl.io.sources import ReadOptions
-from locos_tl.jobs.configs import Asking, MadeTrials, OwnTrials, Spread, from_options, refuse_any
+from locos_tl.io.sources import read_options
+from locos_tl.jobs.options import RetrievalOptions
 from locos_tl.jobs.retrieval.grids import sets_on_grids
-from locos_tl.jobs.retrieval.presets import Preset
+from locos_tl.jobs.retrieval.presets import Preset, limits_of
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
@@ -37,24 +37,21 @@ class TrialInputs:
     """`recorded` stands for the trials in the run's settings, and `sets` makes them."""
 
     def __init__(
-        self, options: Mapping[str, Any], preset: Preset, use: Use, scored: Set[str]
+        self, options: RetrievalOptions, preset: Preset, use: Use, scored: Set[str]
     ) -> None:
         """`scored` are the ties of the trials behind any score files."""
         self._scored = scored
         self._left_out = 0
-        self.own = from_options(OwnTrials, options)
-        self.made = from_options(MadeTrials, options)
-        self.spread = from_options(Spread, options)
-        self.asking = from_options(Asking, options)
+        self._options = options
         self._preset = preset
         self._use = use
-        self._cites_needles = options.get("needles") == "cited"
-        self.recorded = asdict(self.own) | asdict(self.made) | asdict(self.spread)
+        self._cites_needles = options.needles == "cited"
+        self.recorded = {name: getattr(options, name) for name in _MADE_DEFAULTS}
         self.placement = self._placement()
         self.source: Source | None = None
         self._facts: list[OwnFact] | None = None
-        if self.own.trials:
-            self.source = self._read(self.own.trials)
+        if self._options.trials:
+            self.source = self._read(self._options.trials)
         else:
             self._check_made()
         self.others = self._read_others()
@@ -64,47 +61,49 @@ class TrialInputs:
         self.recorded["others"] = {name: digest(as_jsonl(x)) for name, x in self.others.items()}
 
     def _placement(self) -> Placement:
-        spread = self.spread
-        haystack = spread.haystack
+        options = self._options
+        haystack = options.haystack
         if haystack and (haystack != RELATED or Path(haystack).is_file()):
-            haystack = read_haystack(haystack, self.own.encoding)
+            haystack = read_haystack(haystack, self._options.encoding)
             self.recorded["haystack"] = digest(haystack)
-        return Placement(haystack, spread.lengths, spread.depths, spread.n, self.asking.seed)
+        return Placement(haystack, options.lengths, options.depths, options.n, self._options.seed)
+
+    def _refuse_any(self, names: tuple[str, ...], reason: str) -> None:
+        for name in names:
+            if getattr(self._options, name) not in (None, ""):
+                raise InputError(f"--{name.replace('_', '-')} {reason}")
 
     def _check_made(self) -> None:
-        refuse_any(self.own, _OF_FILES, "goes with --trials: drop it, or give your own trials.")
-        if self.spread.haystack == self.placement.haystack == RELATED:
+        self._refuse_any(_OF_FILES, "goes with --trials: drop it, or give your own trials.")
+        if self._options.haystack == self.placement.haystack == RELATED:
             raise InputError("--haystack related takes the other passages of --trials: give those.")
-        if self.made.facts:
-            self._facts = read_facts(self.made.facts, self.own.encoding)
+        if self._options.facts:
+            self._facts = read_facts(self._options.facts, self._options.encoding)
             self.recorded["facts"] = digest(repr(self._facts))
-        elif not self.spread.haystack:
-            refuse_any(
-                self.own, ("encoding",), "goes with --trials, --facts or --haystack: drop it."
-            )
+        elif not self._options.haystack:
+            self._refuse_any(("encoding",), "goes with --trials, --facts or --haystack: drop it.")
         for name, default in _MADE_DEFAULTS.items():
             if self.recorded[name] is None:
                 self.recorded[name] = default
         chosen = {name: self.recorded[name] for name in _MADE_DEFAULTS}
-        tasks.check_options(seed=self.asking.seed, own_facts=bool(self._facts), **chosen)
+        tasks.check_options(seed=self._options.seed, own_facts=bool(self._facts), **chosen)
         if self.recorded["n"] < 2:
             raise InputError("--n must be at least 2: half of the trials are held out.")
-        lengths, depths = check_grid(self.spread.lengths, self.spread.depths, tasks.LENGTHS)
+        lengths, depths = check_grid(self._options.lengths, self._options.depths, tasks.LENGTHS)
         self.recorded["lengths"] = lengths
         self.recorded["depths"] = depths
 
     def _read(self, path: str) -> Source:
-        own = self.own
+        options = self._options
         reason = "shapes the built-in tasks: drop it, or drop --trials."
-        refuse_any(self.made, ("task", "distractors", "rival", "facts"), reason)
-        if own.answer_prefix and (self.asking.thinking or not self.asking.chat):
+        self._refuse_any(("task", "distractors", "rival", "facts"), reason)
+        if options.answer_prefix and (self._options.thinking or not self._options.chat):
             raise InputError(
                 "--answer-prefix needs --chat and no --thinking; a plain prompt can end in it."
             )
-        reading = Reading(self.asking.seed, first_name=self._preset.grids is not None)
-        options = ReadOptions(own.encoding, own.subset, own.split)
-        source = read_source(path, own.format, options, reading)
-        if kind := own.question_type or self._preset.question_type:
+        reading = NeedleChoice(self._options.seed, first_name=self._preset.grids is not None)
+        source = read_source(path, options.format, read_options(options), reading)
+        if kind := options.question_type or self._preset.question_type:
             needles = [x for x in source.needles if x.meta.get("question_type") == kind]
             if not needles:
                 raise InputError(
@@ -115,8 +114,8 @@ class TrialInputs:
         if (self._use == "fit" or "score" in self._preset.stages) and not self._cites_needles:
             require_needles(source.whole)
         if needs_placing(source, self.placement):
-            check_grid(self.spread.lengths, self.spread.depths, tasks.LENGTHS)
-            books = [] if self.spread.haystack else [read_text(book) for book in source.books]
+            check_grid(self._options.lengths, self._options.depths, tasks.LENGTHS)
+            books = [] if self._options.haystack else [read_text(book) for book in source.books]
             self.recorded["trials"] = digest(repr([source.needles, books]) + as_jsonl(source.whole))
         else:
             trials = trials_from(source, None, self.placement)
@@ -126,12 +125,12 @@ class TrialInputs:
 
     def _read_others(self) -> dict[str, Trials]:
         others = {}
-        if self.own.calibrate_on:
-            others["fit"] = read_trials(self.own.calibrate_on)
-        for index, path in enumerate(self.own.transfer or ()):
-            trials = read_trials(path, n=self.own.transfer_trials, seed=self.asking.seed)
+        if self._options.calibrate_on:
+            others["fit"] = read_trials(self._options.calibrate_on)
+        for index, path in enumerate(self._options.transfer or ()):
+            trials = read_trials(path, n=self._options.transfer_trials, seed=self._options.seed)
             if self._preset.transfer_tokens:
-                tokens = self.asking.limits(self._preset.transfer_tokens).max_new_tokens
+                tokens = limits_of(self._options, self._preset.transfer_tokens).max_new_tokens
                 trials = Trials(step_by_step(trial, tokens) for trial in trials)
             others[f"{TRANSFER}{index}"] = trials
         return others
@@ -161,30 +160,30 @@ class TrialInputs:
 
     def named(self, sets: Mapping[str, Trials]) -> dict[str, Trials]:
         """With the names of their files, which a folder's stored trials do not have."""
-        names = dict.fromkeys(sets, self.own.trials or self.made.facts)
-        names |= {f"{TRANSFER}{index}": x for index, x in enumerate(self.own.transfer or ())}
+        names = dict.fromkeys(sets, self._options.trials or self._options.facts)
+        names |= {f"{TRANSFER}{index}": x for index, x in enumerate(self._options.transfer or ())}
         return {key: from_source(trials, names[key]) for key, trials in sets.items()}
 
     def sets(self, model: Model) -> dict[str, Trials]:
-        asking = self.asking
+        options = self._options
         tokenizer = Tokenizer(checked_view(model))
         grids = self._preset.grids
-        in_chat = asking.chat or asking.thinking
+        in_chat = options.chat or options.thinking
         sets: dict[str, Trials] = {}
         if self.source is None:
             sets["fit"], sets["held_out"] = self._make(model).split()
             sets = self.without_the_scored(sets)
             plain = {}
         elif grids:
-            plain = sets_on_grids(self.source, model, self.placement, grids, asking)
+            plain = sets_on_grids(self.source, model, self.placement, grids, options)
             sets["calibration"] = plain.pop("calibration")
         else:
             plain = self._divide(trials_from(self.source, model, self.placement))
         for name, trials in (plain | self.others).items():
             by_protocol = grids and name != "fit" and tokenizer.hf.chat_template
             if in_chat or by_protocol:
-                prefix = "" if name.startswith(TRANSFER) else self.own.answer_prefix
-                trials = trials.as_chat(model, thinking=asking.thinking, answer_prefix=prefix)
+                prefix = "" if name.startswith(TRANSFER) else self._options.answer_prefix
+                trials = trials.as_chat(model, thinking=options.thinking, answer_prefix=prefix)
             sets[name] = trials
         for trials in sets.values():  # a prompt that is too long should not wait for its turn
             tokenise(tokenizer, trials)
@@ -195,16 +194,16 @@ class TrialInputs:
         return tasks.make_trials(
             model,
             haystack=self.placement.haystack,
-            seed=self.asking.seed,
-            chat=self.asking.chat,
-            thinking=self.asking.thinking,
+            seed=self._options.seed,
+            chat=self._options.chat,
+            thinking=self._options.thinking,
             facts=self._facts,
             **chosen,
         )
 
     def transfer_names(self) -> list[str]:
         """Each file's stem, or its whole path if two would be named alike."""
-        paths = self.own.transfer or []
+        paths = self._options.transfer or []
         stems = []
         for path in paths:
             name, _, part = path.partition("::")
@@ -220,7 +219,7 @@ class TrialInputs:
 
     def described(self, sets: Mapping[str, Trials]) -> list[str]:
         """Sentences for the report, on where the trials came from."""
-        given = self.own.trials or self.made.facts
+        given = self._options.trials or self._options.facts
         origin = Path(given).name if given else f"the built-in {self.recorded['task']} task"
         sizes = {"fit": "for scoring and calibration", "held_out": "for testing"}
         parts = [f"{counted(len(sets[x]), 'trial')} {use}" for x, use in sizes.items() if x in sets]

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from locos_tl.model.text.reply import ReplyEnd
+from locos_tl.defaults import MAX_NEW_TOKENS
+from locos_tl.jobs.options import AskingOptions
+from locos_tl.model.text.reply import Limits, ReplyEnd
 from locos_tl.retrieval.scoring import detectors
 from locos_tl.retrieval.scoring.capture import Capture
 from locos_tl.retrieval.scoring.lens import TunedLens, as_the_authors_read_it
 
 
 @dataclass(frozen=True)
-class Grid:
+class TrialGrid:
     """Evenly spaced lengths in tokens, depths from 0 to 1, and how many trials to draw."""
 
     shortest: int
@@ -21,11 +23,11 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Grids:
+class TrialGrids:
     """Three sets of trials from the same needles, in place of two halves."""
 
-    scoring: Grid
-    ablation: Grid  # in the chat template, if the model has one
+    scoring: TrialGrid
+    ablation: TrialGrid  # in the chat template, if the model has one
     calibration_trials: int  # of the ablation grid, with no template
     calibration_tokens: int  # at most
 
@@ -36,7 +38,7 @@ class Preset:
 
     # Trials
     question_type: str | None = None
-    grids: Grids | None = None
+    grids: TrialGrids | None = None
     transfer_tokens: int | None = None  # ask transfer tasks step by step, with replies this long
 
     # Scoring
@@ -63,9 +65,9 @@ _PAPER = Preset(
     methods=(*detectors.DEFAULT_METHODS, "locos_total", "contrastive"),
     rank_every_method=True,
     k=(0, 1, 5, 10, 20, 50, 100),
-    grids=Grids(
-        scoring=Grid(shortest=1000, longest=50_000, n_lengths=20, n_depths=10, n=200),
-        ablation=Grid(shortest=1000, longest=16_000, n_lengths=5, n_depths=5, n=None),
+    grids=TrialGrids(
+        scoring=TrialGrid(shortest=1000, longest=50_000, n_lengths=20, n_depths=10, n=200),
+        ablation=TrialGrid(shortest=1000, longest=16_000, n_lengths=5, n_depths=5, n=None),
         calibration_trials=50,
         calibration_tokens=5000,
     ),
@@ -84,3 +86,9 @@ _PRESETS = {"run": _RUN, "paper": _PAPER}
 def preset_for(command: str) -> Preset:
     """Any other command runs the one stage of its name."""
     return _PRESETS.get(command, Preset(stages=(command,)))
+
+
+def limits_of(options: AskingOptions, usual_tokens: int | None = None) -> Limits:
+    """The limits of a reply. `usual_tokens` is a preset's longest, which the option overrides."""
+    tokens = usual_tokens if options.max_new_tokens is None else options.max_new_tokens
+    return Limits(MAX_NEW_TOKENS if tokens is None else tokens, options.thinking_budget)

@@ -1,114 +1,149 @@
 """What a command was asked for, checked as far as it can be without a model."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
+from functools import partial
+from hashlib import sha256
 from typing import Any
 
-from locos_tl.errors import InputError, one_of
+from locos_tl.circuits.circuit import MAX_STEPS
+from locos_tl.data.corruption import KINDS
+from locos_tl.errors import InputError, checked_seed, one_of, whole_number
 from locos_tl.io.files import digest
-from locos_tl.jobs.configs import defaults_of, from_options
-from locos_tl.jobs.retrieval import stages
+from locos_tl.jobs.job import Stage
+from locos_tl.jobs.options import RetrievalOptions
 from locos_tl.jobs.retrieval.inputs import TrialInputs, Use
-from locos_tl.jobs.retrieval.presets import Preset
-from locos_tl.jobs.retrieval.stage import Stage
-from locos_tl.jobs.retrieval.stages.score import ScoreConfig
+from locos_tl.jobs.retrieval.presets import Preset, limits_of
+from locos_tl.jobs.retrieval.stages import STAGES
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.fit import require_fit
 from locos_tl.rankings.head_scores import HeadScores, load_several
-from locos_tl.retrieval.causal.rankings import named, ties_behind
-from locos_tl.runs.model_choice import ModelChoice
+from locos_tl.retrieval.causal.calibration import check_options
+from locos_tl.retrieval.causal.head_patching import POSITIONS
+from locos_tl.retrieval.causal.rankings import checked_counts, counts_for, named, ties_behind
+from locos_tl.retrieval.scoring.cited_needles import NEEDLES
+from locos_tl.retrieval.scoring.detectors import Detector
+from locos_tl.retrieval.scoring.lens import TunedLens, require_lens_fit
+from locos_tl.retrieval.scoring.methods import resolve
+from locos_tl.retrieval.uses.cache_curve import KEEP, checked_shares
+from locos_tl.retrieval.uses.steering_curve import STRENGTHS, checked_strengths
 
+EXTRAS = [x for x in STAGES if x.name not in ("score", "ablate", "transfer")]  # for `--also`
 _ON_SCORING_TRIALS = ("score", "direct-path", "patch")  # commands that hold nothing out
-_NOT_EXTRAS = ("score", "ablate", "transfer")
+_CHANGE_NO_RESULT = ("device", "device_map", "quiet", "batch_size", "chunk_size", "also")
 
 
-class Request:
-    def __init__(self, command: str, options: Mapping[str, Any], preset: Preset) -> None:
+class RunRequest:
+    """A command's stages, methods, rankings and trials, as its options and its preset give them."""
+
+    def __init__(self, command: str, options: RetrievalOptions, preset: Preset) -> None:
         self.command = command
         self.preset = preset
-        self.known = {stage.name: stage for stage in stages.STAGES}
-        self.stages = self._stages(options)
-        self.configs: dict[str, Any] = {
-            name: from_options(x.config, options) for name, x in self.known.items()
-        }
-        paths: list[Path] = options.get("scores") or []
-        self.given: dict[str, HeadScores] = named(load_several(paths)) if paths else {}
-        scoring: ScoreConfig = self.configs["score"]
-        self.methods = list(scoring.detectors(preset)) if "score" in preset.stages else []
-        self.rankings = self._rankings(options.get("rankings"))
-        self.model = from_options(ModelChoice, options)
-        if self.model.model is None:
-            theirs = (scores.meta.get("model") for scores in self.given.values())
-            self.model = replace(self.model, model=next(filter(None, theirs), None))
-        self.inputs = TrialInputs(
-            options, preset, self._use(options), ties_behind(self.given.values())
+        self.stages = _stages(options, preset)
+        _check(options)
+        self.given: dict[str, HeadScores] = (
+            named(load_several(options.scores)) if options.scores else {}
         )
+        theirs = [scores.meta.get("model") for scores in self.given.values()]
+        self.options = replace(options, model=next(filter(None, [options.model, *theirs]), None))
 
-    @property
-    def extras(self) -> list[Stage]:
-        """The stages that `--also` can add."""
-        return [stage for name, stage in self.known.items() if name not in _NOT_EXTRAS]
+        self._lens = TunedLens.load(options.lens) if options.lens else None
+        self.detectors = self._detectors() if "score" in preset.stages else {}
+        self.methods = list(self.detectors)
+        self.rankings = self._rankings()
+        self.inputs = TrialInputs(options, preset, self._use(), ties_behind(self.given.values()))
 
-    def _stages(self, options: Mapping[str, Any]) -> list[Stage]:
-        names = list(self.preset.stages)
-        for name in options.get("also") or ():
-            one_of("experiment", name, [stage.name for stage in self.extras])
-            names.append(name)
-        if options.get("transfer"):
-            names.append("transfer")
-        elif "transfer" in names:
-            raise InputError(
-                "Give --transfer a MuSiQue, BABILong or PopQA file, or any other trials."
-            )
-        return [self.known[name] for name in dict.fromkeys(names)]
+    def _detectors(self) -> dict[str, Detector]:
+        options, preset = self.options, self.preset
+        usual = [x for x in preset.methods if not (options.teacher_force and x == "contrastive")]
+        chosen = resolve(
+            usual if options.methods is None else options.methods, options.teacher_force
+        )
+        chosen |= {name: variant for name, variant in preset.variants.items() if name in chosen}
+        if self._lens:
+            chosen[self._lens.__name__] = Detector(partial(preset.lens_score, self._lens))
+        return chosen
 
-    def _rankings(self, asked: list[str] | None) -> list[str]:
+    def _rankings(self) -> list[str]:
         if self.given:
             return list(self.given)
-        for name in asked or []:
+        for name in self.options.rankings or []:
             one_of("ranking", name, self.methods)
         usual: list[str] = [name for name in ("locos", "attention") if name in self.methods]
         if self.preset.rank_every_method or not usual:
             usual += [name for name in self.methods if name not in usual]
-        return asked or usual
+        return self.options.rankings or usual
 
-    def _use(self, options: Mapping[str, Any]) -> Use:
+    def _use(self) -> Use:
         if self.command in _ON_SCORING_TRIALS:
             return "fit"
-        has_means = options.get("calibrate_on") or options.get("mode") == "zero"
-        if self.given and (has_means or self.command in ("cache", "steer")):
+        has_means = self.options.calibrate_on or self.options.mode == "zero"
+        if self.command in ("cache", "steer") or (self.given and has_means):
             return "held_out"
         return "both"
 
     def recorded(self) -> dict[str, Any]:
         """The settings with defaults filled in, and files by their content.
 
-        Every stage's config is among them, so that `--also` may add a stage to a finished run.
+        Every stage's options are among them, so that `--also` may add a stage to a finished run.
         """
-        asking = self.inputs.asking
-        settings: dict[str, Any] = {"command": self.command, **self.model.recorded()}
-        settings |= self.inputs.recorded | asdict(asking)
-        settings["max_new_tokens"] = asking.limits().max_new_tokens
-        settings["ablation_tokens"] = None
-        if self.preset.ablation_tokens:
-            settings["ablation_tokens"] = asking.limits(self.preset.ablation_tokens).max_new_tokens
-        for config in self.configs.values():
-            settings |= config.recorded() if hasattr(config, "recorded") else asdict(config)
+        options = self.options
+        settings: dict[str, Any] = {"command": self.command}
+        settings |= {
+            name: x for name, x in asdict(options).items() if name not in _CHANGE_NO_RESULT
+        }
+        settings |= options.model_settings() | self.inputs.recorded
+        settings["max_new_tokens"] = limits_of(options).max_new_tokens
+        usual_tokens = self.preset.ablation_tokens
+        settings["ablation_tokens"] = (
+            usual_tokens and limits_of(options, usual_tokens).max_new_tokens
+        )
+        settings["k"] = options.k and checked_counts(options.k)
+        if self._lens:
+            settings["lens"] = sha256(self._lens.weights.numpy().tobytes()).hexdigest()[:12]
         settings["methods"] = self.methods
         settings["rankings"] = self.rankings
         settings["scores"] = [digest(repr(x.values.tolist())) for x in self.given.values()]
         return settings
 
-    def defaults(self) -> dict[str, Any]:
-        """Of every stage's config, for a folder from before that stage existed."""
-        every = [defaults_of(stage.config) for stage in self.known.values()]
-        return {name: value for defaults in every for name, value in defaults.items()}
-
     def check_against(self, view: ModelView) -> None:
         """Refuse what only the model shows to be wrong, before any work is done."""
-        for config in self.configs.values():
-            if hasattr(config, "check_against"):
-                config.check_against(view)
+        if self._lens:
+            require_lens_fit(view, self._lens)
+        counts_for(view, self.options.k)
+        if self.options.sender:
+            view.checked_heads(self.options.sender)
         for name, scores in self.given.items():
             require_fit(view, name, scores)
+
+
+def _stages(options: RetrievalOptions, preset: Preset) -> list[Stage]:
+    names = list(preset.stages)
+    for name in options.also or ():
+        one_of("experiment", name, [stage.name for stage in EXTRAS])
+        names.append(name)
+    if options.transfer:
+        names.append("transfer")
+    elif "transfer" in names:
+        raise InputError("Give --transfer a MuSiQue, BABILong or PopQA file, or any other trials.")
+    known = {stage.name: stage for stage in STAGES}
+    return [known[name] for name in dict.fromkeys(names)]
+
+
+def _check(options: RetrievalOptions) -> None:
+    """Refuse a bad option now, and not after the stages before its own have run."""
+    Batching(options.batch_size, options.chunk_size)
+    checked_seed(options.seed)
+    limits_of(options)
+    one_of("needles", options.needles, NEEDLES)
+    check_options(options.site, options.mode)
+    whole_number("--check-trials", options.check_trials, 1)
+    one_of("positions", options.positions, POSITIONS)
+    one_of("corruption", options.corruption, KINDS)
+    whole_number("--edges", options.edges, 1)
+    whole_number("--steps", options.steps, 1, MAX_STEPS)
+    whole_number("--transfer-trials", options.transfer_trials, 1)
+    checked_shares(options.keep or KEEP, options.sink, options.recent)
+    if options.steer_heads is not None:
+        whole_number("--steer-heads", options.steer_heads, 1)
+    checked_strengths(options.strength or STRENGTHS)

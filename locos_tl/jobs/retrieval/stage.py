@@ -1,35 +1,45 @@
-"""A stage is one experiment as the commands run it: a name, a config, outputs and a function."""
+"""What the stages of a command about retrieval heads work on."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from locos_tl.data.trials import Trials
-from locos_tl.jobs.configs import Asking
-from locos_tl.jobs.retrieval.presets import Preset
-from locos_tl.model.checking.self_check import checked_view
+from locos_tl.jobs.options import RetrievalOptions
+from locos_tl.jobs.retrieval.presets import Preset, limits_of
 from locos_tl.model.view.protocol import Model
 from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.retrieval.causal.calibration import Calibrated, calibrate
 from locos_tl.retrieval.scoring.by_method import Scores
-from locos_tl.runs.report import Section
-from locos_tl.runs.runner import BatchOptions, Runner
+from locos_tl.retrieval.scoring.detectors import Detector
+from locos_tl.runs.runner import Runner
 
 
-@dataclass(frozen=True)
+@dataclass
 class StageInputs:
-    """What a stage works on."""
+    """The model, the options, the trials and the scores. The scoring stage fills in the scores."""
 
     model: Model
-    sets: Mapping[str, Trials]  # "fit" and "held_out", or the one that is needed
-    transfer: Mapping[str, Trials]
-    scores: Scores  # those that the user gave, until the scoring stage makes some
-    chosen: Sequence[str]  # the methods whose rankings are tested
-    asking: Asking
+    options: RetrievalOptions
     preset: Preset
-    batch_options: BatchOptions  # pass it on to an experiment, as `**batch_options`
-    _means: dict[tuple[str, str], Calibrated] = field(default_factory=dict)
+    sets: dict[str, Trials]  # "fit" and "held_out", or the one that is needed
+    transfer: Mapping[str, Trials]
+    scores: Scores
+    chosen: Sequence[str]  # the methods whose rankings are tested
+    detectors: Mapping[str, Detector]
+    _means: Calibrated | None = None
+
+    @property
+    def running(self) -> dict[str, Any]:
+        """The keyword arguments that every experiment takes."""
+        names = ("seed", "batch_size", "chunk_size", "progress")
+        return {name: getattr(self.options, name) for name in names}
+
+    def reply_limits(self, usual_tokens: int | None = None) -> dict[str, Any]:
+        """The keyword arguments that limit a reply."""
+        limits = limits_of(self.options, usual_tokens)
+        return {"max_new_tokens": limits.max_new_tokens, "thinking_budget": limits.thinking_budget}
 
     @property
     def lead(self) -> HeadScores:
@@ -44,54 +54,20 @@ class StageInputs:
             names = names[:most]
         return {name: self.scores[name] for name in names}
 
-    def sample(self, count: int) -> Trials:
-        """A seeded sample of the scoring trials, for what is too costly to run on them all."""
+    def sample(self, count: int | None = None) -> Trials:
+        """A seeded sample of the scoring trials, for costly checks. By default `--check-trials`."""
         fit = self.sets["fit"]
-        chosen = random.Random(self.asking.seed).sample(range(len(fit)), min(count, len(fit)))
+        count = min(count or self.options.check_trials, len(fit))
+        chosen = random.Random(self.options.seed).sample(range(len(fit)), count)
         return Trials(fit[index] for index in sorted(chosen))
 
-    def calibrated(self, site: str, mode: str) -> Calibrated:
-        """The means are taken once, for all stages."""
-        if (site, mode) not in self._means:
+    def calibrated(self) -> Calibrated:
+        """The stand-ins for ablated heads. Their means are taken once, for all stages."""
+        if self._means is None:
             prompts = self.sets.get("calibration") or self.sets.get("fit")
             if self.preset.calibration_sample:
                 prompts = self.sample(self.preset.calibration_sample)
-            view = checked_view(self.model)
-            bos = self.preset.calibration_bos
-            runner = Runner(**self.batch_options)
-            self._means[site, mode] = calibrate(view, site, mode, prompts, runner, bos=bos)
-        return self._means[site, mode]
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What a stage has to show."""
-
-    files: Mapping[str, Any]  # from a file's name to a DataFrame, or to a result that can `save`
-    printed: Sequence[Any]
-    sections: Sequence[Section]
-    sentences: Sequence[str] = ()  # its answer, for the top of the report
-    handed_on: Mapping[str, Any] = field(default_factory=dict)  # fields of the later stages' inputs
-    doubts: Sequence[str] = ()  # that go before all other findings
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One experiment of a command. `run` gets its inputs and the stage's config.
-
-    Attributes:
-        config: A dataclass, filled in from the options of its fields' names. It may check them in
-            `__post_init__`; have `check_against(view)`; and have `recorded()`, to say how its
-            fields stand in `run.json`.
-        outputs: The files that it writes, if not `<name>.csv`. The last shows that it has run.
-    """
-
-    name: str
-    title: str
-    run: Callable[[StageInputs, Any], Findings]
-    config: type
-    outputs: tuple[str, ...] = ()
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        return self.outputs or (f"{self.name}.csv",)
+            runner = Runner(self.model, **self.running)
+            site, mode = self.options.site, self.options.mode
+            self._means = calibrate(runner, site, mode, prompts, bos=self.preset.calibration_bos)
+        return self._means

@@ -12,7 +12,7 @@ import torch
 
 from locos_tl.errors import first_line
 from locos_tl.maths.statistics import relative_error, seeded
-from locos_tl.model.view import internals, shortcuts
+from locos_tl.model.view import shortcuts
 from locos_tl.model.view.memory import out_of_memory
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.wiring import Shortcuts
@@ -31,7 +31,7 @@ def verified_shortcuts(
         try:
             if not gives_the_same(chosen):
                 return ""
-            if chosen.fuse_attention and not _kernels_agree(view, chosen.split_attention):
+            if chosen.fuse_attention and not _kernels_agree(view):
                 return f"is wrong on long inputs on {view.device}"
         except Exception as error:  # a private part can fail in any way
             if out_of_memory(error):
@@ -46,8 +46,6 @@ def verified_shortcuts(
     verified = Shortcuts()
     troubles = []
     for name in candidates:
-        if name == "split_attention" and not verified.fuse_attention:
-            continue
         with_it = replace(verified, **{name: True})
         trouble = trouble_with(with_it)
         if trouble is None:
@@ -65,8 +63,6 @@ def _candidates(view: ModelView) -> list[str]:
     is_capped = getattr(view.backend.config, "attn_logit_softcapping", None)
     if view.backend.config is not None and not is_capped and not has_learned_sinks(view):
         names.append("fuse_attention")
-        if view.device.type == "cpu" and internals.CPU_FLASH:
-            names.append("split_attention")
     if shortcuts.onednn_is_faster(view.W_O(view.attention_layers[0])):
         names.append("onednn_products")
     return names
@@ -77,7 +73,7 @@ def has_learned_sinks(view: ModelView) -> bool:
     return any(name.endswith("sinks") for name, _ in weights)
 
 
-def _kernels_agree(view: ModelView, split: bool) -> bool:
+def _kernels_agree(view: ModelView) -> bool:
     """For a whole prompt, its second piece and one more token; each with and without a window."""
     like = view.W_O(view.attention_layers[0])
     group = min(2, view.n_heads // view.n_kv_heads)
@@ -95,9 +91,7 @@ def _kernels_agree(view: ModelView, split: bool) -> bool:
         for first in (0, 200, _KEYS - 1):
             needs_mask = reach < _KEYS or first == 200
             mask = allowed[None, None, first:].to(like.device) if needs_mask else None
-            got, _ = shortcuts.attend(
-                split, module, q[:, :, first:], k, v_there, mask, scaling=scale
-            )
+            got, _ = shortcuts.attend(module, q[:, :, first:], k, v_there, mask, scaling=scale)
             if relative_error(got, want[:, first:]) > view.tolerance:
                 return False
     return True

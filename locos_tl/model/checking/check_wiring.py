@@ -24,8 +24,8 @@ from locos_tl.model.intervening.head_edits import (
     score_hooks,
     without_gates,
 )
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
-from locos_tl.model.running.prefill import prefill
+from locos_tl.model.running.batch import Batching, stacked
+from locos_tl.model.running.prefill import new_batch, prefill
 from locos_tl.model.view.hook_points import attention_hook, block_hook, joined, savers
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook
@@ -171,7 +171,7 @@ class WiringCheck:
         """
         view = self.view
         names = [attention_hook(layer, "z") for layer in view.attention_layers]
-        cached = CachedBatch.empty(view, Batching())
+        cached = new_batch(view, Batching())
         pieces: dict[str, list[Tensor]] = {}
         for piece in self.tokens[0].tensor_split([len(self.tokens[0]) // 2, -1]):
             at = slice(cached.width, cached.width + len(piece))
@@ -316,13 +316,13 @@ class WiringCheck:
             Batching(),
             prefix,
             intervention=ablated.replacement,
-            ablated=[ablated.heads],
+            per_row=[ablated.heads],
             below=below,
         )
         half = len(tokens) // 2
         middle = tokens[half : half + 2]
         alone = read.row(0, half).feed([middle], [0, 1])
-        batch = CachedBatch.stack([read, read.row(0, half)], room=2)
+        batch = stacked([read, read.row(0, half)], room=2)
         padded = batch.feed([tokens[-2:], middle], [0, 1])
         decoding = read.row(0)
         singly = torch.cat([decoding.feed([[token]], [0]) for token in tokens[-2:]], dim=1)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from locos_tl.errors import ModelError, first_line, warn
 from locos_tl.maths.statistics import relative_error
 from locos_tl.model.checking.check_wiring import CheckFailed, WiringCheck, require_hooks
 from locos_tl.model.view import internals
-from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view.memory import refusing
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.precision import exact_products
 from locos_tl.model.view.protocol import Model
@@ -29,28 +30,26 @@ _passed: WeakKeyDictionary[Model, tuple[tuple[Any, ...], Wiring]] = WeakKeyDicti
 def checked_view(model: Model) -> ModelView:
     """The model's `ModelView`. It is checked again if its dtype, device or make-up has changed."""
     view = ModelView(model)
-    try:
+    with refusing(partial(_failure, view)):
         if model not in _passed:
             _require_weights(view)
         require_hooks(view)
         if model not in _passed or _passed[model][0] != view.state:
             _passed[model] = view.state, _checked_wiring(view)
-    except (ModelError, Warning):
-        raise
-    except Exception as error:  # an architecture that we do not know can fail anywhere
-        if out_of_memory(error):
-            raise
-        kind = "" if isinstance(error, CheckFailed) else f"{type(error).__name__}: "
-        raise ModelError(
-            f"{view.architecture} ({view.name}) fails the self-check, so we cannot vouch for its "
-            f"numbers: {kind}{first_line(error)}. docs/models.md lists the models that work."
-        ) from error
     view.wiring = _passed[model][1]
     view.note_hooks()
     if view.reads_whole:  # the other shortcuts would pass a hook by
         faster_products = view.wiring.shortcuts.onednn_products
         view.wiring = replace(view.wiring, shortcuts=Shortcuts(onednn_products=faster_products))
     return view
+
+
+def _failure(view: ModelView, error: Exception) -> str:
+    kind = "" if isinstance(error, CheckFailed) else f"{type(error).__name__}: "
+    return (
+        f"{view.architecture} ({view.name}) fails the self-check, so we cannot vouch for its "
+        f"numbers: {kind}{first_line(error)}. docs/models.md lists the models that work."
+    )
 
 
 def _checked_wiring(view: ModelView) -> Wiring:

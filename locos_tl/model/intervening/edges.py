@@ -9,12 +9,15 @@ receiver's copy of the stream. With integrated gradients (EAP-IG: Hanna et al., 
 4. One product for each group of receivers gives all of their edges. Average over the points.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from locos_tl.errors import ModelError
@@ -24,40 +27,93 @@ from locos_tl.model.intervening.graph import (
     Receivers,
     Seen,
     Senders,
+    at_inputs,
     by_receiver,
     taken_in,
     through_norm,
     writes,
 )
-from locos_tl.model.intervening.pair_batch import PairBatch, Pass
+from locos_tl.model.intervening.replay import Replay, TwinReplays, Twins, replays
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook
 
-Edges = Bool[Tensor, "receiver sender"]
+Edges = Shaped[Tensor, "receiver sender"]  # truth values, or weights from 0 to 1
 
 _WRITE_NUMBERS = 2**23  # of all senders' writes, that are held at a time while scoring
 
 
-class Scored(NamedTuple):
+class GraphRun(NamedTuple):
+    """What one run held. `inputs` are from before the user's own hooks, and `seen` from after."""
+
+    metric: Float[Tensor, " batch"]
+    seen: Seen
+    inputs: Seen
+
+
+def replays_for_edges(
+    view: ModelView, batching: Batching, twins: Sequence[Twins], needed: Sequence[int] = ()
+) -> TwinReplays:
+    """Replays that are read in one chunk, from where the twins part or a position is `needed`."""
+    parting = [len(commonprefix([list(x.clean), list(x.corrupted)])) for x in twins]
+    start = min(*parting, *needed, *(x.readout.columns[0] for x in twins))
+    longest = max(len(x.clean) for x in twins)
+    # After a prefix attention needs a mask, which grows with the square of the rest.
+    if view.reads_whole or longest - start > view.batch_tokens // 2:
+        start = 0
+    runs = replays(view, batching, twins, start)
+    runs.clean.prefix.batching = replace(runs.clean.prefix.batching, chunk_size=longest)
+    return runs
+
+
+def metric_under(
+    replay: Replay, hooks: Iterable[Hook] = (), input_hooks: Iterable[Hook] = (), **options: Any
+) -> Float[Tensor, " batch"]:
+    """Each row's metric, under hooks that run after the user's own and hooks that run before."""
+    with at_inputs(replay.view, input_hooks):
+        return replay.run(lambda chunk: list(hooks), **options).mean(-1)
+
+
+def recorded(graph: Graph, replay: Replay) -> GraphRun:
+    """A plain run, with every write, stream and input of the graph."""
+    seen: dict[str, Tensor] = {}
+    inputs: dict[str, Tensor] = {}
+    hooks = _row_savers(replay.view, [*graph.write_hooks, *graph.stream_hooks], seen)
+    metric = metric_under(replay, hooks, _row_savers(replay.view, graph.input_hooks, inputs))
+    return GraphRun(metric, seen, inputs)
+
+
+def _row_savers(view: ModelView, names: Iterable[str], seen: dict[str, Tensor]) -> list[Hook]:
+    def saver(name: str) -> Hook:
+        return name, lambda x, hook: seen.update({name: _as_rows(view, x.detach())})
+
+    return [saver(name) for name in dict.fromkeys(names)]
+
+
+def _as_rows(view: ModelView, x: Float[Tensor, "batch pos *rest"]) -> Float[Tensor, "row *rest"]:
+    return x.flatten(0, 1).to(view.device, torch.float32, copy=True)
+
+
+class EdgeScores(NamedTuple):
     scores: Float[Tensor, "receiver sender"]  # summed over the batch
     clean: Float[Tensor, " batch"]
     corrupted: Float[Tensor, " batch"]
 
 
-def edge_scores(graph: Graph, batch: PairBatch, steps: int) -> Scored:
-    view = batch.view
+def edge_scores(graph: Graph, runs: TwinReplays, steps: int) -> EdgeScores:
+    view = runs.clean.view
     clean: dict[str, Tensor] = {}
-    clean_metric = batch.run(batch.clean, batch.savers(graph.write_hooks, clean))
+    clean_metric = metric_under(runs.clean, _row_savers(view, graph.write_hooks, clean))
     scores = torch.zeros(graph.edges.shape, device=view.device)
 
-    point = _gradients(graph, batch, None)  # the first point is the corrupted run itself
+    point = _gradients(graph, runs.corrupted, None)  # the first point is the corrupted run itself
     corrupted = {name: point.seen[name] for name in graph.write_hooks}
     corrupted_metric = point.metric
-    size = max(1, _WRITE_NUMBERS // (len(graph.sender_names) * view.model.cfg.d_model))
+    size = max(1, _WRITE_NUMBERS // (len(graph.sender_nodes) * view.model.cfg.d_model))
     for step in range(steps):
         if step:
             embeddings = corrupted[EMBEDDING].lerp(clean[EMBEDDING], step / steps)
-            point = _gradients(graph, batch, embeddings)
+            point = _gradients(graph, runs.corrupted, embeddings)
         for first in range(0, len(clean[EMBEDDING]), size):
             rows = slice(first, first + size)
             changes = changes_of(view, graph.senders, _at(clean, rows), _at(corrupted, rows))
@@ -67,7 +123,7 @@ def edge_scores(graph: Graph, batch: PairBatch, steps: int) -> Scored:
                 products = at_copies.flatten(1) @ changes[: group.n_senders].flatten(1).T
                 scores[group.numbers.start : group.numbers.stop, : group.n_senders] += products
     view.require_finite(scores, "gradients")
-    return Scored(scores.cpu() / steps, clean_metric.cpu(), corrupted_metric.cpu())
+    return EdgeScores(scores.cpu() / steps, clean_metric.cpu(), corrupted_metric.cpu())
 
 
 def _at(seen: Seen, rows: slice) -> Seen:
@@ -81,8 +137,9 @@ def changes_of(
     return torch.cat([writes(view, x, clean) - writes(view, x, corrupted) for x in senders])
 
 
-def _gradients(graph: Graph, batch: PairBatch, embeddings: Tensor | None) -> Pass:
+def _gradients(graph: Graph, corrupted: Replay, embeddings: Tensor | None) -> GraphRun:
     """A run from those embeddings. Its `inputs` are the metric's gradients at the inputs."""
+    view = corrupted.view
     seen: dict[str, Tensor] = {}
     taps: dict[str, Tensor] = {}
 
@@ -97,15 +154,17 @@ def _gradients(graph: Graph, batch: PairBatch, embeddings: Tensor | None) -> Pas
 
         return name, own_copy
 
-    hooks = [(EMBEDDING, start), *batch.savers([*graph.write_hooks, *graph.stream_hooks], seen)]
+    saving = _row_savers(view, [*graph.write_hooks, *graph.stream_hooks], seen)
+    hooks = [(EMBEDDING, start), *saving]
     with torch.inference_mode(False), torch.enable_grad():
-        metric = batch.run(batch.corrupted, hooks, map(tap, graph.input_hooks), gradients=True)
+        metric = metric_under(corrupted, hooks, map(tap, graph.input_hooks), gradients=True)
         # An input that a hook has cut off from the embeddings has no edges to score.
         live = {name: x for name, x in taps.items() if x.requires_grad}
         found = torch.autograd.grad(metric.sum(), list(live.values()), materialize_grads=True)
     gradients = {name: torch.zeros_like(x) for name, x in taps.items() if name not in live}
     gradients |= dict(zip(live, found, strict=True))
-    return Pass(metric.detach(), seen, {name: batch.as_rows(x) for name, x in gradients.items()})
+    rows = {name: _as_rows(view, x) for name, x in gradients.items()}
+    return GraphRun(metric.detach(), seen, rows)
 
 
 def _at_copies(
@@ -119,61 +178,80 @@ def _at_copies(
         return torch.autograd.grad(inputs, copies, at_inputs)[0]
 
 
-def run_circuit(graph: Graph, batch: PairBatch, corrupted: Pass, kept: Edges) -> Pass:
+def run_circuit(graph: Graph, clean: Replay, corrupted: GraphRun, kept: Edges) -> GraphRun:
     """Run the clean sequences, while every edge that is not kept carries its corrupted write.
 
-    So a receiver's copy is the corrupted stream, plus the changes of the senders that it keeps.
+    If `kept` holds weights that need a gradient, the metric has one with respect to them.
     """
-    view = batch.view
-    is_used = kept.any(0)
-    place = is_used.cumsum(0) - 1  # of a used sender's change
-    changes = torch.zeros(int(is_used.sum()), *corrupted.seen[EMBEDDING].shape, device=view.device)
+    run = _CircuitRun(graph, clean.view, corrupted, kept)
+    noting = [(name, partial(run.note, x, name)) for x in graph.senders for name in x.hooks]
+    giving = [(name, partial(run.give, x, name)) for x in graph.receivers for name in x.hooks]
     seen: dict[str, Tensor] = {}
-
-    def noter(group: Senders) -> Callable[..., None]:
-        which = is_used[list(group.numbers)].nonzero()[:, 0]
-
-        def note(x: Tensor, hook: object) -> None:
-            if len(which) and all(name in seen for name in group.hooks):
-                now, before = (writes(view, group, y, which) for y in (seen, corrupted.seen))
-                changes[place[which + group.numbers.start]] = now - before
-
-        return note
-
-    def giver(group: Receivers, name: str) -> Callable[..., Tensor]:
-        own = kept[list(group.numbers), : group.n_senders][:, is_used[: group.n_senders]]
-        which = own.any(1).nonzero()[:, 0]
-
-        def give(x: Tensor, hook: object) -> Tensor:
-            value = by_receiver(group, corrupted.inputs[name]).clone()
-            if len(which):
-                stream = corrupted.seen[group.stream]
-                arriving = changes[: own.shape[1]]
-                moved = stream + einsum(own[which].to(stream), arriving, "r s, s row d -> r row d")
-                normed = [through_norm(view, group.norm, y) for y in (moved, stream)]
-                value[which] += taken_in(view, group, normed[0] - normed[1], which)
-            return value.transpose(0, 1).reshape(x.shape).to(x)
-
-        return give
-
-    hooks = batch.savers([*graph.write_hooks, graph.receivers[-1].stream], seen)
-    hooks += [(name, noter(group)) for group in graph.senders for name in group.hooks]
-    givers = [(name, giver(group, name)) for group in graph.receivers for name in group.hooks]
-    return Pass(batch.run(batch.clean, hooks, givers), seen, {})
+    saving = _row_savers(clean.view, [graph.receivers[-1].stream], seen)
+    metric = metric_under(clean, noting + saving, giving, gradients=kept.requires_grad)
+    return GraphRun(metric, seen, {})
 
 
-def strays(graph: Graph, got: Pass, want: Pass, other: Pass) -> float:
+class _CircuitRun:
+    """The two steps of such a run, which alternate from the embedding to the logits.
+
+    1. When senders have written, `note` their *changes*: each write less the corrupted run's.
+    2. When receivers are about to read, `give` each the corrupted stream, plus the changes of the
+       senders that it has an edge from.
+    """
+
+    def __init__(self, graph: Graph, view: ModelView, corrupted: GraphRun, kept: Edges) -> None:
+        self._view = view
+        self._corrupted = corrupted
+        self._kept = kept
+        self._active = graph.edges if kept.requires_grad else kept.bool()
+        self._is_used = self._active.any(0)  # by sender. Only those get a row in `_changes`
+        self._row_of = self._is_used.cumsum(0) - 1
+        shape = corrupted.seen[EMBEDDING].shape
+        self._changes = torch.zeros(int(self._is_used.sum()), *shape, device=view.device)
+        self._written: dict[str, Tensor] = {}
+
+    def note(self, senders: Senders, name: str, x: Tensor, hook: object) -> None:
+        used = self._is_used[list(senders.numbers)].nonzero()[:, 0]
+        if not len(used):
+            return
+        self._written[name] = _as_rows(self._view, x)
+        if all(part in self._written for part in senders.hooks):  # an MLP may have two parts
+            now = writes(self._view, senders, self._written, used)
+            before = writes(self._view, senders, self._corrupted.seen, used)
+            self._changes[self._row_of[senders.numbers.start + used]] = now - before
+
+    def give(self, receivers: Receivers, name: str, x: Tensor, hook: object) -> Tensor:
+        view = self._view
+        inputs = by_receiver(receivers, self._corrupted.inputs[name]).clone()
+        numbers = torch.tensor(receivers.numbers)
+        fed = self._active[numbers].any(1).nonzero()[:, 0]  # the others keep the corrupted input
+        if len(fed):
+            earlier = self._is_used[: receivers.n_senders].nonzero()[:, 0]
+            weights = self._kept[numbers[fed]][:, earlier]
+            changes = self._changes[: len(earlier)]
+            if weights.requires_grad:  # which needs them as they are now
+                changes = changes.clone()
+            stream = self._corrupted.seen[receivers.stream]
+            moved = stream + einsum(weights.to(stream), changes, "r s, s row d -> r row d")
+            after, before = (through_norm(view, receivers.norm, y) for y in (moved, stream))
+            inputs[fed] += taken_in(view, receivers, after - before, fed)
+        return inputs.transpose(0, 1).reshape(x.shape).to(x)
+
+
+def strays(graph: Graph, got: GraphRun, want: GraphRun, other: GraphRun) -> float:
     """How far the last stream of `got` is from `want`, as a share of the way to `other`."""
     ours, aim, far = (x.seen[graph.receivers[-1].stream] for x in (got, want, other))
     return float((ours - aim).norm() / torch.maximum((far - aim).norm(), 1e-2 * aim.norm()))
 
 
-def require_a_sum(graph: Graph, batch: PairBatch) -> None:
+def require_a_sum(graph: Graph, runs: TwinReplays) -> None:
     """Under a hook of the user's, all edges together must still be the model."""
-    if batch.view.reads_whole:
-        clean, corrupted = (batch.record(graph, x) for x in (batch.clean, batch.corrupted))
-        whole = run_circuit(graph, batch, corrupted, graph.edges)
-        if strays(graph, whole, clean, corrupted) > 10 * batch.view.tolerance:
+    view = runs.clean.view
+    if view.reads_whole:
+        clean, corrupted = (recorded(graph, run) for run in runs)
+        whole = run_circuit(graph, runs.clean, corrupted, graph.edges)
+        if strays(graph, whole, clean, corrupted) > 10 * view.tolerance:
             raise ModelError(
                 "Under your hooks the residual stream is no longer a sum of writes, so it has no "
                 "edges. A hook may add to the stream, or edit q, k, v, the pattern, hook_z or an "

@@ -17,6 +17,7 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from locos_tl.heads import Node
 from locos_tl.model.view import internals
 from locos_tl.model.view.hook_points import block_hook
 from locos_tl.model.view.model_view import ModelView
@@ -56,13 +57,13 @@ class Graph:
 
     senders: list[Senders]
     receivers: list[Receivers]
-    sender_names: list[str]
-    receiver_names: list[tuple[str, str]]  # with the input
+    sender_nodes: list[Node]
+    receiver_nodes: list[tuple[Node, str]]  # each with its input
 
     @cached_property
     def edges(self) -> Bool[Tensor, "receiver sender"]:
         """True where there is one."""
-        exists = torch.zeros(len(self.receiver_names), len(self.sender_names), dtype=torch.bool)
+        exists = torch.zeros(len(self.receiver_nodes), len(self.sender_nodes), dtype=torch.bool)
         for group in self.receivers:
             exists[list(group.numbers), : group.n_senders] = True
         return exists

@@ -1,4 +1,4 @@
-"""Hooks that overwrite heads, or make them attend more to a context."""
+"""The one edit of an activation, and the interventions that a batch can be read under."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +24,27 @@ def without_gates(
 ) -> Float[Tensor, "batch pos head d_head"]:
     """A view. In a gated model, `hook_q` holds each head's query and then its gate."""
     return x[:, :, :: x.shape[2] // n_heads]
+
+
+def overwritten(
+    x: Float[Tensor, "batch pos *rest"],
+    value: Float[Tensor, "#batch #pos *rest"],
+    tokens: Bool[Tensor, "#batch #pos"] | None = None,
+    heads: Bool[Tensor, "#batch head"] | None = None,
+) -> Float[Tensor, "batch pos *rest"]:
+    """A copy of an activation, with `value` at the chosen tokens and heads; by default at all.
+
+    Ablating, restoring and swapping are all this, with different values.
+    """
+    edited = x.clone()
+    own = edited if heads is None else without_gates(edited, heads.shape[1])
+    if tokens is not None:
+        chosen = tokens.to(x.device).reshape(*tokens.shape, *[1] * (x.ndim - 2))
+        value = torch.where(chosen, value.to(x), own)
+    if heads is not None:
+        value = torch.where(heads.to(x.device)[:, None, :, None], value.to(x), own)
+    own[:] = value
+    return edited
 
 
 class Emphasis(NamedTuple):
@@ -91,11 +112,7 @@ class Replacement:
 
         def overwriter(layer: int) -> Hook:
             def ablate_heads(x: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
-                x = x.clone()
-                own = without_gates(x, n_heads)
-                where = chosen.beside(x)[layer, :, None, :, None]
-                own[:] = torch.where(where, values.beside(x)[layer], own)
-                return x
+                return overwritten(x, values.beside(x)[layer], heads=chosen.beside(x)[layer])
 
             return attention_hook(layer, SITES[self.site]), ablate_heads
 

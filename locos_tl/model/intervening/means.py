@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.model.intervening.head_edits import SITES, without_gates
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
-from locos_tl.model.running.prefill import similar_lengths
+from locos_tl.model.running.batch import Batching
+from locos_tl.model.running.prefill import new_batch, similar_lengths
 from locos_tl.model.view.hook_points import attention_hook, joined, savers
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Tokens
@@ -42,7 +42,7 @@ def _means(
 
         return attention_hook(layer, SITES[site]), add
 
-    cached = CachedBatch.empty(view, batching, ablated=[()] * len(sequences))
+    cached = new_batch(view, batching, len(sequences))
     cached.feed(sequences, edit=lambda chunk: [adder(i, chunk) for i in view.attention_layers])
     view.require_finite(means, f"{site} activations")
     return means.cpu()
@@ -60,7 +60,7 @@ def position_means(
     for first in range(0, len(sequences), size):
         some = sequences[first : first + size]
         pieces.clear()
-        cached = CachedBatch.empty(view, batching, ablated=[()] * len(some))
+        cached = new_batch(view, batching, len(some))
         with view.pinned(len(some[0])):
             every = range(len(some[0]))  # with no column, a pass ends before the last MLP
             cached.feed(some, every, edit=lambda _: hooks, unembed=False)

@@ -1,5 +1,6 @@
 """Where the padding is in a batch that the user runs. A hook is not told, so we watch the pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,10 +25,10 @@ class Padding:
     def is_there(self) -> bool:
         return self._is_token is not None
 
-    def token_columns(self, x: Float[Tensor, "batch pos *rest"]) -> list[list[int]] | None:
-        """The columns of each row's own tokens; None if there is no padding."""
+    def token_columns(self, x: Float[Tensor, "batch pos *rest"]) -> list[Sequence[int]]:
+        """The columns of each row's own tokens."""
         if self._is_token is None or self._is_token.shape != x.shape[:2]:
-            return None
+            return [range(x.shape[1])] * len(x)
         return [row.nonzero().flatten().tolist() for row in self._is_token]
 
     def hook(self) -> Hook:

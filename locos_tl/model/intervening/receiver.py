@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.heads import Head
-from locos_tl.model.intervening.edges import changes_of
+from locos_tl.model.intervening.edges import changes_of, metric_under, recorded
 from locos_tl.model.intervening.graph import (
     Graph,
     by_receiver,
@@ -16,7 +16,8 @@ from locos_tl.model.intervening.graph import (
     taken_in,
     through_norm,
 )
-from locos_tl.model.intervening.pair_batch import PairBatch
+from locos_tl.model.intervening.head_edits import overwritten
+from locos_tl.model.intervening.replay import TwinReplays
 from locos_tl.model.view.hook_points import attention_hook
 from locos_tl.model.view.protocol import Hook
 
@@ -31,21 +32,20 @@ class _LayerDone(Exception):
     """Ends a pass once the head has attended."""
 
 
-class Receiver:
-    """One head on one pair. An effect on it counts through all later layers."""
+class HeadInputs:
+    """The inputs of one head, on one pair. An effect counts through all later layers."""
 
-    def __init__(self, graph: Graph, batch: PairBatch, head: Head) -> None:
-        self.view = batch.view
+    def __init__(self, graph: Graph, runs: TwinReplays, head: Head) -> None:
+        self.view = runs.clean.view
         self.head = head
         self._graph = graph
-        self._batch = batch
+        self._replay = runs.clean
         self._groups = {x.input: x for x in graph.receivers if x.layer == head.layer and x.input}
-        self._clean = batch.record(graph, batch.clean)
-        self._corrupted = batch.record(graph, batch.corrupted)
+        self._clean, self._corrupted = (recorded(graph, run) for run in runs)
         self._stream = self._clean.seen[self._groups["q"].stream]
         self._final = self._clean.seen[graph.receivers[-1].stream]
         self._z = self._clean.seen[attention_hook(head.layer, "z")]
-        [self._readout] = batch.readouts
+        [self._readout] = runs.clean.readouts
 
     # What it writes
 
@@ -60,7 +60,7 @@ class Receiver:
         """What its output from those keys, or all of it, adds to the logits at the last `steps`."""
         normed = self._normed(self._z)
         if keys is not None:
-            positions = torch.arange(len(self._stream)) + self._batch.start
+            positions = torch.arange(len(self._stream)) + self._replay.prefix.width
             outside = torch.isin(positions, torch.tensor(keys), invert=True)[None, :, None, None]
             mute = attention_hook(self.head.layer, "v"), lambda v, hook: v * outside.to(v)
             normed = normed - self._normed(self._z_under(mute))
@@ -115,8 +115,8 @@ class Receiver:
 
         def this_head_alone(z: Tensor, hook: object) -> Tensor:
             """Others would change too, if they share its keys and values or a norm on queries."""
-            is_own = torch.arange(view.n_heads, device=z.device)[:, None] == self.head.head
-            return torch.where(is_own, z, self._z.to(z))
+            others = torch.arange(view.n_heads) != self.head.head
+            return overwritten(z, self._z[None], heads=others[None])
 
         hooks: list[Hook] = [(attention_hook(self.head.layer, "z"), this_head_alone)]
         return self._run(hooks, [(group.hooks[0], give)], gradients)
@@ -140,5 +140,4 @@ class Receiver:
         start = None
         if self.head.layer and self.view.wiring.shortcuts.skip_layers:
             start = self.head.layer, self._stream[None].to(self.view.dtype)
-        batch = self._batch
-        return batch.run(batch.clean, hooks, input_hooks, gradients=gradients, start=start)[0]
+        return metric_under(self._replay, hooks, input_hooks, gradients=gradients, start=start)[0]

@@ -1,4 +1,4 @@
-"""Read a sequence's last tokens again and again under edits, and measure what each edit does.
+"""`Replay`: read some sequences' last tokens again and again under edits, and measure each run.
 
 The tokens before them are read once, variants run in batches, and a batch starts at its first
 edited layer.
@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from locos_tl.model.intervening.head_edits import overwritten
 from locos_tl.model.intervening.readout import Readout
+from locos_tl.model.running.batch import Batch, Batching, ChunkHooks, stacked
 from locos_tl.model.running.cached_batch import CachedBatch
+from locos_tl.model.running.prefill import prefill
 from locos_tl.model.view.hook_points import attention_hook, block_hook, joined, savers
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Tokens
@@ -40,41 +43,72 @@ def sites_of(view: ModelView, layer: int) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Edit:
-    """Overwrite a site with `value`: at some `positions`, and for z in some `head`; or else all."""
+    """A new `value` for a site: at some `positions`, and for z in some `head`; or else at all."""
 
     site: Site
     value: Float[Tensor, "pos *rest"]
     head: int | list[int] | None = None
     positions: Bool[Tensor, " pos"] | None = None
 
-    def apply(self, x: Float[Tensor, "pos *rest"], chunk: range) -> None:
+    def applied(self, x: Float[Tensor, "1 chunk *rest"], chunk: range) -> Tensor:
         span = slice(chunk.start, chunk.stop)
-        value = self.value[span].to(x)
-        at = slice(None) if self.positions is None else self.positions[span].to(x.device)
-        if self.head is None:
-            x[at] = value[at]
-            return
-        for head in [self.head] if isinstance(self.head, int) else self.head:
-            x[:, head][at] = value[:, head][at]
+        tokens = None if self.positions is None else self.positions[None, span]
+        heads = None
+        if self.head is not None:
+            heads = torch.zeros(1, x.shape[2], dtype=torch.bool)
+            heads[0, self.head] = True
+        return overwritten(x, self.value[None, span], tokens, heads)
+
+
+Variants = Sequence[Sequence[Edit]]  # each is some edits that are made together
 
 
 class Replay:
-    """`tokens` after a one-row `prefix`, and the `readout` that gives their metric."""
+    """The `sequences` that follow the rows of a `prefix`, and the readout of each one's metric.
 
-    def __init__(self, prefix: CachedBatch, tokens: Tokens, readout: Readout) -> None:
+    `run` takes any hooks, and is all that edges need. The other methods are for a single
+    sequence, and run variants of it as the rows of a batch.
+    """
+
+    def __init__(
+        self, prefix: Batch, sequences: Sequence[Tokens], readouts: Sequence[Readout]
+    ) -> None:
         self.prefix = prefix
         self.view = prefix.view
-        self.tokens = tokens
-        self.readout = readout
-        self.columns = readout.columns
+        self.sequences = sequences
+        self.readouts = readouts
+        self.columns = sorted({column for readout in readouts for column in readout.columns})
+        self.length = max(map(len, sequences))
 
-    def from_column(self, column: int) -> "Replay":
-        """The same run, with the tokens before `column` read once and for all."""
-        if not column:
-            return self
-        prefix = self.prefix.repeat(1)
-        prefix.feed([self.tokens[:column]])
-        return Replay(prefix, self.tokens[column:], self.readout.after(column))
+    def run(
+        self, hooks: ChunkHooks, batch: Batch | None = None, **options: Any
+    ) -> Float[Tensor, "batch step"]:
+        """Each row's metric under those hooks. Several sequences each give one mean over steps.
+
+        Args:
+            batch: The copy of the prefix to read on in, such as one with a row for each variant.
+            options: Those of `Batch.feed`.
+        """
+        batch = batch or self.prefix.repeat(1)
+        fed = [*self.sequences] * (len(batch.per_row) // len(self.sequences))
+        unembed = self.readouts[0].needs_logits
+        output = batch.feed(fed, self.columns, edit=hooks, unembed=unembed, last=True, **options)
+        if len(self.readouts) == 1:
+            return self.readouts[0].measure(output)
+        metrics = []
+        for row, readout in zip(output, self.readouts, strict=True):
+            own = [self.columns.index(column) for column in readout.columns]
+            metrics.append(readout.measure(row[None, own]).mean(-1))
+        return torch.stack(metrics)
+
+    def from_column(self, column: int, variants: Variants = ((),)) -> "Replay":
+        """The same run, with the tokens before `column` read only once under each variant."""
+        [tokens] = self.sequences
+        prefix = self.prefix.repeat(len(variants))
+        if column:
+            edit = partial(self._editing, variants) if any(variants) else None
+            prefix.feed([tokens[:column]] * len(variants), edit=edit)
+        return Replay(prefix, [tokens[column:]], [self.readouts[0].after(column)])
 
     def _name(self, site: Site) -> str:
         kind, layer = site
@@ -84,14 +118,7 @@ class Replay:
         every = product(kinds, range(self.view.n_layers))
         return {site: self._name(site) for site in every if site[0] in sites_of(self.view, site[1])}
 
-    def read(self, cached: CachedBatch, hooks: Any, **options: Any) -> Float[Tensor, "batch step"]:
-        fed = [self.tokens] * len(cached.real)
-        unembed = self.readout.needs_logits
-        edit: Any = hooks or (lambda chunk: [])  # under a user's hook, that makes it one pass
-        output = cached.feed(fed, self.columns, edit=edit, unembed=unembed, last=True, **options)
-        return self.readout.measure(output)
-
-    def _editing(self, variants: Sequence[Sequence[Edit]], chunk: range) -> list[Hook]:
+    def _editing(self, variants: Variants, chunk: range) -> list[Hook]:
         by_site = defaultdict(list)
         for row, edits in enumerate(variants):
             for edit in edits:
@@ -101,7 +128,7 @@ class Replay:
             def overwrite(x: Tensor, hook: Any) -> Tensor:
                 x = x.clone()
                 for row, edit in edits:
-                    edit.apply(x[row], chunk)
+                    x[row] = edit.applied(x[row, None], chunk)[0]
                 return x
 
             return overwrite
@@ -115,24 +142,25 @@ class Replay:
         names = {x: name for x, name in self._names(kinds).items() if not layers or x[1] in layers}
         pieces: dict[str, list[Tensor]] = {}
         hooks = savers(names.values(), pieces, lambda x: x[0].clone())
-        self.read(self.prefix.repeat(1), lambda chunk: hooks + self._editing([edits], chunk))
+        self.run(lambda chunk: hooks + self._editing([edits], chunk))
         seen = joined(pieces)
         return {site: seen[name] for site, name in names.items()}
 
     @cached_property
     def _unedited(self) -> tuple[Float[Tensor, " step"], dict[int, Tensor]]:
-        cached = self.prefix.repeat(1)
-        metric = self.read(cached, None, keep_residuals=range(1, self.view.n_layers + 1))
-        return metric[0], cached.residuals
+        """The metric, and the input of every layer if the batch can keep those."""
+        batch = self.prefix.repeat(1)
+        metric = self.run(lambda chunk: [], batch, keep_residuals=range(1, self.view.n_layers + 1))
+        return metric[0], batch.residuals if isinstance(batch, CachedBatch) else {}
 
     @property
     def metric(self) -> Float[Tensor, " step"]:
         return self._unedited[0]
 
-    def in_batches(self, variants: Sequence[Sequence[Edit]]) -> list[Sequence[Sequence[Edit]]]:
+    def in_batches(self, variants: Variants) -> list[Variants]:
         """The variants, as many at a time as memory should hold."""
         view = self.view
-        length = len(self.tokens)
+        length = self.length
         fit = min(view.cache_tokens // (self.prefix.width + length), view.batch_tokens // length)
         batching = self.prefix.batching
         size = batching.batch_size or max(1, min(_MAX_ROWS, fit))
@@ -140,7 +168,7 @@ class Replay:
             size = 1
         return [variants[first : first + size] for first in range(0, len(variants), size)]
 
-    def effects(self, variants: Sequence[Sequence[Edit]]) -> Float[Tensor, "variant step"]:
+    def effects(self, variants: Variants) -> Float[Tensor, "variant step"]:
         """How each variant's edits change the metric, with all that follows them recomputed."""
         view = self.view
         changes = []
@@ -149,8 +177,8 @@ class Replay:
             start = None
             if layer and view.wiring.shortcuts.skip_layers:
                 start = (layer, self._unedited[1][layer].expand(len(batch), -1, -1))
-            cached = self.prefix.repeat(len(batch))
-            after = self.read(cached, lambda chunk, b=batch: self._editing(b, chunk), start=start)
+            rows = self.prefix.repeat(len(batch))
+            after = self.run(partial(self._editing, batch), rows, start=start)
             changes.append(after - self.metric)
         return torch.cat(changes)
 
@@ -170,7 +198,7 @@ class Replay:
         final = self._unedited[1][view.n_layers][:, self.columns].to(z)
 
         def metric(residual: Tensor) -> Tensor:
-            return self.readout.measure(view.normed(view.wiring.final_norm, residual))
+            return self.readouts[0].measure(view.normed(view.wiring.final_norm, residual))
 
         with view.hooks_set_aside(), view.inference():
             for layer in view.attention_layers:
@@ -199,7 +227,7 @@ class Replay:
         return self.view.by_layer(self.gradients_at(["z"]).values())
 
     def gradients_at(
-        self, kinds: Iterable[str], variants: Sequence[Sequence[Edit]] = ((),), skip: int = 0
+        self, kinds: Iterable[str], variants: Variants = ((),), skip: int = 0
     ) -> Activations:
         """The metric's gradient at sites of any kinds, summed over one batch of edited runs.
 
@@ -209,16 +237,13 @@ class Replay:
         if skip and view.reads_whole:  # where no edit outlasts its pass
             return {site: x[skip:] for site, x in self.gradients_at(kinds, variants).items()}
         names = self._names(kinds)
-        cached = self.prefix.repeat(len(variants))
-        if skip:
-            cached.feed([self.tokens[:skip]] * len(variants), edit=partial(self._editing, variants))
-        rest = Replay(cached, self.tokens[skip:], self.readout.after(skip))
+        rest = self.from_column(skip, variants)
 
         with torch.inference_mode(False), torch.enable_grad():
             zeros = []
             for kind, _ in names:
                 shape = (view.n_heads, view.d_head) if kind == "z" else (view.model.cfg.d_model,)
-                zeros.append(torch.zeros(len(rest.tokens), *shape, device=view.device))
+                zeros.append(torch.zeros(rest.length, *shape, device=view.device))
 
             def adder(zero: Tensor) -> Callable[..., Tensor]:
                 return lambda x, hook: x + zero.to(x)
@@ -228,7 +253,32 @@ class Replay:
                 parts = (zero.requires_grad_()[chunk.start : chunk.stop] for zero in zeros)
                 return edits + list(zip(names.values(), map(adder, parts), strict=True))
 
-            metric = rest.read(cached, hooks, gradients=True).sum()
+            metric = rest.run(hooks, rest.prefix, gradients=True).sum()
             gradients = torch.autograd.grad(metric, zeros, materialize_grads=True)
         view.require_finite(torch.stack([x.sum() for x in gradients]), "gradients")
         return dict(zip(names, gradients, strict=True))
+
+
+class Twins(NamedTuple):
+    """A clean sequence, its corrupted twin, and how either is measured."""
+
+    clean: Tokens
+    corrupted: Tokens
+    readout: Readout
+
+
+class TwinReplays(NamedTuple):
+    """The clean runs and the corrupted ones, after one prefix."""
+
+    clean: Replay
+    corrupted: Replay
+
+
+def replays(view: ModelView, batching: Batching, twins: Sequence[Twins], start: int) -> TwinReplays:
+    """Both runs from the position `start` on, before which the twins must be the same."""
+    prefix = stacked(prefill(view, batching, [x.clean[:start] for x in twins]))
+    readouts = [x.readout.after(start) for x in twins]
+    return TwinReplays(
+        Replay(prefix, [x.clean[start:] for x in twins], readouts),
+        Replay(prefix, [x.corrupted[start:] for x in twins], readouts),
+    )

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from locos_tl.errors import InputError
-from locos_tl.model.intervening.head_edits import without_gates
+from locos_tl.heads import token_positions
+from locos_tl.model.intervening.head_edits import overwritten
 from locos_tl.model.intervening.padding import Padding
-from locos_tl.model.view.transfers import Sent, as_index
+from locos_tl.model.view.transfers import Sent
 
 
 class StandIn:
@@ -29,14 +31,14 @@ class StandIn:
         self,
         name: str,
         value: Float[Tensor, "batch pos *rest"],
-        heads: list[int] | None,
+        heads: Bool[Tensor, " head"] | None,
         positions: Sequence[int] | None,
         has_source: bool,
         padding: Padding,
     ) -> None:
         self.__name__ = name
         self._value = Sent(value)
-        self._heads = heads
+        self._heads = None if heads is None else Sent(heads[None])
         self._positions = positions
         self._source_length = value.shape[1] if has_source else None
         self._padding = padding
@@ -46,25 +48,20 @@ class StandIn:
         value = self._value.beside(x)
         if len(value) not in (1, len(x)):
             raise InputError(f"The source has {len(value)} prompts, and the batch {len(x)}.")
-        edited = x.clone()
-        padded_rows = self._padding.token_columns(x)
-        if padded_rows is None:
-            self._overwrite(edited, value, range(x.shape[1]))
-        for row, columns in enumerate(padded_rows or ()):
-            own = value.expand(len(x), *value.shape[1:])[row, None]
-            self._overwrite(edited[row, None], own, columns)
-        self._longest = max(self._longest, x.shape[1])
-        return edited
+        heads = None if self._heads is None else self._heads.beside(x)
+        if self._positions is None and self._source_length is None:
+            return overwritten(x, value, heads=heads)
 
-    def _overwrite(self, x: Tensor, value: Tensor, token_columns: Sequence[int]) -> None:
-        positions = self._chosen(len(token_columns))
-        columns = as_index([token_columns[position] for position in positions])
+        position_at = torch.full(x.shape[:2], -1)  # of each token that is overwritten
+        for row, columns in enumerate(self._padding.token_columns(x)):
+            chosen = self._chosen(len(columns))
+            position_at[row, [columns[at] for at in chosen]] = torch.tensor(
+                chosen, dtype=torch.long
+            )
+        self._longest = max(self._longest, x.shape[1])
         if self._source_length:
-            value = value[:, as_index(positions)]
-        if self._heads is None:
-            x[:, columns] = value
-        for head in self._heads or ():
-            without_gates(x, value.shape[2])[:, columns, head] = value[:, :, head]
+            value = value[torch.arange(len(value))[:, None], position_at.clamp(min=0)]
+        return overwritten(x, value, position_at >= 0, heads)
 
     def _chosen(self, length: int) -> list[int]:
         """The positions to overwrite, in a row of that many tokens."""
@@ -76,9 +73,4 @@ class StandIn:
                 f"The prompt has {length} tokens and the source {source}: they must have the same "
                 "length."
             )
-        end = source or length
-        if self._positions is None:
-            return list(range(end))
-        if outside := [position for position in self._positions if not -end <= position < end]:
-            raise InputError(f"Position {outside[0]} is not among the prompt's {end} tokens.")
-        return [position % end for position in self._positions]
+        return token_positions(self._positions or "all", source or length)

@@ -17,13 +17,12 @@ from locos_tl.model.loading import encoder_decoder
 from locos_tl.model.loading.adapters import probe_logits, probe_tokens
 from locos_tl.model.loading.checkpoints import ADAPTER_CONFIG, read_checkpoint
 from locos_tl.model.loading.placement import (
-    Destination,
     destination,
     require_resident,
     require_unquantised,
 )
 from locos_tl.model.view import internals
-from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view.memory import refusing
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrowed
 
@@ -58,21 +57,11 @@ def load(
             raise FileNotFoundError(f"No model at {name}: it is not a folder with a config.json.")
 
     with borrowed(None):
-        checkpoint, tokenizer = _read(name, revision, place)
+        with refusing(partial(_explain, name, revision)):
+            checkpoint, tokenizer = read_checkpoint(name, revision, place)
         model = checked_bridge(name, checkpoint, tokenizer)
     _announce(name, checkpoint)
     return model
-
-
-def _read(name: str, revision: str | None, place: Destination) -> tuple[Any, Any]:
-    try:
-        return read_checkpoint(name, revision, place)
-    except ModelError:
-        raise
-    except Exception as error:  # the Hub, safetensors and transformers share no base class
-        if out_of_memory(error):
-            raise
-        raise ModelError(_explain(name, revision, error)) from error
 
 
 def _announce(name: str, checkpoint: Any) -> None:
@@ -90,12 +79,8 @@ def checked_bridge(name: str, checkpoint: Any, tokenizer: Any) -> Model:
     require_unquantised(name, checkpoint.config)
     device_map = getattr(checkpoint, "hf_device_map", {})
     require_resident(device_map)
-    try:
+    with refusing(lambda error: f"Cannot load {name}: {first_line(error)}"):
         verify = _verifier(checkpoint)
-    except Exception as error:  # an architecture that we do not know can fail anywhere
-        if out_of_memory(error) or isinstance(error, ModelError):
-            raise
-        raise ModelError(f"Cannot load {name}: {first_line(error)}") from error
     device = None if device_map else checkpoint.device
     model = _bridged(name, checkpoint, tokenizer, device=device, dtype=checkpoint.dtype)
     verify(model)

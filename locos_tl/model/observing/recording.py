@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
@@ -12,6 +12,7 @@ from locos_tl.errors import warn
 from locos_tl.maths.statistics import seeded
 from locos_tl.model.observing.rows import Layer, Rows
 from locos_tl.model.observing.write_factors import Write, is_edited, measured_factors, write_of
+from locos_tl.model.running.batch import Batch
 from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.running.whole import saving_outputs
 from locos_tl.model.view.hook_points import attention_hook, block_hook, savers
@@ -28,7 +29,7 @@ class Recording:
 
     def __init__(
         self,
-        cached: CachedBatch,
+        cached: Batch,
         sequences: Sequence[Tokens],
         columns: Sequence[int],
         logits_at: Sequence[int] = (),
@@ -39,7 +40,7 @@ class Recording:
         self.view = cached.view
         self.cached = cached
         self._sequences = sequences
-        self._read_before = cached.real.sum(-1).tolist()
+        self._read_before = cached.lengths
         self._layers = self.view.attention_layers if layers is None else layers
         self._index = {column: i for i, column in enumerate(columns)}
         wiring = self.view.wiring
@@ -109,7 +110,7 @@ class Recording:
 
     def values(self, index: int, n_keys: int) -> dict[int, Tensor]:
         """Each layer's values, or a mixer's inputs. The cache has them, also of a shared prefix."""
-        past = self.cached.row(index, n_keys).past
+        past = cast(CachedBatch, self.cached).row(index, n_keys).past
         values = {number: past[number][1][0].transpose(0, 1) for number in self._layers}
         return values | {number: past[number][0][0, 0] for number in self.view.mixers}
 
@@ -207,7 +208,7 @@ class WholeRecording(Recording):
                 )
 
 
-def recording_of(cached: CachedBatch, *arguments: Any, **options: Any) -> Recording:
+def recording_of(cached: Batch, *arguments: Any, **options: Any) -> Recording:
     """A `Recording` of the kind that the batch needs."""
     kind = WholeRecording if cached.view.reads_whole else Recording
     return kind(cached, *arguments, **options)

@@ -6,11 +6,12 @@ from typing import Any, Protocol
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.model.running.cached_batch import ROOM, CachedBatch
+from locos_tl.model.running.batch import Batch, stacked
+from locos_tl.model.running.cached_batch import ROOM
 from locos_tl.model.text.reply import Reply
 
 
-class Batch(Protocol):
+class Decodable(Protocol):
     """Sequences that are read side by side, a token at a time."""
 
     def step(self, tokens: Sequence[int]) -> Float[Tensor, "row d_vocab"]:
@@ -36,12 +37,12 @@ class Growing(Protocol):
 Choose = Callable[[Any, list[int], list[int]], Sequence[int]]
 
 
-def greedy(batch: Batch, replies: list[int], tokens: list[int]) -> Sequence[int]:
+def greedy(batch: Decodable, replies: list[int], tokens: list[int]) -> Sequence[int]:
     return batch.step(tokens).argmax(-1).tolist()
 
 
 def decode(
-    batch: Batch, replies: Sequence[Growing], choose: Choose = greedy, leave: int = 0
+    batch: Decodable, replies: Sequence[Growing], choose: Choose = greedy, leave: int = 0
 ) -> list[int]:
     """Add tokens until at most `leave` replies are unfinished, and return which those are.
 
@@ -57,9 +58,7 @@ def decode(
     return going
 
 
-def finish(
-    rows: list[CachedBatch], replies: Sequence[Reply], leave: int = 0
-) -> dict[int, CachedBatch]:
+def finish(rows: list[Batch], replies: Sequence[Reply], leave: int = 0) -> dict[int, Batch]:
     """Decode greedily from single rows, and return the rows of the unfinished replies by index.
 
     A row may have read past its reply. The list is emptied, so that its memory can go.
@@ -69,6 +68,6 @@ def finish(
     if len(waiting) <= leave:
         return waiting
     indices = list(waiting)
-    batch = CachedBatch.stack([waiting.pop(index) for index in indices], room=ROOM)
+    batch = stacked([waiting.pop(index) for index in indices], room=ROOM)
     left = decode(batch, [replies[index] for index in indices], leave=leave)
     return {indices[place]: batch.row(row) for row, place in enumerate(left)}

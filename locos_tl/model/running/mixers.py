@@ -39,7 +39,7 @@ def of_rows(states: States, rows: Sequence[int]) -> States:
     }
 
 
-def stacked(parts: Sequence[States]) -> States:
+def stacked_states(parts: Sequence[States]) -> States:
     """The states of several batches as those of one batch, where they come from one batch."""
     together = {}
     for layer, first in parts[0].items():

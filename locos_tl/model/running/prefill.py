@@ -6,8 +6,11 @@ from typing import Any
 
 from torch.nn.utils.rnn import pad_sequence
 
-from locos_tl.model.intervening.head_edits import HeadSet, Intervention
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.errors import ModelError
+from locos_tl.model.intervening.head_edits import Intervention
+from locos_tl.model.running.batch import Batch, Batching
+from locos_tl.model.running.cached_batch import CachedBatch
+from locos_tl.model.running.whole import WholeBatch
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Tokens
 
@@ -25,32 +28,61 @@ def shared_length(view: ModelView, a: Tokens, b: Tokens) -> int:
     return length if length >= view.batch_tokens // 32 else 0
 
 
+def new_batch(view: ModelView, batching: Batching, n_rows: int = 1) -> Batch:
+    """A batch that has read nothing, of the kind that the model's hooks allow."""
+    _require_the_whole_cache(view)
+    per_row = [()] * n_rows
+    if view.reads_whole:
+        return WholeBatch(
+            view, batching.suited_to(view), None, per_row, [[]] * n_rows, [0] * n_rows
+        )
+    return CachedBatch.empty(view, batching, None, per_row)
+
+
+def _require_the_whole_cache(view: ModelView) -> None:
+    if view.small_cache is not None:
+        raise ModelError(
+            "This needs the whole KV cache, which is not there inside a compress block: "
+            "call it outside the block."
+        )
+
+
 def prefill(
     view: ModelView,
     batching: Batching,
     sequences: Sequence[Tokens],
     *,
-    after: tuple[Tokens, CachedBatch] | None = None,
+    after: tuple[Tokens, Batch] | None = None,
     intervention: Intervention | None = None,
-    ablated: Sequence[HeadSet] | None = None,
-    below: tuple[int, Sequence[CachedBatch]] | None = None,
+    per_row: Sequence[Any] | None = None,
+    below: tuple[int, Sequence[Any]] | None = None,
     keep_residuals: Collection[int] = (),
     room: int = 0,
-) -> list[CachedBatch]:
-    """One single-row batch for each sequence.
+) -> list[Batch]:
+    """Read the sequences, and give a single-row batch for each.
 
-    A sequence takes its prefix from the one before it (from `after`, for the first), so sorted
-    sequences compute every prefix once. `below` gives a layer, and batches of the same
-    sequences that agree with these up to that layer and kept its input. A sequence that is
-    read alone is written in place, and keeps `room` for more tokens.
+    A sequence takes its prefix from the one before it, so sorted ones compute each prefix once.
+
+    Args:
+        after: Tokens and a batch that has read them, from which the first takes its prefix.
+        below: A layer, and for each sequence a *donor*: a batch that has read the same tokens,
+            computed the same below that layer, and kept its input. Those layers are not run.
+        keep_residuals: The layers whose inputs are kept, so that these batches can be donors.
+        room: For more tokens, after a sequence that is read alone.
     """
-    heads = ablated or [()] * len(sequences)
+    _require_the_whole_cache(view)
+    per_row = per_row or [()] * len(sequences)
+    if view.reads_whole:
+        alone = batching.suited_to(view)
+        both = zip(sequences, per_row, strict=True)
+        return [WholeBatch(view, alone, intervention, [own], [list(x)], [0]) for x, own in both]
+
     layer, donors = below or (0, ())
-    cached_rows: dict[int, CachedBatch] = {-1: after[1]} if after else {}
+    rows: dict[int, Any] = {-1: after[1]} if after else {}
     shared = [0] * len(sequences)  # how many tokens each takes from the one before it
     previous = after[0] if after else ()
     for i, sequence in enumerate(sequences):
-        if batching.share and heads[i] == heads[max(i - 1, 0)]:
+        if batching.share and per_row[i] == per_row[max(i - 1, 0)]:
             shared[i] = shared_length(view, previous, sequence)
         previous = sequence
 
@@ -62,28 +94,21 @@ def prefill(
             start = (layer, pad_sequence(inputs, batch_first=True))
         is_alone = len(indices) == 1
         if is_alone and not layer and not keep_residuals:
-            cached = CachedBatch.stack([cached], room=len(sequences[indices[0]]) - done + room)
-        cached.feed(
-            [sequences[i][done:] for i in indices],
-            keep_residuals=[kept for kept in keep_residuals if kept > layer],
-            start=start,
-        )
+            cached = cached.beside([], room=len(sequences[indices[0]]) - done + room)
+        kept = [other for other in keep_residuals if other > layer]
+        cached.feed([sequences[i][done:] for i in indices], keep_residuals=kept, start=start)
         for row, i in enumerate(indices):
-            cached_rows[i] = cached if is_alone else cached.row(row)
+            rows[i] = cached if is_alone else cached.row(row)
             if layer:
-                cached_rows[i].past[:layer] = donors[i].past[:layer]
-                cached_rows[i].states |= {k: x for k, x in donors[i].states.items() if k < layer}
-                cached_rows[i].residuals |= {
-                    k: x for k, x in donors[i].residuals.items() if k <= layer
-                }
+                rows[i].take_layers_below(layer, donors[i])
 
     fresh = {i: len(sequences[i]) for i, length in enumerate(shared) if not length}
     for group in similar_lengths(fresh, view.batch_tokens):
-        read(CachedBatch.empty(view, batching, intervention, [heads[i] for i in group]), group)
+        read(CachedBatch.empty(view, batching, intervention, [per_row[i] for i in group]), group)
     for i, length in enumerate(shared):
         if length:
-            read(cached_rows[i - 1].row(0, length), [i])
-    return [cached_rows[i] for i in range(len(sequences))]
+            read(rows[i - 1].row(0, length), [i])
+    return [rows[i] for i in range(len(sequences))]
 
 
 def similar_lengths(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:

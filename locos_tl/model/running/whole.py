@@ -5,17 +5,108 @@ is never shown a piece or a batch. Each prediction comes from one plain pass ove
 far, as with `model.run_with_hooks`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.model.intervening.head_edits import Intervention, score_hooks
+from locos_tl.model.running.batch import Batch, ChunkHooks
 from locos_tl.model.view import internals
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook
+from locos_tl.model.view.protocol import Hook, Tokens
+
+
+@dataclass
+class WholeBatch(Batch):
+    """A batch that keeps only its tokens, and runs the model on all of a row's in each pass."""
+
+    sequences: list[list[int]]
+    unedited: list[int]  # how many first tokens of each row came before the intervention
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(tokens) for tokens in self.sequences]
+
+    def _of_rows(self, rows: Sequence[int]) -> "WholeBatch":
+        return replace(
+            self,
+            per_row=[self.per_row[row] for row in rows],
+            sequences=[self.sequences[row] for row in rows],
+            unedited=[self.unedited[row] for row in rows],
+        )
+
+    def row(self, index: int, length: int | None = None) -> "WholeBatch":
+        tokens = self.sequences[index][:length]
+        unedited = min(self.unedited[index], len(tokens))
+        return replace(self._of_rows([index]), sequences=[tokens], unedited=[unedited])
+
+    def repeat(self, count: int) -> "WholeBatch":
+        return self._of_rows(list(range(len(self.sequences))) * count)
+
+    def beside(self, others: Sequence["WholeBatch"], room: int) -> "WholeBatch":
+        rows = [self, *others]
+        return replace(
+            self,
+            per_row=[row.per_row[0] for row in rows],
+            sequences=[row.sequences[0] for row in rows],
+            unedited=[row.unedited[0] for row in rows],
+        )
+
+    def drop_rows(self, dropped: Collection[int]) -> list[int]:
+        left = [row for row in range(len(self.sequences)) if row not in dropped]
+        kept = self._of_rows(left)
+        self.per_row, self.sequences, self.unedited = kept.per_row, kept.sequences, kept.unedited
+        return left
+
+    def under(self, intervention: Intervention, per_row: list[Any]) -> "WholeBatch":
+        return replace(self, intervention=intervention, per_row=per_row, unedited=self.lengths)
+
+    def feed(
+        self,
+        sequences: Sequence[Tokens],
+        columns: Sequence[int] = (),
+        *,
+        observe: ChunkHooks | None = None,
+        edit: ChunkHooks | None = None,
+        unembed: bool = True,
+        gradients: bool = False,
+        **options: Any,
+    ) -> Float[Tensor, "batch column d_out"]:
+        """Plain logits take a pass for each column. All else takes one pass, of a single row."""
+        before = self.lengths
+        self.sequences = [[*old, *new] for old, new in zip(self.sequences, sequences, strict=True)]
+        if edit or observe or not unembed:
+            [count] = before
+            new = range(len(sequences[0]))
+            hooks = (edit(new) if edit else []) + (observe(new) if observe else [])
+            positions = [count + column for column in columns]
+            how = {"unembed": unembed, "gradients": gradients}
+            result = self.one_pass(positions, from_position(count, hooks), **how)[None]
+        elif columns:
+            rows = []
+            for row, count in enumerate(before):
+                so_far = [self.row(row, count + column + 1) for column in columns]
+                rows.append(torch.cat([x.one_pass([x.width - 1], []) for x in so_far]))
+            result = torch.stack(rows)
+        else:
+            result = torch.zeros(len(sequences), 0, 0)
+        self.view.require_finite(result, "logits")
+        return result
+
+    def one_pass(
+        self, positions: list[int], hooks: list[Hook], **options: bool
+    ) -> Float[Tensor, "position d_out"]:
+        """One pass over a single row, under its intervention and those hooks."""
+        [tokens] = self.sequences
+        intervening, added = self.edits(torch.arange(len(tokens))[None])
+        intervening = from_position(self.unedited[0], intervening + score_hooks(added))
+        with self.view.hooks.attached(intervening + hooks):
+            return whole_pass(self.view, tokens, positions, **options)
 
 
 def by_pass(view: ModelView, steps: Sequence[int]) -> list[list[int]]:

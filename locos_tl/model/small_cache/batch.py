@@ -15,7 +15,7 @@ from torch import Tensor
 from locos_tl.model.intervening.head_edits import Nudge, Nudges
 from locos_tl.model.running.whole import from_position, whole_pass
 from locos_tl.model.small_cache.layer import Conversations
-from locos_tl.model.small_cache.row import Row
+from locos_tl.model.small_cache.row import CacheRow
 from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
 from locos_tl.model.view.memory import return_freed_memory
@@ -24,17 +24,11 @@ from locos_tl.model.view.protocol import Hook, Tokens
 
 
 class SmallBatch:
-    """Sequences of one length, each under a rule of its own. It starts as one, with no tokens.
-
-    Under a hook of the user's, each prediction is a pass over a whole sequence. Its row then
-    repeats the drops that it made before, each at its position.
-    """
+    """Sequences of one length, each under a rule of its own. It starts as one, with no tokens."""
 
     def __init__(self, view: ModelView, rule: Rule) -> None:
         self.view = view
-        row = Row(rule, view.small_cache.shapes)
-        if view.reads_whole:
-            row.drops = {}
+        row = CacheRow(rule, view.small_cache.shapes)
         self._conversations = Conversations(view.small_cache.decoder, [row], rereads=False)
         self._cache = view.small_cache.new_cache(self._conversations)
         self._tokens: list[list[int]] = [[]]
@@ -42,7 +36,7 @@ class SmallBatch:
         self._hooked_from = 0
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[CacheRow]:
         return self._conversations.rows
 
     def nudge(self, nudges: Nudges, nudge: Nudge, start: int) -> None:
@@ -84,24 +78,20 @@ class SmallBatch:
 
     def take(self, rows: list[int]) -> None:
         self._tokens = [self._tokens[row] for row in rows]
-        if self.view.reads_whole:
-            self._conversations.rows = [self.rows[row].copied() for row in rows]
-        else:
-            self._cache.reorder_cache(torch.tensor(rows))
+        self._take_rows(rows)
+
+    def _take_rows(self, rows: list[int]) -> None:
+        self._cache.reorder_cache(torch.tensor(rows))
 
     def _read(self, new: Sequence[Tokens], columns: list[int]) -> Tensor:
         view = self.view
         start = len(self._tokens[0])
         self._tokens = [[*old, *own] for old, own in zip(self._tokens, new, strict=True)]
-        if view.reads_whole:
-            positions = [start + column for column in columns]
-            logits = torch.stack([self._whole(row, positions) for row in range(len(new))])
-        else:
-            logits = self._cached(new, start, columns)
+        logits = self._logits(new, start, columns)
         view.require_finite(logits, "logits")
         return logits
 
-    def _cached(self, new: Sequence[Tokens], start: int, columns: list[int]) -> Tensor:
+    def _logits(self, new: Sequence[Tokens], start: int, columns: list[int]) -> Tensor:
         view = self.view
 
         def run() -> Tensor:
@@ -116,6 +106,28 @@ class SmallBatch:
         assert logits is not None
         return logits
 
+    def _options(self, cache: object) -> dict[str, Any]:
+        name = internals.cache_argument(self.view.backend.root)
+        return {"use_cache": True, "output_attentions": False, name: cache}
+
+
+class WholeSmallBatch(SmallBatch):
+    """The same under a hook of the user's, where each prediction is a pass over a whole sequence.
+
+    In that pass, a row repeats the drops that it made before, each at its position.
+    """
+
+    def __init__(self, view: ModelView, rule: Rule) -> None:
+        super().__init__(view, rule)
+        self.rows[0].drops = {}
+
+    def _take_rows(self, rows: list[int]) -> None:
+        self._conversations.rows = [self.rows[row].copied() for row in rows]
+
+    def _logits(self, new: Sequence[Tokens], start: int, columns: list[int]) -> Tensor:
+        positions = [start + column for column in columns]
+        return torch.stack([self._whole(row, positions) for row in range(len(new))])
+
     def _whole(self, number: int, positions: list[int]) -> Float[Tensor, "column d_vocab"]:
         """A pass for each position. The row goes on from the last."""
         view = self.view
@@ -129,9 +141,10 @@ class SmallBatch:
         self.rows[number] = row
         return torch.cat(logits)
 
-    def _options(self, cache: object) -> dict[str, Any]:
-        name = internals.cache_argument(self.view.backend.root)
-        return {"use_cache": True, "output_attentions": False, name: cache}
+
+def small_batch(view: ModelView, rule: Rule) -> SmallBatch:
+    """One with no tokens, of the kind that the model's hooks allow."""
+    return (WholeSmallBatch if view.reads_whole else SmallBatch)(view, rule)
 
 
 @contextmanager
@@ -171,7 +184,7 @@ class SteeredRows:
     ) -> None:
         self._small = view.small_cache
         self._unread = [list(prompt[:-1]) for prompt in prompts]
-        self._batches = [SmallBatch(view, self._small.rule) for _ in prompts]
+        self._batches = [small_batch(view, self._small.rule) for _ in prompts]
         for batch, nudge, unread in zip(self._batches, each, self._unread, strict=True):
             batch.nudge(nudges, nudge, len(unread))
 

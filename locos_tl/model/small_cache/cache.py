@@ -15,7 +15,7 @@ from transformers import Cache, DynamicCache
 from locos_tl.errors import InputError
 from locos_tl.model.small_cache.group import Softmax
 from locos_tl.model.small_cache.layer import Conversations, SmallLayer
-from locos_tl.model.small_cache.row import Row, Shape
+from locos_tl.model.small_cache.row import CacheRow, LayerShape
 from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
 from locos_tl.model.view.memory import return_freed_memory
@@ -25,26 +25,26 @@ _LONG_PASS = 2048  # tokens
 _in_python = torch.compiler.disable  # the bookkeeping cannot be compiled with the model
 
 
-class Block(NamedTuple):
+class CacheBlock(NamedTuple):
     """A layer of the model that has attention, and any norm on the attention's output."""
 
     module: torch.nn.Module
     output_norm: torch.nn.Module | None
-    shape: Shape
+    shape: LayerShape
 
 
 @dataclass
-class _Pass:
+class _Forward:
     conversations: Conversations
     columns: list[slice | Tensor | None]  # of each row's real tokens; None if it has none
     n_asked: int  # the last columns, which the caller gave. Any before them are read again
     gains: dict[int, Float[Tensor, "batch new"]] = field(default_factory=dict)  # of output norms
 
 
-class _ThisThread(threading.local):
+class _PassOfThread(threading.local):
     """The pass that a thread is making. A server makes several at a time."""
 
-    current: _Pass | None = None
+    current: _Forward | None = None
 
 
 class SmallCache:
@@ -57,7 +57,7 @@ class SmallCache:
     """
 
     def __init__(
-        self, decoder: Any, blocks: Mapping[int, Block], rule: Rule, rereads: bool
+        self, decoder: Any, blocks: Mapping[int, CacheBlock], rule: Rule, rereads: bool
     ) -> None:
         self.decoder = decoder
         self.rule = rule
@@ -66,10 +66,10 @@ class SmallCache:
         self.note([])
         self._blocks = blocks
         self._applies_cap = internals.attention_name(decoder.config) != "sdpa"  # which drops it
-        self._thread = _ThisThread()
+        self._thread = _PassOfThread()
 
     @property
-    def _pass(self) -> _Pass | None:
+    def _pass(self) -> _Forward | None:
         return self._thread.current
 
     @contextmanager
@@ -97,7 +97,7 @@ class SmallCache:
         self._empty(cache, conversations)
         return cache
 
-    def note(self, rows: list[Row]) -> None:
+    def note(self, rows: list[CacheRow]) -> None:
         """Take note of what these rows hold."""
         entries = {layer: [0] * shape.n_groups for layer, shape in self.shapes.items()}
         for row in rows:
@@ -137,11 +137,11 @@ class SmallCache:
         else:
             real = real[:, -new.shape[1] :]
         if not conversations.rows:
-            conversations.rows = [Row(self.rule, self.shapes) for _ in inputs]
+            conversations.rows = [CacheRow(self.rule, self.shapes) for _ in inputs]
         conversations.inputs = inputs
         conversations.is_being_read = True
         columns = [_columns(row, new.device) for row in real]
-        self._thread.current = _Pass(conversations, columns, new.shape[1])
+        self._thread.current = _Forward(conversations, columns, new.shape[1])
         return (), options
 
     def _end(self, decoder: Any, args: Any, output: Any) -> Any:
@@ -246,7 +246,9 @@ class SmallCache:
             row.settle(layer, stream.to(device)[number, real])
         _free_after_a_long_step(stream)
 
-    def _rows_with_tokens(self, device: torch.device) -> Iterator[tuple[int, Row, slice | Tensor]]:
+    def _rows_with_tokens(
+        self, device: torch.device
+    ) -> Iterator[tuple[int, CacheRow, slice | Tensor]]:
         assert self._pass is not None
         for number, real in enumerate(self._pass.columns):
             if real is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from locos_tl.errors import InputError
-from locos_tl.model.small_cache.row import Row
+from locos_tl.model.small_cache.row import CacheRow
 
 
 class Conversations:
@@ -20,7 +20,7 @@ class Conversations:
         rereads: Whether a new turn makes the model read them again. None leaves it to the block.
     """
 
-    def __init__(self, decoder: Any, rows: list[Row], rereads: bool | None = None) -> None:
+    def __init__(self, decoder: Any, rows: list[CacheRow], rereads: bool | None = None) -> None:
         self.decoder = weakref.ref(decoder)
         self.rows = rows
         self.rereads = rereads

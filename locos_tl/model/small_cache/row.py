@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from locos_tl.model.intervening.head_edits import Emphasis
 from locos_tl.model.small_cache.group import Group, Queries, Softmax
-from locos_tl.model.small_cache.rules import N_QUERIES, Evidence, Grams, Rule, Worth
+from locos_tl.model.small_cache.rules import N_QUERIES, Grams, Rule, TokenWeights, Worth
 
 _BLOCK = 256  # queries whose pattern is formed at a time
 FEWEST_SPARE = 8  # tokens that are read between two drops, if the budget has room for them
@@ -30,7 +30,7 @@ _OVERDRAFT = 1.1  # times the budget, that may be held while the layers above ha
 NewPairs = Float[Tensor, "kv_head 2 new d_head"]
 
 
-class Shape(NamedTuple):
+class LayerShape(NamedTuple):
     """What the cache needs to know of an attention layer."""
 
     n_groups: int
@@ -56,7 +56,7 @@ class Held:
 Kept = dict[int, list[Int[Tensor, " position"]]]  # by layer and group
 
 
-class Row:
+class CacheRow:
     """A sequence without padding. A copy shares its tensors, and goes on by itself.
 
     Attributes:
@@ -65,7 +65,7 @@ class Row:
             reached those lengths yet repeats those drops as it gets there.
     """
 
-    def __init__(self, rule: Rule, shapes: Mapping[int, Shape]) -> None:
+    def __init__(self, rule: Rule, shapes: Mapping[int, LayerShape]) -> None:
         self.rule = rule
         self.shapes = shapes
         self.layers: dict[int, Held] = {}
@@ -75,15 +75,15 @@ class Row:
         self._next_drop = 0  # the length at which one is due
         self._worth: dict[int, list[Worth]] = {}  # of the layers that compete in this pass
 
-    def copied(self) -> Row:
+    def copied(self) -> CacheRow:
         twin = copy.copy(self)
         twin.layers = dict(self.layers)
         return twin
 
-    def __deepcopy__(self, memo: object) -> Row:
+    def __deepcopy__(self, memo: object) -> CacheRow:
         return self.copied()
 
-    def rewound(self) -> Row:
+    def rewound(self) -> CacheRow:
         """To read the same tokens again from the start, in one pass, with the same `drops`."""
         twin = self.copied()
         twin.layers = {}
@@ -181,7 +181,7 @@ class Row:
             if shape.window:
                 hidden = torch.where(group.positions < held.length - window, -torch.inf, 0)[None]
             pattern = group.pattern(queries, held.length, held.softmax.of(heads), hidden)
-            evidence = Evidence(group, held.length, pattern, shape.grams[heads], stream)
+            evidence = TokenWeights(group, held.length, pattern, shape.grams[heads], stream)
             worths.append(self.rule.standing(evidence, shape.window))
         return worths
 

@@ -20,7 +20,7 @@ Worth = Float[Tensor, " slot"]
 Grams = Float[Tensor, "head d_head d_head"]  # W_O W_Oᵀ, so that ‖v W_O‖² = v · gram · v
 
 
-class Evidence(NamedTuple):
+class TokenWeights(NamedTuple):
     """How a group's heads read it at the last positions before `end`."""
 
     group: Group
@@ -50,7 +50,7 @@ class Rule:
         whole_number("sink", self.sink)
         whole_number("recent", self.recent, 1)
 
-    def worth(self, evidence: Evidence) -> Worth:
+    def worth(self, evidence: TokenWeights) -> Worth:
         """α · ‖v W_O‖ as a share of the stream: the most for any query, the mean over heads."""
         values = evidence.group.pairs[1].float()
         sizes = ((values @ evidence.grams) * values).sum(-1).clamp(min=0).sqrt()
@@ -59,7 +59,7 @@ class Rule:
         shared = max_pool1d(in_place, 2 * _NEIGHBOURS + 1, 1, _NEIGHBOURS)
         return shared[0, evidence.group.positions]
 
-    def standing(self, evidence: Evidence, window: int | None) -> Worth:
+    def standing(self, evidence: TokenWeights, window: int | None) -> Worth:
         """The worth, but +∞ for what must stay and −∞ for what must go."""
         positions = evidence.group.positions
         is_protected = (positions < self.sink) | (positions >= evidence.end - self.recent)
@@ -75,7 +75,7 @@ class SnapKV(Rule):
 
     summarises = False
 
-    def worth(self, evidence: Evidence) -> Worth:
+    def worth(self, evidence: TokenWeights) -> Worth:
         in_place = _by_position(evidence.pattern.mean((0, 1)), evidence)
         smooth = avg_pool1d(in_place, 2 * _SNAP_KV_NEIGHBOURS + 1, 1, _SNAP_KV_NEIGHBOURS)
         positions = evidence.group.positions
@@ -89,11 +89,11 @@ class MostRecent(Rule):
 
     summarises = False
 
-    def worth(self, evidence: Evidence) -> Worth:
+    def worth(self, evidence: TokenWeights) -> Worth:
         return evidence.group.positions.float()
 
 
-def _by_position(worth: Worth, evidence: Evidence) -> Float[Tensor, "1 pos"]:
+def _by_position(worth: Worth, evidence: TokenWeights) -> Float[Tensor, "1 pos"]:
     """With 0 for the tokens that are gone."""
     first = evidence.group.first_token
     positions = evidence.group.positions[first:].long()

@@ -14,14 +14,14 @@ from transformers import PreTrainedModel
 from locos_tl.errors import InputError, ModelError, first_line
 from locos_tl.maths.statistics import relative_error
 from locos_tl.model.checking.self_check import checked_view, small_windows
-from locos_tl.model.small_cache.cache import Block, SmallCache
+from locos_tl.model.small_cache.cache import CacheBlock, SmallCache
 from locos_tl.model.small_cache.layer import Conversations
-from locos_tl.model.small_cache.row import Shape
+from locos_tl.model.small_cache.row import LayerShape
 from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
 from locos_tl.model.view.backends import sliding_windows
-from locos_tl.model.view.identity import ModelInfo, describe, describe_plain
-from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view.identity import ModelInfo, describe_briefly
+from locos_tl.model.view.memory import refusing
 from locos_tl.model.view.model_view import small_caches
 from locos_tl.model.view.precision import exact_products
 
@@ -55,8 +55,7 @@ class PlainTarget:
         )
 
     def describe(self) -> ModelInfo:
-        projections = [projection for _, projection in self._parts().values()]
-        return describe_plain(self.name, projections[0], projections[-1])
+        return {"model": self.name}
 
     def _parts(self) -> dict[int, tuple[torch.nn.Module, torch.nn.Module]]:
         """Each attention layer's block, and its output projection."""
@@ -83,11 +82,13 @@ class PlainTarget:
             yield layer, block, norm, W_O.unflatten(0, (self.n_heads, -1))
 
     @cached_property
-    def _blocks(self) -> dict[int, Block]:
+    def _blocks(self) -> dict[int, CacheBlock]:
         blocks = {}
         with self._undisturbed():
             for layer, module, norm, W_O in self._writers():
-                blocks[layer] = Block(module, norm, Shape(self.n_kv_heads, None, W_O @ W_O.mT))
+                blocks[layer] = CacheBlock(
+                    module, norm, LayerShape(self.n_kv_heads, None, W_O @ W_O.mT)
+                )
         return blocks
 
     @contextmanager
@@ -134,21 +135,18 @@ class PlainTarget:
         with self._undisturbed(), small_windows(self.config, self.root):
             cache = self.cache_for(Rule(keep=1), rereads=False)
             want = self._output(tokens, None)
-            try:
-                with self._probing(cache):
-                    past = cache.new_cache(Conversations(self.decoder, []))
-                    pieces = [self._output(x, past) for x in tokens.split(_PROBE_TOKENS - 1, 1)]
-            except InputError as error:
-                raise self.cannot(str(error)) from None
-            except Exception as error:  # an architecture that we do not know can fail anywhere
-                if out_of_memory(error):
-                    raise
-                raise self.cannot(f"{type(error).__name__}: {first_line(error)}") from error
+            with refusing(self._failure), self._probing(cache):
+                past = cache.new_cache(Conversations(self.decoder, []))
+                pieces = [self._output(x, past) for x in tokens.split(_PROBE_TOKENS - 1, 1)]
         if not all(map(all, cache.held.values())):
             raise self.cannot("it computes its attention in a way of its own")
         tolerance = 2e-3 if self.root.dtype.itemsize >= 4 else 0.2
         if relative_error(torch.cat(pieces, dim=1), want) > tolerance:
             raise self.cannot("our attention does not give its own output")
+
+    def _failure(self, error: Exception) -> str:
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        return str(self.cannot(kind + first_line(error)))
 
     def _probing(self, cache: SmallCache) -> AbstractContextManager[None]:
         return cache.installed()
@@ -178,7 +176,7 @@ class BridgedTarget(PlainTarget):
             yield layer, view.model.blocks[layer], module, view.W_O(layer).float()
 
     def describe(self) -> ModelInfo:
-        return describe(self.view)
+        return describe_briefly(self.view)
 
     def _hook_points(self) -> list[torch.nn.Module]:
         return list(self.view.hooks.points.values())

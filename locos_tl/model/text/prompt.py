@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from locos_tl.errors import InputError
+from locos_tl.errors import located
 from locos_tl.io.files import digest
 from locos_tl.model.text.spacing import space_between
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
@@ -80,12 +80,10 @@ def encode_prompt(
     lead, space = (
         joint(tokenizer, text, answer, thinking) if answer and not as_written else ("", "")
     )
-    try:
+    with located(label):
         encoded = tokenizer.encode(text)
         encoded_lead = tokenizer.encode_reply(text, lead)
         encoded_answer = tokenizer.encode_reply(text + lead, space + answer)
-    except InputError as error:
-        raise InputError(f"{label}: {error}") from None
     prompt = Prompt(text, encoded.tokens, encoded.offsets, label, encoded_lead, encoded_answer)
     tokenizer.require_fit(label, len(prompt.tokens), len(prompt.forced))
     return prompt

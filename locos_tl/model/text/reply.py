@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, one_of, warn, whole_number
-from locos_tl.model.text.template import Block
+from locos_tl.model.text.template import Tags
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
 from locos_tl.model.view.protocol import Tokens
 
@@ -100,13 +100,13 @@ class Reply:
         self.done = self.cut_off = self.out_of_room = False
         return True
 
-    def _opened_block(self) -> Block | None:
+    def _opened_block(self) -> Tags | None:
         start = self._recent.lstrip()
         return next(
             (x for x in self.tokenizer.template.blocks if start.startswith(x.opening)), None
         )
 
-    def _think(self, block: Block) -> None:
+    def _think(self, block: Tags) -> None:
         self.start = len(self.tokens)
         if block.closing in self._recent:
             self._block = None

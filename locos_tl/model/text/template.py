@@ -25,7 +25,7 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 Message = dict[str, Any]  # with a role and a content
 
 
-class Block(NamedTuple):
+class Tags(NamedTuple):
     """What a model writes before its answer, such as its thinking."""
 
     opening: str
@@ -33,9 +33,9 @@ class Block(NamedTuple):
     gap: str = ""  # between the block and the answer
 
 
-THINKING = Block("<think>", "</think>", "\n\n")
-_CHANNELS = Block("<|channel|>", "<|channel|>final<|message|>")
-_OTHER_BLOCKS = (_CHANNELS, Block("[THINK]", "[/THINK]"), Block("<seed:think>", "</seed:think>"))
+THINKING = Tags("<think>", "</think>", "\n\n")
+_CHANNELS = Tags("<|channel|>", "<|channel|>final<|message|>")
+_OTHER_BLOCKS = (_CHANNELS, Tags("[THINK]", "[/THINK]"), Tags("<seed:think>", "</seed:think>"))
 
 
 class Chat(NamedTuple):
@@ -182,7 +182,7 @@ class Template:
 
     # The assistant's turn
 
-    def _knows(self, block: Block) -> bool:
+    def _knows(self, block: Tags) -> bool:
         return block.opening in self._source or block.opening in self._added
 
     @cached_property
@@ -190,16 +190,16 @@ class Template:
         return self._tokenizer.get_added_vocab()
 
     @cached_property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[Tags]:
         """Those that a reply may start with. They are no part of its text."""
         blocks = [*filter(self._knows, _OTHER_BLOCKS), THINKING]
         for turn in self._turns.values():
             lead = turn.lead.strip()
             if lead and not any(block.closing in lead for block in blocks):
-                blocks.append(Block(lead, lead))
+                blocks.append(Tags(lead, lead))
         return blocks
 
-    def open_block(self, prompt: str) -> Block | None:
+    def open_block(self, prompt: str) -> Tags | None:
         """The block that a reply starts inside, where the prompt has opened one."""
         ending = prompt[-200:].rstrip()
         opened = (block for block in self.blocks if block.opening != block.closing)

@@ -47,7 +47,7 @@ def _write_in_place(layer: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any
     return layer.keys, layer.values
 
 
-class _Recipe(NamedTuple):
+class _CacheLayerKind(NamedTuple):
     """How to make a view of joined keys or values again."""
 
     old: KeysOrValues
@@ -73,15 +73,17 @@ class _Joiner:
             self.latest.append((torch.cat([old, new], dim=2), old, new.detach()))
         return self.latest[0][0], self.latest[1][0]
 
-    def pack(self, saved: Tensor) -> Tensor | _Recipe:
+    def pack(self, saved: Tensor) -> Tensor | _CacheLayerKind:
         for joined, old, new in [] if isinstance(saved, Widened) else self.latest:
             same = saved.untyped_storage().data_ptr() == joined.untyped_storage().data_ptr()
             if same and joined.numel() and joined.is_contiguous():
-                return _Recipe(old, new, (saved.shape, saved.stride(), int(saved.storage_offset())))
+                return _CacheLayerKind(
+                    old, new, (saved.shape, saved.stride(), int(saved.storage_offset()))
+                )
         return saved.detach()
 
 
-def _unpack(packed: Tensor | _Recipe) -> Tensor:
+def _unpack(packed: Tensor | _CacheLayerKind) -> Tensor:
     if isinstance(packed, Tensor):
         return packed
     return torch.cat([packed.old, packed.new], dim=2).as_strided(*packed.view)

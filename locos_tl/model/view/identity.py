@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import sha256
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict
 from weakref import WeakKeyDictionary
 
 import torch
@@ -104,25 +104,6 @@ def describe_briefly(view: ModelView) -> ModelInfo:
     if view.hook_names:
         known["hooks"] = view.hook_names
     return known
-
-
-def describe_plain(name: str, first: Any, last: Any) -> ModelInfo:
-    """Of a `transformers` model, from its first and last attention layers' output projections.
-
-    That is enough to tell it from a stranger. Quantised weights leave only the name to go by.
-    """
-    if not first.weight.is_floating_point():
-        return {"model": name, "weights": "quantised"}
-    W_Os = [x.weight.T if hasattr(x, "in_features") else x.weight for x in (first, last)]
-    signs = _signs(*W_Os)
-    unknown = dict.fromkeys(("weights", "rounded", "config", "tokenizer"), "")
-    identity = cast(Identity, {**unknown, "signs": _some_signs(signs), "backend": "transformers"})
-    return {
-        "model": name,
-        "weights": "raw",
-        "fingerprint": _fingerprint(signs),
-        "identity": identity,
-    }
 
 
 def _signs(first: Tensor, last: Tensor) -> Bool[Tensor, " weight"]:

@@ -20,8 +20,6 @@ from torch.utils._pytree import tree_map_only
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import undone
 
-# The CPU kernel behind SDPA, which also returns each row's log-sum-exp.
-CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _FORWARD_TABLES = (
     "_forward_hooks",

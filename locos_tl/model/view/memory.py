@@ -2,9 +2,13 @@
 
 import ctypes
 import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
+
+from locos_tl.errors import ModelError
 
 _CPU_BYTES = 2**28  # more makes a CPU no faster
 _SHARE = 24  # of an accelerator's memory
@@ -37,3 +41,17 @@ def out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return True
     return isinstance(error, RuntimeError) and any(word in str(error) for word in _WORDS)
+
+
+@contextmanager
+def refusing(explain: Callable[[Exception], str]) -> Iterator[None]:
+    """A block in which any failure becomes a `ModelError`, unless memory ran out.
+
+    A model that we do not know can fail anywhere, and its libraries share no class of error.
+    """
+    try:
+        yield
+    except Exception as error:
+        if out_of_memory(error) or isinstance(error, (ModelError, Warning)):
+            raise
+        raise ModelError(explain(error)) from error

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from locos_tl.model.view.internals import CPU_FLASH, onednn_linear, swapped, unbridged
+from locos_tl.model.view.internals import onednn_linear, swapped, unbridged
 from locos_tl.model.view.protocol import Model
 
 _QUERY_BLOCK = {"cpu": 192}  # queries at a time under a mask; 1,024 on any other device
@@ -63,14 +63,14 @@ def onednn_products(layers: Iterable[torch.nn.Linear]) -> Iterator[None]:
 
 @contextmanager
 def fused_attention(
-    layers: Mapping[Any, Float[Tensor, "batch head key"] | None], config: Any, split: bool
+    layers: Mapping[Any, Float[Tensor, "batch head key"] | None], config: Any
 ) -> Iterator[None]:
     """Run the checkpoint's own attention under SDPA. Hooks on q, k, v and z still fire.
 
     Each attention module comes with what is to be added to a single query's scores, if anything.
     """
     with ExitStack() as stack:
-        stack.enter_context(swapped(config, "_attn_implementation_internal", _registered(split)))
+        stack.enter_context(swapped(config, "_attn_implementation_internal", _registered()))
         for attention, added in layers.items():
             stack.enter_context(unbridged(attention))
             if added is not None:
@@ -79,12 +79,12 @@ def fused_attention(
 
 
 @cache
-def _registered(split: bool) -> str:
+def _registered() -> str:
     """The name under which `transformers` knows our attention."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    name = "locos_tl_split_sdpa" if split else "locos_tl_sdpa"
-    AttentionInterface.register(name, partial(attend, split))
+    name = "locos_tl_sdpa"
+    AttentionInterface.register(name, attend)
     AttentionMaskInterface.register(name, partial(_mask, AttentionMaskInterface()["sdpa"]))
     return name
 
@@ -98,7 +98,6 @@ def _mask(make: Callable[..., Tensor | None], **options: Any) -> Tensor | None:
 
 
 def attend(
-    split: bool,
     module: Any,
     q: Float[Tensor, "batch head query d"],
     k: Float[Tensor, "batch kv_head key d"],
@@ -116,8 +115,6 @@ def attend(
         return _grouped(q, k, v, mask, scale), None
     if mask is None:
         return _causal(q, k, v, scale), None
-    if split and _only_causal(mask) and not torch.is_grad_enabled():
-        return _after_prefix(q, k, v, scale), None
     return _in_blocks(q, k, v, mask, scale), None
 
 
@@ -134,31 +131,6 @@ def _causal(
     grouped = k.shape[1] < q.shape[1]
     z = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
     return z.transpose(1, 2).contiguous()
-
-
-def _only_causal(mask: Bool[Tensor, "batch 1 query key"]) -> bool:
-    """A window or padding would hide some key from the last query."""
-    after_a_prefix = mask.shape[2] < mask.shape[3]
-    return mask.dtype == torch.bool and after_a_prefix and bool(mask[:, :, -1].all())
-
-
-def _after_prefix(
-    q: Float[Tensor, "batch head query d"],
-    k: Float[Tensor, "batch kv_head key d"],
-    v: Float[Tensor, "batch kv_head key d"],
-    scale: float | None,
-) -> Float[Tensor, "batch query head d"]:
-    """Attend to the prefix with no mask and to the new tokens causally, then weigh the two."""
-    assert CPU_FLASH is not None
-    prefix = k.shape[2] - q.shape[2]
-    group = q.shape[1] // k.shape[1]
-    together = q.reshape(len(q), k.shape[1], -1, q.shape[3])  # a group's queries, as one head's
-    far, far_weight = CPU_FLASH(together, k[:, :, :prefix], v[:, :, :prefix], scale=scale)
-    new_k = k[:, :, prefix:].repeat_interleave(group, dim=1)
-    new_v = v[:, :, prefix:].repeat_interleave(group, dim=1)
-    near, near_weight = CPU_FLASH(q, new_k, new_v, is_causal=True, scale=scale)
-    share = (far_weight.reshape(near_weight.shape) - near_weight).sigmoid()[..., None]
-    return near.lerp(far.reshape(near.shape), share.to(near)).transpose(1, 2).contiguous()
 
 
 def _in_blocks(

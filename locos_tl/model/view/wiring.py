@@ -21,7 +21,6 @@ class Shortcuts:
 
     skip_layers: bool = False
     fuse_attention: bool = False
-    split_attention: bool = False
     onednn_products: bool = False
     carry_states: bool = False  # of mixers, from one piece to the next
 

@@ -10,22 +10,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.data.task import Task, token_indices
+from locos_tl.data.task import Task
 from locos_tl.data.trial import Trial
 from locos_tl.errors import InputError, as_list, one_of
-from locos_tl.heads import Head, HeadLike
-from locos_tl.model.checking.self_check import checked_view
+from locos_tl.heads import Head, HeadLike, head_mask, token_positions
 from locos_tl.model.intervening.head_edits import SITES, without_gates
 from locos_tl.model.intervening.means import position_means
 from locos_tl.model.intervening.padding import Padding
 from locos_tl.model.intervening.stand_ins import StandIn
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Model
 from locos_tl.model.view.undo import borrows_model
-from locos_tl.retrieval.causal.calibration import Calibration, calibrate, tokenised
-from locos_tl.retrieval.causal.task_sweep import MODES
+from locos_tl.retrieval.causal.calibration import MODES, Calibration, calibrate, tokenised
 from locos_tl.runs.runner import Runner
 
 _MLP = re.compile(r"MLP\s?(\d+)", re.IGNORECASE)
@@ -84,8 +81,8 @@ def ablate(
         positions: Indices of the prompt's tokens, not counting padding. By default all; with a
             source, none of the reply.
     """
-    runner = Runner(batch_size, chunk_size, progress)
-    view = checked_view(model)
+    runner = Runner(model, 0, batch_size, chunk_size, progress)
+    view = runner.view
     chosen, mlps = _components(view, heads)
     only_mlps = bool(mlps) and not chosen
     site = site or ("output" if only_mlps or source is not None else "query")
@@ -98,9 +95,9 @@ def ablate(
         targets[attention_hook(layer, SITES[site])] = layer, own
     targets |= {name: (layer, None) for layer in mlps for name in view.mlp_hooks(layer)}
     if source is None:
-        values = _constants(view, targets, site, mode, calibrate_on, runner)
+        values = _constants(runner, targets, site, mode, calibrate_on)
     else:
-        values = _on_source(view, targets, source, mode, at, runner)
+        values = _on_source(runner, targets, source, mode, at)
 
     is_even = at is None and source is None
     padding = Padding(view)
@@ -108,7 +105,8 @@ def ablate(
     for name, (layer, some) in targets.items():
         ablated = " ".join(str(Head(layer, head)) for head in some or ()) or f"MLP{layer}"
         label = f"{mode} ablation of {ablated}"
-        hook = StandIn(label, values[name], some, at, source is not None, padding)
+        mask = None if some is None else head_mask(chosen, view.shape)[layer]
+        hook = StandIn(label, values[name], mask, at, source is not None, padding)
         factors = torch.ones(view.n_heads)
         if site == "output":
             factors[some or []] = 0
@@ -153,31 +151,26 @@ def _checked_positions(positions: Any) -> list[int] | None:
 
 
 def _constants(
-    view: ModelView,
-    targets: dict[str, Any],
-    site: str,
-    mode: str,
-    calibrate_on: Any,
-    runner: Runner,
+    runner: Runner, targets: dict[str, Any], site: str, mode: str, calibrate_on: Any
 ) -> Values:
+    view = runner.view
     values = {}
     of_mlps = [name for name, (_, heads) in targets.items() if heads is None]
     if len(of_mlps) < len(targets) or not targets:
-        means = calibrate(view, site, mode, calibrate_on, runner).replacement.values
+        means = calibrate(runner, site, mode, calibrate_on).replacement.values
         values = {name: means[layer] for name, (layer, _) in targets.items()}
     values |= {name: torch.zeros(view.model.cfg.d_model) for name in of_mlps}
     if of_mlps and mode == "mean":
-        prompts = tokenised(Tokenizer(view), calibrate_on)
+        prompts = tokenised(runner.tokenizer, calibrate_on)
         for prompt in prompts:
             for name, x in position_means(view, runner.batching, [prompt.tokens], of_mlps).items():
                 values[name] += x.mean(0).cpu() / len(prompts)
     return {name: value[None, None] for name, value in values.items()}
 
 
-def _on_source(
-    view: ModelView, targets: dict[str, Any], source: Any, mode: str, at: Any, runner: Runner
-) -> Values:
-    sequences = [prompt.tokens for prompt in tokenised(Tokenizer(view), source, "Source")]
+def _on_source(runner: Runner, targets: dict[str, Any], source: Any, mode: str, at: Any) -> Values:
+    view = runner.view
+    sequences = [prompt.tokens for prompt in tokenised(runner.tokenizer, source, "Source")]
     length = len(sequences[0])
     for index, tokens in enumerate(sequences):
         if len(tokens) != length:
@@ -186,7 +179,7 @@ def _on_source(
                 "have the same length."
             )
     if at is not None:
-        token_indices("positions", at, length)
+        token_positions(at, length)
     rows = [sequences] if mode == "mean" else [[tokens] for tokens in sequences]
     means = [position_means(view, runner.batching, some, list(targets)) for some in rows]
     values = {}

@@ -1,15 +1,14 @@
 """`ablation_curve`: from rankings to conditions, through the sweep, to a curve."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from locos_tl.curves.curve import Curve
 from locos_tl.curves.design import Axis
 from locos_tl.data.task import TaskLike
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
-from locos_tl.errors import checked_seed, one_of, whole_number
-from locos_tl.model.checking.self_check import checked_view
+from locos_tl.errors import one_of, whole_number
 from locos_tl.model.text.reply import Limits, ReplyEnd
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.calibration import Calibration
@@ -19,9 +18,8 @@ from locos_tl.retrieval.causal.controls import (
     control_heads,
     unmatched_note,
 )
-from locos_tl.retrieval.causal.head_sweep import HeadSweep
-from locos_tl.retrieval.causal.rankings import Rankings, counts_for, named, rank_heads
-from locos_tl.retrieval.causal.sweep import Conditions
+from locos_tl.retrieval.causal.head_sweep import Conditions, HeadSweep, ablation_design
+from locos_tl.retrieval.causal.rankings import Rankings, counts_for, leading, named, rank_heads
 from locos_tl.runs.runner import Runner
 
 _MAX_DRAWS = 100
@@ -66,46 +64,37 @@ def ablation_curve(
 
     `site`, `mode` and `calibrate_on` are those of `ablate`; the rest those of `score_heads`.
     """
-    runner = Runner(batch_size, chunk_size, progress)
     limits = Limits(max_new_tokens, thinking_budget, end_at)
-    seed = checked_seed(seed)
     asked_for = [] if controls is None else _checked_controls(controls)
     controls = list(CONTROLS if controls is None else asked_for)
     rankings = named(rankings)
-    view = checked_view(model)
-    sweep = HeadSweep(Tokenizer(view), trials, site, mode, runner, seed)
+    runner = Runner(model, seed, batch_size, chunk_size, progress)
+    view = runner.view
+    sweep = HeadSweep(runner, trials, site, mode, calibrate_on, limits)
     counts = counts_for(view, k)
-    ranked, notes = rank_heads(view, rankings, counts)
-    reference = "locos" if "locos" in ranked else next(iter(ranked))
+    ranked = rank_heads(runner, rankings, counts)
+
+    reference = leading(ranked)
     if "bottom" in controls and len(ranked[reference]) < len(view.heads):
         controls.remove("bottom")
-        notes.append(f"No bottom control: {reference} does not rank every head.")
+        runner.notes.append(f"No bottom control: {reference} does not rank every head.")
     if relative := [name for name in controls if name in ("layer_matched", "bottom")]:
-        notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
-
+        runner.notes.append(f"Reference for {' and '.join(relative)}: the {reference} ranking.")
     if "layer_matched" in controls:
-        notes += unmatched_note(ranked[reference], counts, view.n_heads)
+        runner.notes += unmatched_note(ranked[reference], counts, view.n_heads)
 
-    conditions: Conditions = {("none", 0): [[] for _ in sweep.seeds]}
-    for name, heads in ranked.items():
-        for count in counts:
-            conditions[name, count] = [heads[:count]] * len(sweep.seeds)
-    draws = _draws(controls, sweep.seeds, seed, random_draws)
-    for name, (control, seeds) in draws.items():
-        for count in counts:
-            conditions[name, count] = [
-                control_heads(control, ranked[reference], count, view.heads, own) for own in seeds
-            ]
+    conditions: Conditions = {}
+    for (name, heads), count in product(ranked.items(), counts):
+        conditions[name, count] = sweep.in_every_trial(heads[:count])
+    draws = _draws(controls, sweep.seeds, runner.seed, random_draws)
+    for (name, (control, seeds)), count in product(draws.items(), counts):
+        drawn = [control_heads(control, ranked[reference], count, view.heads, x) for x in seeds]
+        conditions[name, count] = [tuple(heads) for heads in drawn]
+
+    design = ablation_design(sweep.title, Axis("k", "heads ablated (k)"), sweep.is_task)
+    levels = sweep.levels(controls, asked_for)
     return sweep.curve(
-        "ablation",
-        conditions,
-        rankings,
-        title=sweep.title,
-        axis=Axis("k", "heads ablated (k)"),
-        meta={"k": counts, "controls": list(draws), "reference": reference, "notes": notes},
-        calibrate_on=calibrate_on,
-        limits=limits,
-        levels=sweep.levels(controls, asked_for),
+        "ablation", design, conditions, rankings, levels=levels, k=counts, controls=list(draws)
     )
 
 

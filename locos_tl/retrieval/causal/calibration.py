@@ -9,14 +9,13 @@ from torch import Tensor
 
 from locos_tl.data.task import Task
 from locos_tl.data.trial import Trial
-from locos_tl.errors import InputError, ModelError, one_of
+from locos_tl.errors import InputError, one_of
 from locos_tl.io.files import digest
 from locos_tl.model.intervening.head_edits import SITES, Replacement
 from locos_tl.model.intervening.means import token_means
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.prompt import Prompt, encode_prompt
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.model_view import ModelView
 from locos_tl.runs.ledger import remembered
 from locos_tl.runs.runner import Runner
 
@@ -40,15 +39,13 @@ def check_options(site: str, mode: str) -> None:
 
 
 def calibrate(
-    view: ModelView,
-    site: str,
-    mode: str,
-    calibrate_on: Calibration | None,
-    runner: Runner,
-    *,
-    bos: bool = True,
+    runner: Runner, site: str, mode: str, calibrate_on: Calibration | None, *, bos: bool = True
 ) -> Calibrated:
-    """The mean is over tokens, then over prompts. Without `bos`, none is added to a prompt."""
+    """The stand-in for every head: zero, or its mean over tokens and then over prompts.
+
+    With `bos=False` no BOS token is added to the prompts.
+    """
+    view = runner.view
     check_options(site, mode)
     if mode == "zero":
         return Calibrated(Replacement(site, torch.zeros(*view.shape, view.d_head)), [])
@@ -66,10 +63,13 @@ def calibrate(
     def take_the_mean() -> Tensor:
         """Each prompt's own is as large as 100 trials' scores, and so is not saved."""
         means = runner.map_batches(
-            "calibration", view, prompts, take_means, save=lambda mean: False
-        ).results
-        if lost := [index for index in range(len(prompts)) if index not in means]:
-            raise ModelError(f"Out of memory on calibration prompts {lost}: use shorter ones.")
+            "calibration",
+            prompts,
+            take_means,
+            lambda index: site,
+            save=lambda mean: False,
+            needs_all=True,
+        )
         return torch.as_tensor(sum(mean.double() for mean in means.values()) / len(means)).float()
 
     origin = digest(repr([bos, [prompt.text for prompt in prompts]]))

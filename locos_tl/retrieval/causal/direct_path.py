@@ -10,20 +10,17 @@ from torch import Tensor
 
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import some_trials
-from locos_tl.errors import ModelError, checked_seed, counted
+from locos_tl.errors import ModelError, counted
 from locos_tl.heads import Head
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.statistics import interval, resampled_means, spearman
-from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.reply import Limits
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.rankings.comparison import compare
 from locos_tl.rankings.fit import require_fit
 from locos_tl.rankings.head_scores import HeadScores, origins_of
-from locos_tl.rankings.ranking import layers_of, ranked_values, ranking_of, seed_of
 from locos_tl.retrieval.causal import effects
 from locos_tl.retrieval.scoring import detectors
 from locos_tl.retrieval.scoring.by_method import Scores
@@ -58,7 +55,7 @@ class DirectPath(Result):
         layer, head = torch.cartesian_prod(*map(torch.arange, self.scores["total"].values.shape)).T
         columns = {name: s.values.flatten().tolist() for name, s in self.scores.items()}
         frame = pd.DataFrame({"layer": layer.tolist(), "head": head.tolist(), **columns})
-        return frame[frame["layer"].isin(layers_of(self.scores["total"]))].reset_index(drop=True)
+        return frame[frame["layer"].isin(self.scores["total"].layers)].reset_index(drop=True)
 
     def layer_profile(self) -> pd.DataFrame:
         """`effect, layer, score, low, high`: the mean over a layer's heads, with a 95% interval."""
@@ -74,7 +71,7 @@ class DirectPath(Result):
             sample = scores.sample
             assert sample is not None
             resampled = resampled_means(
-                sample.per_trial, seed_of(scores), sample.weights, sample.groups
+                sample.per_trial, scores.seed, sample.weights, sample.groups
             )
             point[name] = _mean_depth(scores.values)
             samples[name] = _mean_depth(resampled)
@@ -95,7 +92,7 @@ class DirectPath(Result):
         best = max(float(self._locos.values.max()), 0)
         return [
             head
-            for head in ranking_of(total)
+            for head in total.order
             if total[head] > largest / 10
             and self.scores["direct"][head] <= total[head] / 4
             and self._locos[head] <= best / 20
@@ -160,7 +157,7 @@ class DirectPath(Result):
         return self.scores.plot(x="direct", y="total")
 
     def _summary(self) -> Summary:
-        rho = spearman(*(ranked_values(self.scores[name]) for name in ("linearized", "total")))
+        rho = spearman(*(self.scores[name].ranked_values for name in ("linearized", "total")))
         total = self.scores["total"]
         kind = "teacher-forced trial" if total.meta["teacher_force"] else "correct trial"
         count = counted(int((total.trials["steps"] > 0).sum()), kind)
@@ -192,21 +189,11 @@ def direct_path_check(
             model answers correctly, as `score_heads` does.
         locos: The scores by which a head counts as missed. By default, LOCOS on these same trials.
     """
-    view = checked_view(model)
+    runner = Runner(model, seed, batch_size, chunk_size, progress, in_float32=True)
     if locos is not None:
-        require_fit(view, locos.method, locos)
-    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
+        require_fit(runner.view, locos.method, locos)
     chosen = resolve(_EFFECTS | {"locos": detectors.locos}, teacher_force)
-    scores = scored(
-        Tokenizer(view),
-        runner,
-        some_trials(trials),
-        chosen,
-        teacher_force,
-        limits=Limits(),
-        seed=checked_seed(seed),
-        notes=[],
-    )
+    scores = scored(runner, some_trials(trials), chosen, teacher_force, Limits())
     if lost := [name for name in _EFFECTS if name not in scores]:
         raise ModelError(f"Out of memory for the {lost[0]} effect: use shorter trials.")
     return DirectPath(scores, locos)

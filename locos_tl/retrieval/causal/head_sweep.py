@@ -1,33 +1,37 @@
 """What `ablation_curve` and `sufficiency_curve` share: from sets of heads to a curve."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import asdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
-from locos_tl.curves.curve import Curve
+from locos_tl.curves.builder import CurveBuilder, Measured, Point
+from locos_tl.curves.curve import Curve, rows_of
 from locos_tl.curves.design import Axis, Design, own_metric
 from locos_tl.data.judge import unanswered
 from locos_tl.data.prompts import TrialPrompt, forcing_note, tokenise
 from locos_tl.data.task import Task, TaskLike, as_task
 from locos_tl.data.trial import own_seed
-from locos_tl.data.trials import Trials, data_name, some_trials
+from locos_tl.data.trials import Trials, some_trials
 from locos_tl.data.wrong_question import with_wrong_questions
 from locos_tl.errors import InputError, warn
+from locos_tl.heads import Head
 from locos_tl.model.text.reply import Limits
-from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.identity import describe
 from locos_tl.retrieval.causal.calibration import Calibration, calibrate, check_options
-from locos_tl.retrieval.causal.rankings import held_out
-from locos_tl.retrieval.causal.sweep import Conditions, Sweep, as_table
-from locos_tl.retrieval.causal.task_sweep import TaskSweep
+from locos_tl.retrieval.causal.rankings import held_out, held_out_pairs, leading
+from locos_tl.retrieval.causal.sweep import AblatedReplies
+from locos_tl.retrieval.causal.task_sweep import AblatedMetric
 from locos_tl.runs.runner import Runner
 
 _SUBJECTS = {"k": "the top k heads of {} ablated", "keep": "only the top heads of {} kept"}
 
+Conditions = dict[Point, list[tuple[Head, ...]]]  # from (method, k) to each trial's ablated heads
+
 
 class HeadSweep:
-    """Trials are answered, under the paper's mean ablation of the query. A task is measured by its
-    metric, with the heads' outputs resampled from its corrupted prompts.
+    """The trials or the task of a curve over sets of heads, and how those heads are ablated.
+
+    By default, trials are answered under the paper's mean ablation of the query. A task is measured
+    by its metric, with the heads' outputs resampled from its corrupted prompts.
 
     Attributes:
         seeds: One for each trial's own random draw. It follows from the trial's text, so that the
@@ -36,77 +40,78 @@ class HeadSweep:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        runner: Runner,
         given: TaskLike,
         site: str | None,
         mode: str | None,
-        runner: Runner,
-        seed: int,
+        calibrate_on: Calibration | None,
+        limits: Limits,
     ) -> None:
-        self._tokenizer = tokenizer
         self._runner = runner
-        self._seed = seed
-        self.is_task = isinstance(given, Task) or mode == "resample"
-        self._asked: Task | Trials
-        if self.is_task:
+        self._calibrate_on = calibrate_on
+        self._limits = limits
+        self._data: Task | Trials
+        if isinstance(given, Task) or mode == "resample":
             runner.in_float32 = True
-            self._asked = as_task(tokenizer, given, seed)
+            self._data = as_task(runner.tokenizer, given, runner.seed)
             self.site, self.mode = site or "output", mode or "resample"
-            self.seeds = [f"{seed} {x.clean} {x.corrupted}" for x in self._asked.items]
+            self.seeds = [f"{runner.seed} {x.clean} {x.corrupted}" for x in self._data.items]
+            if self.site != "output":
+                raise InputError(f"On a task it is a head's output that is ablated, not {site!r}.")
         else:
-            assert not isinstance(given, Task)
-            self._asked = some_trials(given)
+            self._data = some_trials(given)
             self.site, self.mode = site or "query", mode or "mean"
-            self.seeds = [own_seed(trial, seed) for trial in self._asked]
+            self.seeds = [own_seed(trial, runner.seed) for trial in self._data]
             check_options(self.site, self.mode)
+        self.is_task = isinstance(self._data, Task)
+        self.title = f"{self.mode.capitalize()} ablation of the {self.site}"
 
-    @property
-    def title(self) -> str:
-        return f"{self.mode.capitalize()} ablation of the {self.site}"
+    def in_every_trial(self, heads: Iterable[Head]) -> list[tuple[Head, ...]]:
+        return [tuple(heads)] * len(self.seeds)
 
     def curve(
         self,
         name: str,
+        design: Design,
         conditions: Conditions,
         rankings: Mapping[str, Any],
         *,
-        title: str,
-        axis: Axis,
-        meta: dict[str, Any],
-        calibrate_on: Calibration | None,
-        limits: Limits,
         at_answer: bool = False,
         levels: Mapping[str, list[TrialPrompt]] | None = None,
+        **settings: Any,
     ) -> Curve:
-        """`name` is the sweep's in a run's folder. Its conditions' k becomes the axis."""
-        tokenizer = self._tokenizer
-        asked = self._asked
-        meta = {**describe(tokenizer.view), "site": self.site, "mode": self.mode, **meta}
-        meta["seed"] = self._seed
+        """Measure the untouched model, the `conditions`, and the untouched model on `levels`."""
+        runner = self._runner
+        data = self._data
+        untouched = self.in_every_trial([])
+        conditions = {("none", 0): untouched} | conditions
+        settings |= {"site": self.site, "mode": self.mode, "reference": leading(rankings)}
 
-        if isinstance(asked, Task):
-            how = self.site, self.mode, calibrate_on, self._runner, at_answer
-            table, notes = TaskSweep(tokenizer, *how).run(asked, conditions, rankings.values())
-            meta |= {"data": asked.data_name, "metric": "score"}
-        else:
-            prompts = tokenise(tokenizer, asked)
-            calibrated = calibrate(tokenizer.view, self.site, self.mode, calibrate_on, self._runner)
-            is_held_out = held_out(asked, rankings.values(), calibrated.prompts)
-            sweep = Sweep(tokenizer, limits, calibrated.replacement, self._runner, at_answer)
-            parts = [sweep.run(name, prompts, conditions)]
-            for level, changed in (levels or {}).items():
-                parts.append(
-                    sweep.run(f"{name}_{level}", changed, {(level, 0): conditions["none", 0]})
-                )
-            table, notes = as_table(asked, parts, is_held_out)
-            notes += forcing_note(prompts)
-            meta |= {**asdict(limits), "data": data_name(asked), "metric": own_metric(asked)}
-            verdicts = table.loc[table["method"] == "none", "verdict"].tolist()
-            if verdicts.count("empty") > len(verdicts) / 2:
-                warn(" ".join(["With no ablation:", *unanswered(verdicts)]))
-        meta["notes"] = meta["notes"] + notes
-        design = ablation_design(title, axis, self.is_task)
-        return Curve(table.rename(columns={"k": axis.column}), meta, design)
+        if isinstance(data, Task):
+            metric = AblatedMetric(runner.tokenizer, data, self.mode, self._calibrate_on, at_answer)
+            builder = CurveBuilder(runner, design, data, held_out_pairs(data, rankings.values()))
+            builder.add(name, metric, conditions, _head_names)
+            return builder.curve(**settings)
+
+        prompts = tokenise(runner.tokenizer, data)
+        means = calibrate(runner, self.site, self.mode, self._calibrate_on)
+        replies = AblatedReplies(
+            runner.tokenizer, prompts, self._limits, means.replacement, at_answer
+        )
+        builder = CurveBuilder(
+            runner, design, data, held_out(data, rankings.values(), means.prompts)
+        )
+        builder.add(name, replies, conditions, _head_names)
+        for level, changed in (levels or {}).items():
+            on_changed = replace(replies, prompts=changed)
+            builder.add(f"{name}_{level}", on_changed, {(level, 0): untouched}, _head_names)
+        runner.notes += forcing_note(prompts)
+        curve = builder.curve(**settings, **asdict(self._limits), metric=own_metric(data))
+
+        verdicts = rows_of(curve.trials, "none")["verdict"].tolist()
+        if verdicts.count("empty") > len(verdicts) / 2:
+            warn(" ".join(["With no ablation:", *unanswered(verdicts)]))
+        return curve
 
     def levels(
         self, controls: Collection[str], required: Collection[str]
@@ -123,17 +128,17 @@ class HeadSweep:
         return levels
 
     def _changed_prompts(self, control: str) -> list[TrialPrompt]:
-        trials = self._asked
+        trials = self._data
         if isinstance(trials, Task):
             raise InputError("on a task, the corrupted prompts are the control. Leave it out.")
         if control == "no_needle":
             if not all(trial.spans for trial in trials):
                 raise InputError("not every trial marks a needle.")
-            return tokenise(self._tokenizer, trials, needles=False)
-        misasked = with_wrong_questions(trials, self._seed)
+            return tokenise(self._runner.tokenizer, trials, needles=False)
+        misasked = with_wrong_questions(trials, self._runner.seed)
         if misasked is None:
             raise InputError("every trial needs a question, and another trial's to take instead.")
-        return tokenise(self._tokenizer, misasked)
+        return tokenise(self._runner.tokenizer, misasked)
 
 
 def ablation_design(title: str, axis: Axis, of_a_task: bool = False) -> Design:
@@ -149,3 +154,7 @@ def ablation_design(title: str, axis: Axis, of_a_task: bool = False) -> Design:
         of_a_task=of_a_task,
         subject=_SUBJECTS[axis.column],
     )
+
+
+def _head_names(heads: Sequence[Head]) -> Measured:
+    return {"heads": " ".join(map(str, heads))}

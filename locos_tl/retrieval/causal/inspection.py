@@ -9,20 +9,17 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.circuits.gap import about
 from locos_tl.data.pair import Pair
 from locos_tl.data.prompts import forcing_note
 from locos_tl.data.task import Task, TaskLike, as_task
-from locos_tl.errors import checked_seed, whole_number
-from locos_tl.heads import Head, HeadLike, as_head
+from locos_tl.errors import whole_number
+from locos_tl.heads import Head, HeadLike, Node, as_head
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
 from locos_tl.model.checking.check_graph import checked_graph
-from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.edges import require_a_sum
-from locos_tl.model.intervening.pair_batch import PairBatch, Twins
-from locos_tl.model.intervening.receiver import PATHS, Receiver
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.intervening.edges import replays_for_edges, require_a_sum
+from locos_tl.model.intervening.receiver import PATHS, HeadInputs
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
@@ -58,17 +55,13 @@ class Inspection(Result):
         swapping that whole input; and what is `left_over`, which the estimates miss."""
         return self._frames["totals"].copy()
 
-    def inputs(self) -> pd.DataFrame:
-        """`layer, head, q, k, v`: the heads among the `senders`."""
-        return self._frames["inputs"].copy()
-
     def verified(self) -> pd.DataFrame:
         """`sender, path, estimate, effect, low, high`: the strongest edges, each really swapped."""
         return self._frames["verified"].copy()
 
     def to_frame(self) -> pd.DataFrame:
-        """The same as `inputs`."""
-        return self.inputs()
+        """`layer, head, q, k, v`: the heads among the `senders`."""
+        return self._frames["heads"].copy()
 
     @with_origin
     def plot(self) -> Figure:
@@ -110,24 +103,20 @@ def inspect_head(
     Args:
         verify: How many of the strongest senders of each path are checked by really swapping them.
     """
-    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
     verify = whole_number("verify", verify)
-    seed = checked_seed(seed)
-    view = checked_view(model)
+    runner = Runner(model, seed, batch_size, chunk_size, progress, in_float32=True)
+    view, tokenizer = runner.view, runner.tokenizer
     receiver = as_head(head, view.shape, view.headless_layers)
-    tokenizer = Tokenizer(view)
-    task = as_task(tokenizer, trials, seed)
+    task = as_task(tokenizer, trials, runner.seed)
     pairs = task.pairs(tokenizer)
     prompts = [pair.prompt for pair in pairs]
     graph = checked_graph(view)
 
-    def receivers(index: int, batching: Batching) -> Iterator[tuple[Pair, Receiver]]:
+    def receivers(index: int, batching: Batching) -> Iterator[tuple[Pair, HeadInputs]]:
         for part in pairs[index].by_pass(view):
-            needle = _needle(task, part)
-            twins = Twins(part.clean, part.corrupted, part.readout(view), needle and needle[0])
-            batch = PairBatch(view, batching, [twins])
-            require_a_sum(graph, batch)
-            yield part, Receiver(graph, batch, receiver)
+            runs = replays_for_edges(view, batching, [part.twins(view)], _needle(task, part) or ())
+            require_a_sum(graph, runs)
+            yield part, HeadInputs(graph, runs, receiver)
 
     def look(index: int, batching: Batching) -> dict[str, Any]:
         found = [
@@ -141,11 +130,12 @@ def inspect_head(
         logits, estimates, totals = (torch.stack(x).mean(0) for x in zip(*found, strict=True))
         return {"writes": top_tokens(tokenizer, logits), "estimates": estimates, "totals": totals}
 
-    looked, notes = runner.map(f"inspection_{receiver}", view, prompts, look)
+    looked = runner.map(f"inspection_{receiver}", prompts, look, lambda i: pairs[i].content)
     estimates = torch.stack([x["estimates"] for x in looked.values()]).mean(0)
     totals = torch.stack([x["totals"] for x in looked.values()]).mean(0)
     senders = pd.DataFrame(estimates.double().numpy(), columns=list(PATHS))
-    senders.insert(0, "sender", graph.sender_names[: len(senders)])
+    nodes = graph.sender_nodes[: len(senders)]
+    senders.insert(0, "sender", [str(node) for node in nodes])
     edges = []
     for path in PATHS:
         strongest = senders[path].abs().nlargest(verify)
@@ -155,13 +145,13 @@ def inspect_head(
         passes = [one.swapped(edges) for _, one in receivers(index, batching)] if edges else [[]]
         return torch.tensor(passes).mean(0)
 
-    swapped, lost = runner.map(f"edges_{receiver}", view, prompts, swap)
+    swapped = runner.map(f"edges_{receiver}", prompts, swap, lambda i: [pairs[i].content, edges])
     effects = torch.stack(list(swapped.values()))
     names = task.groups
     groups = numbered_groups([names[index] for index in swapped])
     verified = []
     for (number, path), per_pair in zip(edges, effects.T, strict=True):
-        low, high = bootstrap_interval(per_pair, None, seed, groups).tolist()
+        low, high = bootstrap_interval(per_pair, None, runner.seed, groups).tolist()
         sender, estimate = senders.loc[number, ["sender", path]]
         verified.append((sender, path, estimate, float(per_pair.mean()), low, high))
     writes = [
@@ -170,16 +160,16 @@ def inspect_head(
         for token, logit in result["writes"]
     ]
     by_name = senders.set_index("sender")
-    inputs = [(*x, *by_name.loc[str(x)]) for x in view.heads if x.layer < receiver.layer]
+    of_heads = [(*x, *by_name.loc[str(x)]) for x in view.heads if x.layer < receiver.layer]
     frames = {
         "writes": _strongest_first(writes, "token logit trial answer", "logit"),
         "senders": senders,
-        "totals": _totals(by_name, totals.tolist()),
-        "inputs": pd.DataFrame(inputs, columns=["layer", "head", *PATHS]),
+        "totals": _totals(by_name, nodes, totals.tolist()),
+        "heads": pd.DataFrame(of_heads, columns=["layer", "head", *PATHS]),
         "verified": _strongest_first(verified, "sender path estimate effect low high", "effect"),
     }
-    notes = list(dict.fromkeys(notes + lost)) + forcing_note(prompts)
-    return Inspection(receiver, frames, about(view, task, seed, notes))
+    runner.notes += forcing_note(prompts)
+    return Inspection(receiver, frames, runner.meta(task))
 
 
 def _needle(task: Task, pair: Pair) -> Any:
@@ -187,10 +177,10 @@ def _needle(task: Task, pair: Pair) -> Any:
     return pair.named["needle"] if task.items[0].trial else None
 
 
-def _totals(senders: pd.DataFrame, totals: list[float]) -> pd.DataFrame:
-    """A hybrid's mixers get a column too."""
-    prefixes = {"embed": "embed", "MLPs": "MLP", "heads": "L", "mixers": "mixer"}
-    parts = {kind: senders[senders.index.str.startswith(x)] for kind, x in prefixes.items()}
+def _totals(senders: pd.DataFrame, nodes: list[Node], totals: list[float]) -> pd.DataFrame:
+    """The senders' effects summed by kind, beside the exact totals. A hybrid also has mixers."""
+    kinds = {"embed": "embed", "MLPs": "MLP", "heads": "head", "mixers": "mixer"}
+    parts = {name: senders[[x.kind == kind for x in nodes]] for name, kind in kinds.items()}
     table = pd.DataFrame({kind: x.sum() for kind, x in parts.items() if len(x) or kind != "mixers"})
     table["left_over"] = totals - table.sum(axis=1)
     return table.assign(total=totals).reset_index(names="path")

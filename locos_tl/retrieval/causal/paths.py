@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
@@ -14,16 +13,13 @@ from locos_tl.data.groups import group_names
 from locos_tl.data.prompts import forcing_note, tokenise
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import require_needles, some_trials
-from locos_tl.errors import checked_seed
 from locos_tl.heads import Head, HeadLike, as_head
-from locos_tl.io.display import Result, Summary, with_origin
+from locos_tl.io.display import Table
 from locos_tl.maths.contribution import pool
 from locos_tl.maths.statistics import bootstrap_interval, numbered_groups
-from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.intervening.replay import Edit, sites_of
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.reply import Limits
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
@@ -31,36 +27,9 @@ from locos_tl.plots import figures
 from locos_tl.retrieval.causal.effects import without_needle
 from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
 from locos_tl.retrieval.scoring.capture import Pass
-from locos_tl.retrieval.scoring.gathering import provenance
 from locos_tl.runs.runner import Runner
 
-Receiver = tuple[str, int, int | None]  # the kind of site, the layer, and for "z" the head
-
-
-class Paths(Result):
-    """One head's effect, split by the first component that reads it."""
-
-    def __init__(self, sender: Head, frame: pd.DataFrame, meta: dict[str, Any]) -> None:
-        self.sender = sender
-        self._frame = frame
-        self.meta = meta
-
-    def to_frame(self) -> pd.DataFrame:
-        """`receiver, effect, low, high`, in logits: "total", "direct", then each later head and
-        MLP by size. To first order, the rest add up to the total."""
-        return self._frame.copy()
-
-    @with_origin
-    def plot(self) -> Figure:
-        """The total, the direct path and the ten largest receivers."""
-        rows = self._frame.head(12).assign(series="")[["series", *self._frame]]
-        title = f"Through what {self.sender} acts"
-        return figures.dots(rows, title, "Bars: 95% intervals over trials", "logits lost", level=0)
-
-    def _summary(self) -> Summary:
-        title = f"Logits lost when the needle write of {self.sender} is removed from one path"
-        title += " (teacher-forced)"
-        return Summary(title, self._frame.head(10), self.meta["notes"])
+_Component = tuple[str, int, int | None]  # the kind of site, the layer, and for "z" the head
 
 
 @borrows_model
@@ -73,19 +42,21 @@ def patch_paths(
     batch_size: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
-) -> Paths:
+) -> Table:
     """Remove `sender`'s write from the needle from the input of one later head or MLP at a time.
 
     All else reaches that receiver unchanged, and all that follows it is recomputed. The steps and
     the metric are those of `direct_path_check`.
+
+    The frame has `receiver, effect, low, high`, in logits: "total", "direct", and then each later
+    head and MLP by size. To first order, the rest add up to the total.
     """
-    runner = Runner(batch_size, chunk_size, progress, in_float32=True)
-    seed = checked_seed(seed)
     trials = some_trials(trials)
     require_needles(trials)
-    view = checked_view(model)
+    runner = Runner(model, seed, batch_size, chunk_size, progress, in_float32=True)
+    view = runner.view
     head = as_head(sender, view.shape, view.headless_layers)
-    tokenizer = Tokenizer(view)
+    tokenizer = runner.tokenizer
     prompts = tokenise(tokenizer, trials)
     receivers = _receivers(view, head)
     recorder = AnswerRecorder(tokenizer, Limits(), prompts, StepsToCapture(teacher_force=True))
@@ -95,12 +66,13 @@ def patch_paths(
             assert outcome.capture is not None
             yield index, outcome.capture.by_step(partial(_losses, head, receivers)).cpu()
 
-    results, notes = runner.map_batches(f"paths_{head}", view, prompts, trace)
+    results = runner.map_batches(f"paths_{head}", prompts, trace, lambda index: None)
+    runner.notes += forcing_note(prompts)
     losses = [torch.as_tensor(result) for result in results.values()]
     per_trial = torch.stack([x.mean(-1) for x in losses])
     steps = torch.tensor([x.shape[-1] for x in losses])
     groups = numbered_groups(group_names([trials[index] for index in results]))
-    low, high = bootstrap_interval(per_trial, steps, seed, groups).tolist()
+    low, high = bootstrap_interval(per_trial, steps, runner.seed, groups).tolist()
     names = [f"{kind}{layer}" if h is None else str(Head(layer, h)) for kind, layer, h in receivers]
     frame = pd.DataFrame(
         {
@@ -112,11 +84,19 @@ def patch_paths(
     )
     by_size = frame[2:].sort_values("effect", key=abs, ascending=False)
     frame = pd.concat([frame[:2], by_size], ignore_index=True)
-    return Paths(head, frame, provenance(view, trials, seed, notes + forcing_note(prompts)))
+    title = f"Logits lost when the needle write of {head} is removed from one path (teacher-forced)"
+    return Table(title, frame, partial(_draw, head), printed=frame[:10], meta=runner.meta(trials))
 
 
-def _receivers(view: ModelView, sender: Head) -> list[Receiver]:
-    receivers: list[Receiver] = []
+def _draw(sender: Head, frame: pd.DataFrame) -> Figure:
+    """The total, the direct path and the ten largest receivers."""
+    rows = frame.head(12).assign(series="")[["series", *frame]]
+    title = f"Through what {sender} acts"
+    return figures.dots(rows, title, "Bars: 95% intervals over trials", "logits lost", level=0)
+
+
+def _receivers(view: ModelView, sender: Head) -> list[_Component]:
+    receivers: list[_Component] = []
     for layer in range(sender.layer, view.n_layers):
         for kind in sites_of(view, layer):
             if kind == "z" and layer > sender.layer:
@@ -126,7 +106,7 @@ def _receivers(view: ModelView, sender: Head) -> list[Receiver]:
     return receivers
 
 
-def _losses(sender: Head, receivers: list[Receiver], one: Pass) -> Float[Tensor, "path step"]:
+def _losses(sender: Head, receivers: list[_Component], one: Pass) -> Float[Tensor, "path step"]:
     replay = one.replay
     kinds = {kind for kind, _, _ in receivers}
     removal = Edit(("z", sender.layer), without_needle(one)[sender.layer], sender.head)

@@ -1,17 +1,18 @@
 """The rankings that an experiment is given, and whether its trials are held out from them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from locos_tl.data.groups import leak_note, related, ties
+from locos_tl.data.task import Task
 from locos_tl.data.trial import Trial
 from locos_tl.errors import InputError, warn, whole_number
 from locos_tl.heads import Head, HeadLike
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.fit import require_fit
 from locos_tl.rankings.head_scores import HeadScores, without_layers
-from locos_tl.rankings.ranking import ranking_of, tie_notes
 from locos_tl.retrieval.causal.controls import CONTROLS
+from locos_tl.runs.runner import Runner
 
 DEFAULT_K = (0, 5, 10, 20)
 Rankings = HeadScores | Mapping[str, HeadScores | Sequence[HeadLike]]
@@ -47,24 +48,24 @@ def counts_for(view: ModelView, k: int | Sequence[int] | None, name: str = "k") 
 
 
 def rank_heads(
-    view: ModelView, rankings: Mapping[str, Any], counts: list[int]
-) -> tuple[dict[str, list[Head]], list[str]]:
-    """Each ranking's heads, best first; and notes on ties, and on scores of a changed model."""
+    runner: Runner, rankings: Mapping[str, Any], counts: list[int]
+) -> dict[str, list[Head]]:
+    """Each ranking's heads, best first. Ties, and scores of a changed model, get a note."""
     ranked = {}
-    notes = []
+    view = runner.view
     for name, ranking in rankings.items():
         if isinstance(ranking, HeadScores):
-            notes += require_fit(view, name, ranking)
+            runner.notes += require_fit(view, name, ranking)
             by_head = without_layers(ranking, view.headless_layers).by_head(view.n_heads)
-            notes += tie_notes(by_head, counts)
-            ranked[name] = ranking_of(by_head)
+            runner.notes += by_head.tie_notes(counts)
+            ranked[name] = by_head.order
         else:
             ranked[name] = view.checked_heads(ranking)
         if len(ranked[name]) < counts[-1]:
             raise InputError(
                 f"k={counts[-1]} is more than the {len(ranked[name])} heads of {name!r}: lower it."
             )
-    return ranked, notes
+    return ranked
 
 
 def ties_behind(rankings: Iterable[Any]) -> set[str]:
@@ -89,3 +90,17 @@ def held_out(
     if leaked:
         warn(leak_note(len(leaked), len(trials)))
     return [index not in leaked for index in range(len(trials))]
+
+
+def held_out_pairs(task: Task, rankings: Iterable[Any]) -> list[bool]:
+    """Whether each pair has nothing in common with the trials behind the scores."""
+    used = ties_behind(rankings)
+    is_held_out = [used.isdisjoint(item.ties) for item in task.items]
+    if not all(is_held_out):
+        warn(leak_note(is_held_out.count(False), len(task)))
+    return is_held_out
+
+
+def leading(rankings: Collection[str]) -> str:
+    """The name of the ranking that controls refer to: locos, or else the first."""
+    return "locos" if "locos" in rankings else next(iter(rankings))

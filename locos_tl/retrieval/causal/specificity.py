@@ -18,12 +18,10 @@ from locos_tl.data.tasks import make_trials
 from locos_tl.data.trial import Trial, meta_of
 from locos_tl.data.trials import Trials, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
-from locos_tl.errors import InputError, checked_seed, one_of
+from locos_tl.errors import InputError, one_of
 from locos_tl.io.display import Result, Summary, with_interval, with_origin
 from locos_tl.maths.statistics import count_groups, interval, resampled_means, unseen_share
-from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.reply import ReplyEnd
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
@@ -172,19 +170,18 @@ def specificity(
 
     The other options are those of `ablation_curve`.
     """
-    runner = Runner(batch_size, chunk_size, progress)
     if tasks is not None and (not isinstance(tasks, Mapping) or not tasks or RETRIEVAL in tasks):
         raise InputError(f"tasks must map at least one name, other than {RETRIEVAL!r}, to trials.")
-    view = checked_view(model)
+    runner = Runner(model, seed, batch_size, chunk_size, progress)
     sets = {RETRIEVAL: some_trials(trials)}
-    for name, some in (tasks or _built_in(model, sets[RETRIEVAL], checked_seed(seed))).items():
+    for name, some in (tasks or _built_in(model, sets[RETRIEVAL], runner.seed)).items():
         sets[str(name)] = some_trials(some, name)
     # No task should wait for its turn to be refused.
-    rank_heads(view, named(rankings), counts_for(view, k))
+    rank_heads(runner, named(rankings), counts_for(runner.view, k))
     for some in sets.values():
-        tokenise(Tokenizer(view), some)
+        tokenise(runner.tokenizer, some)
 
-    calibrated = calibrate(view, site, mode, calibrate_on, runner)
+    calibrated = calibrate(runner, site, mode, calibrate_on)
     curves = {}
     for name, some in sets.items():
         curves[name] = ablation_curve(

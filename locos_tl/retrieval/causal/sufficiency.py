@@ -6,18 +6,15 @@ from locos_tl.curves.curve import Curve
 from locos_tl.curves.design import Axis
 from locos_tl.data.task import TaskLike
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
-from locos_tl.errors import InputError, checked_seed, one_of, whole_number
+from locos_tl.errors import InputError, one_of, whole_number
 from locos_tl.heads import Head
-from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.reply import Limits
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.retrieval.causal.calibration import Calibration
 from locos_tl.retrieval.causal.controls import control_heads
-from locos_tl.retrieval.causal.head_sweep import HeadSweep
+from locos_tl.retrieval.causal.head_sweep import Conditions, HeadSweep, ablation_design
 from locos_tl.retrieval.causal.rankings import Rankings, counts_for, named, rank_heads
-from locos_tl.retrieval.causal.sweep import Conditions
 from locos_tl.runs.runner import Runner
 
 
@@ -52,23 +49,22 @@ def sufficiency_curve(
 
     The other options are those of `ablation_curve`.
     """
-    runner = Runner(batch_size, chunk_size, progress)
     limits = Limits(max_new_tokens, thinking_budget)
-    seed = checked_seed(seed)
     rankings = named(rankings)
-    view = checked_view(model)
-    sweep = HeadSweep(Tokenizer(view), trials, site, mode, runner, seed)
+    runner = Runner(model, seed, batch_size, chunk_size, progress)
+    view = runner.view
+    sweep = HeadSweep(runner, trials, site, mode, calibrate_on, limits)
     positions = positions or ("all" if sweep.is_task else "answer")
     one_of("positions", positions, ("answer", "all"))
     from_layer = whole_number("from_layer", from_layer, maximum=view.attention_layers[-1])
     scope = [head for head in view.heads if head.layer >= from_layer]
     counts = counts_for(view, keep, "keep")
-    ranked, notes = rank_heads(view, rankings, counts)
+    ranked = rank_heads(runner, rankings, counts)
 
-    def all_but(kept: Sequence[Head]) -> list[Head]:
-        return sorted(set(scope) - set(kept))
+    def all_but(kept: Sequence[Head]) -> tuple[Head, ...]:
+        return tuple(sorted(set(scope) - set(kept)))
 
-    conditions: Conditions = {("none", 0): [[] for _ in sweep.seeds]}
+    conditions: Conditions = {}
     for name, heads in ranked.items():
         in_scope = [head for head in heads if head.layer >= from_layer]
         if len(in_scope) < counts[-1]:
@@ -77,29 +73,22 @@ def sufficiency_curve(
                 f"{from_layer} on: lower it."
             )
         for count in counts:
-            conditions[name, count] = [all_but(in_scope[:count])] * len(sweep.seeds)
+            conditions[name, count] = sweep.in_every_trial(all_but(in_scope[:count]))
     for count in counts:
         drawn = [control_heads("random", [], count, scope, own) for own in sweep.seeds]
         conditions["random", count] = [all_but(heads) for heads in drawn]
 
-    meta = {
-        "k": counts,
-        "positions": positions,
-        "from_layer": from_layer,
-        "controls": ["random"],
-        "reference": "locos" if "locos" in ranked else next(iter(ranked)),
-        "notes": notes,
-    }
     where = "the answer" if positions == "answer" else "every position"
     layers = f" from layer {from_layer} on" if from_layer else ""
+    title = f"{sweep.title} of the other heads{layers}, at {where}"
     return sweep.curve(
         "sufficiency",
+        ablation_design(title, Axis("keep", "heads kept (keep)"), sweep.is_task),
         conditions,
         rankings,
-        title=f"{sweep.title} of the other heads{layers}, at {where}",
-        axis=Axis("keep", "heads kept (keep)"),
-        meta=meta,
-        calibrate_on=calibrate_on,
-        limits=limits,
         at_answer=positions == "answer",
+        controls=["random"],
+        k=counts,
+        positions=positions,
+        from_layer=from_layer,
     )

@@ -16,7 +16,7 @@ from locos_tl.io.sentences import statement_spans
 from locos_tl.io.spans import Span, without
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.loading.in_memory import as_model
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batch, Batching
 from locos_tl.model.running.decode import finish
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.prompt import Prompt, encode_prompt
@@ -181,7 +181,7 @@ class Citer:
         )
         return cited, None if self.options.gradient else trace
 
-    def evidence(self, request: Request, reply: Encoded, cached: CachedBatch) -> Evidence:
+    def evidence(self, request: Request, reply: Encoded, cached: Batch) -> Evidence:
         """`cached` has read the prompt but for its last token, and reads on through the reply."""
         prompt = request.prompt
         tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
@@ -191,7 +191,7 @@ class Citer:
         texts = [prompt.text[start:end] for start, end in stated]
         return Evidence(reply, reading, frozenset(words_of(" ".join(texts))))
 
-    def _generated(self, request: Request, cached: CachedBatch) -> Encoded:
+    def _generated(self, request: Request, cached: Batch) -> Encoded:
         """The batch is left as it was."""
         reply = Reply(self.tokenizer, self.options.limits(), request.prompt)
         finish([cached], [reply])
@@ -211,7 +211,7 @@ class Citer:
         return self.tokenizer.locate(reply.tokens[reply.start :]).after(thinking)
 
     def _along_the_gradient(
-        self, prompt: Prompt, reply: Encoded, statements: list[Span], cached: CachedBatch
+        self, prompt: Prompt, reply: Encoded, statements: list[Span], cached: Batch
     ) -> Float[Tensor, "statement key"]:
         tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
         start = len(prompt.tokens) - 1
@@ -227,7 +227,7 @@ class Citer:
         reply: Encoded,
         statements: list[Span],
         removed: Sequence[list[Span]],
-        cached: CachedBatch,
+        cached: Batch,
     ) -> list[float]:
         def log_probabilities(text: str) -> Float[Tensor, " statement"]:
             tokens = self.tokenizer.encode(text).tokens

@@ -14,14 +14,12 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from locos_tl.data.labelled_replies import LabelledReply, read_labelled
-from locos_tl.errors import InputError, counted
+from locos_tl.errors import InputError, counted, located
 from locos_tl.io.sentences import statement_spans
 from locos_tl.io.spans import Span
-from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.loading.in_memory import as_model
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.prefill import prefill
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import describe
 from locos_tl.model.view.undo import borrowed
 from locos_tl.retrieval.citing.cite import CiteOptions, Citer, Request, chosen_heads
@@ -61,8 +59,9 @@ def fit_support(
     _require_both_classes(labels)
     model = as_model(model, tokenizer)
     with borrowed(model):
-        view = checked_view(model)
-        statements = read_statements(Tokenizer(view), replies, Runner(None, None, progress))
+        runner = Runner(model, progress=progress)
+        view = runner.view
+        statements = read_statements(runner, replies)
         probe = fitted(statements, {**describe(view), "shape": list(view.shape), "data": name})
     if probe.meta["auroc"] < 0.5:
         raise InputError(
@@ -95,10 +94,8 @@ def _require_both_classes(labels: list[tuple[str, bool]]) -> None:
             )
 
 
-def read_statements(
-    tokenizer: Tokenizer, replies: Sequence[LabelledReply], runner: Runner
-) -> Statements:
-    view = tokenizer.view
+def read_statements(runner: Runner, replies: Sequence[LabelledReply]) -> Statements:
+    view, tokenizer = runner.view, runner.tokenizer
     citer = Citer(tokenizer, chosen_heads(view, None), CiteOptions(chat=tokenizer.template.exists))
     requests = [_request(citer, one) for one in replies]
     labelled = [_labelled_spans(one) for one in replies]
@@ -116,7 +113,7 @@ def read_statements(
             yield index, torch.cat([evidence.features(spans), evidence.share(spans)[:, None]], 1)
 
     prompts = [replace(x.prompt, label=one.where) for x, one in zip(requests, replies, strict=True)]
-    results, _ = runner.map_batches("support", view, prompts, measure)
+    results = runner.map_batches("support", prompts, measure, labelled.__getitem__)
     table = torch.cat([torch.as_tensor(rows) for rows in results.values()]).double().numpy()
     numbers = {context: i for i, context in enumerate(dict.fromkeys(x.context for x in replies))}
     supported = [label for index in results for _, label in labelled[index]]
@@ -125,12 +122,10 @@ def read_statements(
 
 
 def _request(citer: Citer, labelled: LabelledReply) -> Request:
-    try:
+    with located(labelled.where):
         documents = [{"id": 1, "text": labelled.context}]
         asked, reply = sourced(labelled.question or _NO_QUESTION, labelled.reply, None, documents)
         return citer.request("The prompt", asked, reply, as_written=False)
-    except InputError as error:
-        raise InputError(f"{labelled.where}: {error}") from None
 
 
 def regression() -> Pipeline:

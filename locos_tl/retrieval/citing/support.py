@@ -23,7 +23,7 @@ from locos_tl.model.text.tokenizer import Encoded
 from locos_tl.model.view.identity import ModelInfo, changed_parts, describe
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.plots import figures
-from locos_tl.retrieval.scoring.tracing import Reading, sum_by_span
+from locos_tl.retrieval.scoring.tracing import ReplyWrites, sum_by_span
 
 LEAST_SHARE = 0.1  # of a statement's logits, below which the sources do not support it
 # A probe learns that small talk is no fault. It still has no source, and gets next to nothing.
@@ -49,7 +49,7 @@ class Evidence:
     """What is known of each token of a reply. `known` are the words of the sources."""
 
     reply: Encoded
-    reading: Reading
+    reading: ReplyWrites
     known: frozenset[str]
 
     def share(self, spans: list[Span]) -> Float[Tensor, " statement"]:

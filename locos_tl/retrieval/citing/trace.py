@@ -15,7 +15,7 @@ from locos_tl.retrieval.scoring.tracing import sum_by_span
 _MOST_CITED = 3
 _NEAR_THE_LARGEST = 1 / 2  # of the largest win, that a source needs to be cited beside the best
 
-Scores = Float[Tensor, "statement source"]
+SourceScores = Float[Tensor, "statement source"]
 
 
 class Judged(TypedDict):
@@ -36,10 +36,10 @@ class Trace:
     probe: SupportProbe | None
     questions: list[int]  # sources that are never cited
 
-    def scores(self, spans: list[Span]) -> Scores:
+    def scores(self, spans: list[Span]) -> SourceScores:
         return sum_by_span(self.by_step.T, self.evidence.reply, spans).T
 
-    def judged(self, spans: list[Span], scores: Scores) -> Judged:
+    def judged(self, spans: list[Span], scores: SourceScores) -> Judged:
         share = self.evidence.share(spans)
         if self.probe is None:
             support, threshold = share, LEAST_SHARE

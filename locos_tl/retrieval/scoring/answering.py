@@ -4,15 +4,14 @@ One forced pass over the expected answer both records its rows and shows whether
 would have written it. Only where it would not is the reply decoded, and its steps recorded anew.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from itertools import pairwise
 from os.path import commonprefix
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -22,7 +21,7 @@ from locos_tl.errors import InputError
 from locos_tl.model.intervening.readout import along
 from locos_tl.model.intervening.replay import Replay
 from locos_tl.model.observing.recording import Recording, recording_of
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batch, Batching, stacked
 from locos_tl.model.running.decode import finish
 from locos_tl.model.running.prefill import prefill, shared_length, sharing_order
 from locos_tl.model.running.whole import by_pass
@@ -54,15 +53,11 @@ class Outcome:
     steps: list[int]  # step t predicts `reply[t]`, from the position before it
 
 
-class _Row(NamedTuple):
+class _Recorded(NamedTuple):
     """One sequence of a recording."""
 
     recording: Recording
-    number: int
-
-
-_RowAt = Callable[[int], _Row]  # from a step to the recording that has it
-_Recorder = Callable[[list[int], list[int], list[int]], _RowAt]  # of a reply, its steps and others
+    row: int
 
 
 class AnswerRecorder:
@@ -80,7 +75,7 @@ class AnswerRecorder:
         self.prompts = prompts
         self.wanted = wanted
         self._successor = dict(pairwise(sharing_order([prompt.tokens for prompt in prompts])))
-        self._carried: tuple[Tokens, CachedBatch] | None = None
+        self._carried: tuple[Tokens, Batch] | None = None
         self._carried_pin = 1
 
     def answer(self, indices: Sequence[int], batching: Batching) -> Iterator[tuple[int, Outcome]]:
@@ -93,7 +88,7 @@ class AnswerRecorder:
         fed = [[*prompt.tokens[-PROMPT_ROWS:], *prompt.forced] for prompt in prompts]
         room = max(map(len, fed))
         read = prefill(view, batching, bodies, after=self._take_carried(batching), room=room)
-        batch = CachedBatch.stack(read, room=room)
+        batch = stacked(read, room=room)
         read.clear()
         columns = range(room)
         first = min(map(_tail, prompts)) - 1  # the first column that predicts any reply
@@ -106,8 +101,7 @@ class AnswerRecorder:
                 self._begin(prompt, reply, predicted.tolist())
             finish([batch.row(row) for row in range(len(replies))], replies)
         for row, index in enumerate(indices):
-            recorder = partial(_in_one_pass, prompts[row], _Row(forced, row))
-            yield index, self._outcome(prompts[row], replies[row], recorder)
+            yield index, self._outcome(prompts[row], replies[row], _Recorded(forced, row))
 
         if indices[-1] in self._successor:
             following = self.prompts[self._successor[indices[-1]]].tokens[:-PROMPT_ROWS]
@@ -123,7 +117,7 @@ class AnswerRecorder:
             fed = [prompt.tokens[-1], *prompt.forced]
             self._begin(prompt, reply, (int(cached.feed([[x]], [0]).argmax()) for x in fed))
             finish([cached], [reply])
-        return self._outcome(prompt, reply, partial(_in_a_pass_a_step, prompt, cached))
+        return self._outcome(prompt, reply, cached)
 
     def _begin(self, prompt: TrialPrompt, reply: Reply, predicted: Iterable[int]) -> None:
         """The reply as far as it is the expected one, which may be enough for its verdict."""
@@ -131,13 +125,14 @@ class AnswerRecorder:
         if not self.wanted.whole_reply and prompt.judge.is_settled(reply.text):
             reply.done = True
 
-    def _take_carried(self, batching: Batching) -> tuple[Tokens, CachedBatch] | None:
+    def _take_carried(self, batching: Batching) -> tuple[Tokens, Batch] | None:
         """The prefix that the last batch has in common with the next is all that outlives it."""
         carried = self._carried
         self._carried = None
         return carried if batching.share and self._carried_pin == self.tokenizer.view.pin else None
 
-    def _outcome(self, prompt: TrialPrompt, reply: Reply, recorder: _Recorder) -> Outcome:
+    def _outcome(self, prompt: TrialPrompt, reply: Reply, read: _Recorded | Batch) -> Outcome:
+        """The verdict, and the capture of any steps that are to be scored."""
         verdict: Verdict = "forced" if self.wanted.teacher_force else prompt.judge.verdict(reply)
         generation = reply.text.strip()
         if verdict == "correct":
@@ -151,7 +146,8 @@ class AnswerRecorder:
             others = []
         else:
             return Outcome(generation, verdict, None, reply.tokens, [])
-        capture = self._capture(prompt, tokens, steps, others, recorder(tokens, steps, others))
+        answer = _Answer(self.tokenizer, prompt, tokens, steps, others, read)
+        capture = answer.capture(self.wanted.whole_reply)
         return Outcome(generation, verdict, capture, tokens, steps)
 
     def _other_steps(self, reply: Reply, steps: list[int]) -> list[int]:
@@ -163,60 +159,99 @@ class AnswerRecorder:
             return [len(reply.tokens)]
         return others
 
-    def _capture(
-        self, prompt: TrialPrompt, reply: list[int], steps: list[int], others: list[int], at: _RowAt
-    ) -> Capture:
-        view = self.tokenizer.view
-        tokens = torch.tensor([*prompt.tokens, *reply[: max(steps + others)]], device=view.device)
-        keys = torch.arange(len(tokens), device=view.device)
-        needle = torch.isin(keys, keys.new_tensor(prompt.needle))
 
-        def targets(steps: list[int]) -> torch.Tensor:
-            return tokens.new_tensor([[*reply, _NO_TOKEN][step] for step in steps])
+class _Answer:
+    """The recorded passes over one reply, from which its `Capture` is put together.
 
-        def keys_at(step: int) -> int:
-            return len(prompt.tokens) + step if view.reads_whole else len(tokens)
+    Usually one pass has all steps. Under a hook of the user's, each step has a pass of its own.
 
-        def pattern(step: int, columns: Sequence[int]) -> PerKey:
-            recording, row = at(step)
-            return recording.pattern(row, columns, keys_at(step))
+    Args:
+        steps: The steps of the answer. Step t predicts `reply[t]`.
+        others: Steps outside the answer, whose attention is wanted too.
+        read: The forced pass over the expected answer; or under a user's hook, the prompt's batch.
+    """
 
-        def one_pass(own: list[int]) -> Pass:
-            so_far = [step for step in steps if step <= own[-1]]
-            recording, row = at(own[-1])
-            rows = recording.rows(row, _columns(prompt, so_far), keys_at(own[-1]))
-            measured = slice(len(so_far) - len(own), None)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: TrialPrompt,
+        reply: list[int],
+        steps: list[int],
+        others: list[int],
+        read: _Recorded | Batch,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._view = tokenizer.view
+        self._prompt = prompt
+        self._reply = reply
+        self._steps = steps
+        self._others = others
+        fed = reply[: max(steps + others)]
+        self._tokens = torch.tensor([*prompt.tokens, *fed], device=self._view.device)
+        self._keys = torch.arange(len(self._tokens), device=self._view.device)
+        self._needle = torch.isin(self._keys, self._keys.new_tensor(prompt.needle))
 
-            def replay() -> Replay:
-                first = rows.positions[0]
-                fed = tokens[first : rows.positions[-1] + 1].tolist()
-                directions = view.unembedding(targets(so_far)) - view.mean_unembedding
-                directions[: measured.start] = 0
-                columns = [position - first for position in rows.positions]
-                return Replay(
-                    recording.cached.row(row, first), fed, along(view, columns, directions)
-                )
+        self._recorded: dict[int, _Recorded] = {}  # by step
+        if isinstance(read, Batch):
+            for step in {0, *steps, *others}:
+                so_far = [earlier for earlier in steps if earlier < step]
+                self._recorded[step] = _record(prompt, read, reply[:step], [*so_far, step])
+            return
+        if fed != prompt.forced[: len(fed)]:  # the model's reply departed from the forced one
+            read = _record(prompt, read.recording.cached.row(read.row), fed, steps + others)
+        self._recorded = dict.fromkeys([0, *steps, *others], read)
 
-            return Pass(rows, measured, needle[: keys_at(own[-1])], targets(so_far), replay)
-
-        other_rows = [
-            pattern(own[-1], _columns(prompt, own)) for own in by_pass(view, others) if own
-        ]
-        other_pattern = joined_rows(other_rows or [pattern(0, [])], len(tokens))
+    def capture(self, whole_reply: bool) -> Capture:
+        prompt = self._prompt
+        n_keys = len(self._tokens)
+        groups = [own for own in by_pass(self._view, self._others) if own]
+        other_rows = [self._pattern(own[-1], _columns(prompt, own)) for own in groups]
+        other_pattern = joined_rows(other_rows or [self._pattern(0, [])], n_keys)
         return Capture(
-            tokens=tokens,
-            targets=targets(steps),
-            needle=needle,
-            visible=keys < len(prompt.tokens) + keys.new_tensor(steps)[:, None],
-            prompt_pattern=joined_rows([pattern(0, range(_tail(prompt)))], len(tokens)),
-            _others=(other_pattern, targets(others)) if self.wanted.whole_reply else None,
-            passes=[one_pass(own) for own in by_pass(view, steps)],
-            _ask=partial(self._question_pattern, prompt, at(0), len(tokens)),
+            tokens=self._tokens,
+            targets=self._targets(self._steps),
+            needle=self._needle,
+            visible=self._keys < len(prompt.tokens) + self._keys.new_tensor(self._steps)[:, None],
+            prompt_pattern=joined_rows([self._pattern(0, range(_tail(prompt)))], n_keys),
+            _others=(other_pattern, self._targets(self._others)) if whole_reply else None,
+            passes=[self._pass(own) for own in by_pass(self._view, self._steps)],
+            _ask=self._question_pattern,
         )
 
-    def _question_pattern(
-        self, prompt: TrialPrompt, read: _Row, n_keys: int, instead: str | None
-    ) -> Float[Tensor, "layer head key"]:
+    def _targets(self, steps: list[int]) -> Int[Tensor, " step"]:
+        return self._tokens.new_tensor([[*self._reply, _NO_TOKEN][step] for step in steps])
+
+    def _n_keys(self, step: int) -> int:
+        """How many tokens the pass of that step has read."""
+        return len(self._prompt.tokens) + step if self._view.reads_whole else len(self._tokens)
+
+    def _pattern(self, step: int, columns: Sequence[int]) -> PerKey:
+        recording, row = self._recorded[step]
+        return recording.pattern(row, columns, self._n_keys(step))
+
+    def _pass(self, own: list[int]) -> Pass:
+        """The pass that stands for the steps `own`. It also has the answer's earlier steps."""
+        last = own[-1]
+        so_far = [step for step in self._steps if step <= last]
+        recording, row = self._recorded[last]
+        rows = recording.rows(row, _columns(self._prompt, so_far), self._n_keys(last))
+        targets = self._targets(so_far)
+        n_earlier = len(so_far) - len(own)
+
+        def replay() -> Replay:
+            first = rows.positions[0]
+            fed = self._tokens[first : rows.positions[-1] + 1].tolist()
+            directions = self._view.unembedding(targets) - self._view.mean_unembedding
+            directions[:n_earlier] = 0
+            readout = along(self._view, rows.positions, directions).after(first)
+            return Replay(recording.cached.row(row, first), [fed], [readout])
+
+        needle = self._needle[: self._n_keys(last)]
+        return Pass(rows, slice(n_earlier, None), needle, targets, replay)
+
+    def _question_pattern(self, instead: str | None) -> Float[Tensor, "layer head key"]:
+        prompt = self._prompt
+        read = self._recorded[0]
         span = question_span(prompt.trial)
         if span is None:
             raise InputError(
@@ -225,14 +260,14 @@ class AnswerRecorder:
             )
         start, end = span
         question = instead or prompt.text[start:end]
-        rest = prompt.text[end:] if self.tokenizer.view.reads_whole else ""
-        encoded = self.tokenizer.encode(prompt.text[:start] + question + rest)
+        rest = prompt.text[end:] if self._view.reads_whole else ""
+        encoded = self._tokenizer.encode(prompt.text[:start] + question + rest)
         asked = encoded.tokens_in((start, start + len(question)))
         shared = len(commonprefix([encoded.tokens[: asked.start], prompt.tokens]))
         fed = encoded.tokens[shared:]
         columns = range(asked.start - shared, asked.stop - shared)
-        recording = recording_of(read.recording.cached.row(read.number, shared), [fed], columns)
-        return pad(recording.pattern(0, columns, shared).mean(2), (0, n_keys - shared))
+        recording = recording_of(read.recording.cached.row(read.row, shared), [fed], columns)
+        return pad(recording.pattern(0, columns, shared).mean(2), (0, len(self._tokens) - shared))
 
 
 def _tail(prompt: TrialPrompt) -> int:
@@ -244,31 +279,9 @@ def _columns(prompt: TrialPrompt, steps: Sequence[int]) -> list[int]:
     return [_tail(prompt) - 1 + step for step in steps]
 
 
-def _recorded(prompt: TrialPrompt, cached: CachedBatch, read: list[int], steps: list[int]) -> _Row:
-    """The prompt's last tokens and then `read`, from a batch that has the prompt."""
+def _record(prompt: TrialPrompt, cached: Batch, read: list[int], steps: list[int]) -> _Recorded:
+    """Record a pass over the prompt's last tokens and `read`. `cached` has read the prompt."""
     tail = _tail(prompt)
     kept = sorted({*range(tail), *_columns(prompt, steps)})
     before = cached.row(0, len(prompt.tokens) - tail)
-    return _Row(recording_of(before, [[*prompt.tokens[-tail:], *read]], kept), 0)
-
-
-def _in_one_pass(
-    prompt: TrialPrompt, forced: _Row, reply: list[int], steps: list[int], others: list[int]
-) -> _RowAt:
-    """The forced pass serves, unless the model's reply departed from it."""
-    read = reply[: max(steps + others)]
-    row = forced
-    if read != prompt.forced[: len(read)]:
-        row = _recorded(prompt, forced.recording.cached.row(forced.number), read, steps + others)
-    return lambda step: row
-
-
-def _in_a_pass_a_step(
-    prompt: TrialPrompt, cached: CachedBatch, reply: list[int], steps: list[int], others: list[int]
-) -> _RowAt:
-    @cache
-    def at(step: int) -> _Row:
-        so_far = [earlier for earlier in steps if earlier < step]
-        return _recorded(prompt, cached, reply[:step], [*so_far, step])
-
-    return at
+    return _Recorded(recording_of(before, [[*prompt.tokens[-tail:], *read]], kept), 0)

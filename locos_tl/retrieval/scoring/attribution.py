@@ -17,7 +17,7 @@ from locos_tl.heads import Head, HeadLike, as_heads, head_mask
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.io.files import PathLike, require_suffix, write_text
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.token_texts import token_texts
 from locos_tl.model.text.tokenizer import Tokenizer

@@ -10,14 +10,6 @@ from locos_tl.errors import InputError, one_of
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.plots import figures
 from locos_tl.rankings.head_scores import HeadScores, origins_of
-from locos_tl.rankings.ranking import (
-    all_tied,
-    blanked,
-    ranked_values,
-    ranking_of,
-    tie_notes,
-    unit_of,
-)
 
 _HEADS_SHOWN = 6
 
@@ -62,19 +54,19 @@ class Scores(Result, Mapping[str, HeadScores]):
         if x is None:
             return self[y].plot()
         one_of("method", x, self)
-        if unit_of(self[x]) != unit_of(self[y]):
+        if self[x].unit != self[y].unit:
             raise InputError(f"{x} and {y} do not score the same heads: plot each on its own.")
-        return figures.head_scatter(blanked(self[x]), blanked(self[y]), x, y)
+        return figures.head_scatter(self[x].blanked, self[y].blanked, x, y)
 
     def _summary(self) -> Summary:
         first = next(iter(self.values()))
-        k = min(10, *(len(ranked_values(scores)) for scores in self.values()))
+        k = min(10, *(len(scores.ranked_values) for scores in self.values()))
         rows = []
         notes = [f"stability: the share of the top {k} that random halves of the trials agree on."]
         for name, scores in self.items():
-            top = " ".join(map(str, ranking_of(scores)[:_HEADS_SHOWN]))
-            rows.append((name, "(all tied)" if all_tied(scores) else top, scores.stability(k)))
-            notes += tie_notes(scores, [min(k, _HEADS_SHOWN)])
+            top = " ".join(map(str, scores.order[:_HEADS_SHOWN]))
+            rows.append((name, "(all tied)" if scores.all_tied else top, scores.stability(k)))
+            notes += scores.tie_notes([min(k, _HEADS_SHOWN)])
         title = "Head scores"
         if verdicts := Counter(first.trials["verdict"]):
             title += "; trials: " + ", ".join(f"{n} {verdict}" for verdict, n in verdicts.items())

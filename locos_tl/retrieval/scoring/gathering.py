@@ -8,13 +8,9 @@ import torch
 from locos_tl.data.groups import group_names, ties
 from locos_tl.data.judge import unanswered
 from locos_tl.data.prompts import TrialPrompt
-from locos_tl.data.trial import Trial, meta_of
-from locos_tl.data.trials import data_name
+from locos_tl.data.trial import Trial
 from locos_tl.errors import InputError, ModelError, counted, excerpt, warn
-from locos_tl.io.versions import library_versions
 from locos_tl.model.text.prompt import Prompt
-from locos_tl.model.view.identity import describe
-from locos_tl.model.view.model_view import ModelView
 from locos_tl.rankings.head_scores import from_sample
 from locos_tl.rankings.sample import Sample, TrialRecord
 from locos_tl.retrieval.scoring.by_method import Scores
@@ -33,21 +29,6 @@ class TrialResult(TypedDict):
 
 
 _LOST = TrialResult(generation="", verdict="out of memory", steps=0, scores={})
-
-
-def provenance(
-    view: ModelView, trials: Sequence[Trial], seed: int, notes: list[str]
-) -> dict[str, Any]:
-    """The part of a `ScoresMeta` that every experiment on trials has."""
-    templates = {str(meta_of(trial).get("template", "plain")) for trial in trials}
-    return {
-        **describe(view),
-        "data": data_name(trials),
-        "template": ", ".join(sorted(templates)),
-        "seed": seed,
-        "versions": library_versions(),
-        "notes": notes,
-    }
 
 
 def unscored_records(trials: Sequence[Trial], prompts: Sequence[Prompt]) -> list[TrialRecord]:

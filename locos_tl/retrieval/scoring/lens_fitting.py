@@ -14,7 +14,8 @@ from tqdm.auto import tqdm
 from locos_tl.errors import InputError
 from locos_tl.io.files import read_text
 from locos_tl.maths.statistics import seeded
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching
+from locos_tl.model.running.prefill import new_batch
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.hook_points import block_hook, savers
 from locos_tl.model.view.model_view import ModelView
@@ -55,9 +56,7 @@ def residuals(view: ModelView, text: Any, limit: int) -> Residuals:
     with view.hooks.attached(savers(names, parts, lambda x: x[0, 1:].float().cpu())):
         for start in range(0, len(tokens), size):
             window = bos + tokens[start : start + size]
-            CachedBatch.empty(view, Batching(chunk_size=len(window))).feed(
-                [window], [0], unembed=False
-            )
+            new_batch(view, Batching(chunk_size=len(window))).feed([window], [0], unembed=False)
     return torch.stack([torch.cat(parts[name]) for name in names])
 
 

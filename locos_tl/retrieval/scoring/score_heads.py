@@ -8,12 +8,10 @@ from locos_tl.data.prompts import TrialPrompt, forcing_note, tokenise
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import Trials, require_needles, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
-from locos_tl.errors import checked_seed, counted, one_of, warn
-from locos_tl.model.checking.self_check import checked_view
+from locos_tl.errors import counted, one_of, warn
 from locos_tl.model.observing.deltanet import delta_layers
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.reply import Limits, ReplyEnd
-from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import warn_if_processed
 from locos_tl.model.view.memory import out_of_memory
 from locos_tl.model.view.protocol import Model
@@ -23,7 +21,7 @@ from locos_tl.retrieval.scoring.answering import AnswerRecorder, StepsToCapture
 from locos_tl.retrieval.scoring.by_method import Scores
 from locos_tl.retrieval.scoring.cited_needles import NEEDLES, with_cited_needles
 from locos_tl.retrieval.scoring.detectors import Detector
-from locos_tl.retrieval.scoring.gathering import TrialResult, gather, provenance
+from locos_tl.retrieval.scoring.gathering import TrialResult, gather
 from locos_tl.retrieval.scoring.methods import Methods, checked_scores, resolve
 from locos_tl.runs.runner import Runner
 
@@ -63,42 +61,29 @@ def score_heads(
         batch_size: Trials at a time, and `chunk_size` tokens at a time. They bound memory and
             change no score beyond rounding. By default both follow from the prompts' lengths.
     """
-    runner = Runner(batch_size, chunk_size, progress)
     limits = Limits(max_new_tokens, thinking_budget, end_at)
-    seed = checked_seed(seed)
     chosen = resolve(methods, teacher_force)
     trials = some_trials(trials)
     one_of("needles", needles, NEEDLES)
-    tokenizer = Tokenizer(checked_view(model))
-    notes: list[str] = []
+    runner = Runner(model, seed, batch_size, chunk_size, progress)
     if needles == "cited":
-        trials, notes = with_cited_needles(tokenizer, trials, runner)
-    return scored(
-        tokenizer, runner, trials, chosen, teacher_force, limits=limits, seed=seed, notes=notes
-    )
+        trials = with_cited_needles(runner, trials)
+    return scored(runner, trials, chosen, teacher_force, limits)
 
 
 def scored(
-    tokenizer: Tokenizer,
-    runner: Runner,
-    trials: Trials,
-    chosen: dict[str, Detector],
-    teacher_force: bool,
-    *,
-    limits: Limits,
-    seed: int,
-    notes: list[str],
+    runner: Runner, trials: Trials, chosen: dict[str, Detector], teacher_force: bool, limits: Limits
 ) -> Scores:
-    """`score_heads`, once its arguments are checked."""
-    view = tokenizer.view
+    """The work of `score_heads`, once its arguments are checked."""
+    view, tokenizer = runner.view, runner.tokenizer
     require_needles(trials)
     prompts = tokenise(tokenizer, trials)
     warn_if_processed(view)
     if any(detector.deltanet for detector in chosen.values()):
         delta_layers(view)  # refuses a model with none
-    notes += _sink_note(prompts, [name for name in chosen if name in _SEE_THE_SINK])
+    runner.notes += _sink_note(prompts, [name for name in chosen if name in _SEE_THE_SINK])
     if teacher_force:
-        notes += forcing_note(prompts)
+        runner.notes += forcing_note(prompts)
     on_every_trial = {name for name, f in chosen.items() if f.every_trial}
     whole_reply = any(f.whole_reply for f in chosen.values())
     wanted = StepsToCapture(bool(teacher_force), bool(on_every_trial), whole_reply)
@@ -131,10 +116,10 @@ def scored(
         return set(due) <= set(result["scores"])
 
     inputs = [limits, wanted, sorted(chosen)]
-    done = runner.map_batches("scoring", view, prompts, score_batch, inputs=inputs, save=is_whole)
+    results = runner.map_batches("scoring", prompts, score_batch, lambda i: inputs, save=is_whole)
     settings = asdict(limits) | {"teacher_force": bool(teacher_force)}
-    meta = provenance(view, trials, seed, notes + done.notes) | settings
-    scores = gather(list(chosen), trials, prompts, done.results, meta)
+    meta = runner.meta(trials) | settings
+    scores = gather(list(chosen), trials, prompts, results, meta)
     for name in scores:
         if chosen[name].deltanet:
             scores[name].meta.update(

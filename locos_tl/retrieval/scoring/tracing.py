@@ -16,7 +16,7 @@ from locos_tl.model.intervening.readout import along
 from locos_tl.model.intervening.replay import Replay
 from locos_tl.model.observing.recording import recording_of
 from locos_tl.model.observing.rows import Rows
-from locos_tl.model.running.cached_batch import CachedBatch
+from locos_tl.model.running.batch import Batch
 from locos_tl.model.running.whole import by_pass
 from locos_tl.model.text.tokenizer import Encoded
 from locos_tl.model.view.model_view import ModelView
@@ -26,7 +26,7 @@ _PATTERN_CELLS = 2**25  # of all heads' attention rows that are held at a time
 Gradients = Float[Tensor, "layer step head d_head"]
 
 
-class Reading(NamedTuple):
+class ReplyWrites(NamedTuple):
     """How a model reads a prompt at each step of a reply. φ is in logits, toward the step's token
     less the mean token."""
 
@@ -54,7 +54,7 @@ class Tracer:
     reply: list[int]
     heads: Bool[Tensor, "layer head"]  # whose writes count
 
-    def direct(self, cached: CachedBatch, sources: Sequence[int] = ()) -> Reading:
+    def direct(self, cached: Batch, sources: Sequence[int] = ()) -> ReplyWrites:
         """`cached` must have read all of the prompt but its last token, and reads on.
 
         `sources` are positions. The first never counts: it is the attention sink, whose write
@@ -87,7 +87,7 @@ class Tracer:
                 logits.amax(-1) - logits.mean(-1),
             ]
             parts.append([x.cpu() for x in per_step])
-        reading = Reading(*map(torch.cat, zip(*parts, strict=True)))
+        reading = ReplyWrites(*map(torch.cat, zip(*parts, strict=True)))
         view.require_finite(reading.written, "attention or values")
         reading.written[:, 0] = 0
         return reading
@@ -101,7 +101,7 @@ class Tracer:
         on_reply = rows.pattern[..., len(inside) - 1 :].sum(-1) / n_written
         return on_sources / (on_sources + on_reply).clamp(min=1e-30)
 
-    def along_the_gradient(self, cached: CachedBatch, steps: range) -> Float[Tensor, " key"]:
+    def along_the_gradient(self, cached: Batch, steps: range) -> Float[Tensor, " key"]:
         """φ along the gradient of those tokens' log-probability, through all later layers."""
         view = cached.view
         fed = self._fed(steps)
@@ -112,9 +112,8 @@ class Tracer:
         total = torch.zeros(len(self.prompt))
         for own in by_pass(view, range(len(steps))):
             count = own[-1] + 1
-            gradients = Replay(
-                cached, fed[:count], along(cached.view, own, directions[own])
-            ).gradients()
+            readout = along(view, own, directions[own])
+            gradients = Replay(cached, [fed[:count]], [readout]).gradients()
             total += self._traced(cached.repeat(1), steps[:count], gradients).sum(0)
         return total
 
@@ -125,7 +124,7 @@ class Tracer:
         return torch.tensor(self.reply[steps.start : steps.stop])
 
     def _passes(
-        self, cached: CachedBatch, steps: range, layers: list[int], at_once: bool = False
+        self, cached: Batch, steps: range, layers: list[int], at_once: bool = False
     ) -> Iterator[tuple[range, Rows, Float[Tensor, "step d_vocab"]]]:
         """Some steps at a time. Under a hook of the user's that is one, unless all go `at_once`."""
         view = cached.view
@@ -140,7 +139,7 @@ class Tracer:
             yield some, recording.rows(0, columns, cached.width), recording.logits[0]
 
     def _traced(
-        self, cached: CachedBatch, steps: range, gradients: Gradients
+        self, cached: Batch, steps: range, gradients: Gradients
     ) -> Float[Tensor, "step key"]:
         view = cached.view
         layers = [layer for layer in view.attention_layers if self.heads[layer].any()]

@@ -1,21 +1,17 @@
 """`compress`: a KV cache that is really smaller."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from locos_tl.defaults import RECENT, SINK
-from locos_tl.errors import InputError
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.model.small_cache.cache import SmallCache
 from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.small_cache.targets import PlainTarget, target_of
 from locos_tl.model.view.undo import UserBlock, borrows_model
 from locos_tl.plots import figures
-from locos_tl.rankings.fit import require_fit_to
-from locos_tl.rankings.head_scores import HeadScores
 
 
 class Compression(Result):
@@ -71,7 +67,6 @@ class Compression(Result):
 @borrows_model
 def compress(
     model: Any,
-    scores: HeadScores | None = None,
     *,
     keep: float,
     sink: int = SINK,
@@ -83,7 +78,6 @@ def compress(
     Args:
         model: One from `load`, for `locos_tl.generate`; or a plain `transformers` model, for its
             own `generate`.
-        scores: Not needed, and they change nothing: weighting heads by them gained nothing.
         keep: The share of the whole cache that may be held.
         sink: How many first tokens every KV group keeps in any case, and `recent` how many last.
         reread: When a later turn is added to a cache, read the conversation again with it. Without,
@@ -92,17 +86,4 @@ def compress(
     rule = Rule(keep, sink, recent)
     target = target_of(model)
     notes = [f"Every group keeps at least the first {sink} and the last {recent} tokens."]
-    notes += unused_scores(target, {} if scores is None else {"given": scores})
     return Compression(target, target.cache_for(rule, reread), notes)
-
-
-def unused_scores(target: PlainTarget, rankings: Mapping[str, Any]) -> list[str]:
-    """A stranger's scores are a mistake all the same."""
-    sizes = (target.n_layers, target.n_heads, target.n_kv_heads)
-    for scores in rankings.values():
-        if not isinstance(scores, HeadScores):
-            raise InputError(
-                f"scores must be HeadScores, or left out, not {type(scores).__name__}."
-            )
-        require_fit_to(target.describe(), sizes, scores.method, scores)
-    return ["The head scores play no part: each prompt chooses its own tokens."] if rankings else []

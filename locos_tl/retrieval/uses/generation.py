@@ -6,7 +6,7 @@ from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, finite_number, one_of
 from locos_tl.heads import Head, HeadLike
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.prompt import encode_prompt
 from locos_tl.model.text.reply import Limits, Reply, ReplyEnd
 from locos_tl.model.text.tokenizer import Tokenizer

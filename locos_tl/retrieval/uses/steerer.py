@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -21,8 +21,8 @@ from locos_tl.heads import Head
 from locos_tl.io.spans import Span, without
 from locos_tl.maths.statistics import jensen_shannon
 from locos_tl.model.intervening.head_edits import Nudge, Nudges
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
-from locos_tl.model.running.decode import Batch, decode
+from locos_tl.model.running.batch import Batching, stacked
+from locos_tl.model.running.decode import Decodable, decode
 from locos_tl.model.running.prefill import prefill
 from locos_tl.model.text.reply import Reply
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
@@ -152,7 +152,7 @@ class Steerer:
 
     def _read(
         self, batching: Batching, prompts: list[list[int]], nudges: list[Nudge], room: int
-    ) -> Batch:
+    ) -> Decodable:
         """A row for each prompt, up to its last token. From there on, it is nudged."""
         view = self.view
         intervention = Nudges(view, self._keys)
@@ -162,11 +162,11 @@ class Steerer:
             return SteeredRows(view, prompts, intervention, nudges)
         distinct = list(dict.fromkeys(map(tuple, prompts)))
         read = prefill(view, batching, [prompt[:-1] for prompt in distinct], room=room)
-        batch = CachedBatch.stack([read[distinct.index(tuple(x))] for x in prompts], room=room)
-        return replace(batch, intervention=intervention, ablated=nudges)
+        batch = stacked([read[distinct.index(tuple(x))] for x in prompts], room=room)
+        return batch.under(intervention, nudges)
 
     def _choose(
-        self, n_replies: int, batch: Batch, going: list[int], tokens: list[int]
+        self, n_replies: int, batch: Decodable, going: list[int], tokens: list[int]
     ) -> list[int]:
         logits = batch.step(tokens)
         row_of = {index: row for row, index in enumerate(going)}

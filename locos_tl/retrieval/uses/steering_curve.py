@@ -1,32 +1,35 @@
 """`steering_curve`: how often a reply follows its context, by method and strength."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
-import pandas as pd
-
+from locos_tl.curves.builder import CurveBuilder, Measured, Point, Run, by_trial
 from locos_tl.curves.curve import Curve
 from locos_tl.curves.design import Axis, Design
 from locos_tl.data import matching
-from locos_tl.data.groups import group_names
 from locos_tl.data.prompts import TrialPrompt, tokenise
 from locos_tl.data.trial import Trial, meta_of, own_seed
-from locos_tl.data.trials import data_name, some_trials
+from locos_tl.data.trials import some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, STEERING_HEADS, THINKING_BUDGET
-from locos_tl.errors import InputError, checked_seed, finite_number, one_of
-from locos_tl.io.files import digest
+from locos_tl.errors import InputError, as_list, finite_number, one_of
 from locos_tl.io.spans import Span
-from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.reply import Limits, Reply, ReplyEnd
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.identity import describe
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.retrieval.causal.controls import control_heads
-from locos_tl.retrieval.causal.rankings import Rankings, counts_for, held_out, named, rank_heads
+from locos_tl.retrieval.causal.rankings import (
+    Rankings,
+    counts_for,
+    held_out,
+    leading,
+    named,
+    rank_heads,
+)
 from locos_tl.retrieval.uses.steerer import (
     DEFAULT_STRENGTH,
     NEED_NO_HEADS,
@@ -34,7 +37,7 @@ from locos_tl.retrieval.uses.steerer import (
     Steerer,
     Steering,
 )
-from locos_tl.runs.runner import Cell, Runner
+from locos_tl.runs.runner import Runner
 
 STRENGTHS = (0.0, 0.5, 1.0, 2.0)
 CONTROLS = ("random", "all", "adacad", "cad", "decore")
@@ -49,6 +52,7 @@ _DESIGN = Design(
     printed=("accuracy", "memory"),
     rival="none",
     means=("tokens",),
+    lines_by=("k",),
 )
 
 Line = tuple[str, int]  # a method's name, and its number of heads
@@ -87,59 +91,24 @@ def steering_curve(
     give the remembered one instead. `repeated` is the share of a reply's runs of four tokens that
     it has said before, and `pasted` of its tokens in runs of more than eight from the context.
     """
-    runner = Runner(batch_size, chunk_size, progress)
     limits = Limits(max_new_tokens, thinking_budget, end_at)
-    seed = checked_seed(seed)
     strengths = checked_strengths(strength)
     trials = some_trials(trials)
     _require_contexts(trials)
     rankings = named(rankings)
-    view = checked_view(model)
-    tokenizer = Tokenizer(view)
-    prompts = tokenise(tokenizer, trials)
-    counts = counts_for(view, _usual_count(view, rankings) if k is None else k)
-    methods = _Methods(view, rankings, counts, controls, seed)
-    points = {
-        f"{name}/{count}/{x:g}": (name, count, x)
-        for name, count in methods.lines
-        for x in strengths
-    }
+    runner = Runner(model, seed, batch_size, chunk_size, progress)
+    replies = SteeredReplies(runner.tokenizer, tokenise(runner.tokenizer, trials), limits)
+    counts = counts_for(runner.view, _usual_count(runner.view, rankings) if k is None else k)
+    methods = _Lines(runner, rankings, counts, controls)
 
-    def answer(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
-        for index in dict.fromkeys(index for index, _ in cells):
-            own = [cell for cell in cells if cell[0] == index]
-            wanted = {cell: methods.steering(*points[cell[1]], trials[index]) for cell in own}
-            distinct = list(dict.fromkeys(wanted.values()))
-            results = judged_replies(
-                tokenizer, trials[index], prompts[index], distinct, limits, batching
-            )
-            yield {cell: results[steering] for cell, steering in wanted.items()}
-
-    def inputs(cell: Cell) -> list[Any]:
-        trial = trials[cell[0]]
-        steering = methods.steering(*points[cell[1]], trial)
-        return [limits, steering, _context_of(trial), meta_of(trial).get("memory")]
-
-    results, lost = runner.map_cells("steering", view, prompts, list(points), answer, inputs=inputs)
-    groups = group_names(trials)
-    is_held_out = held_out(trials, rankings.values())
-    rows = []
-    for key, (name, count, x) in points.items():
-        for index, result in results.items():
-            row = {"method": name, "k": count, "strength": x, "id": prompts[index].label}
-            row["answer"] = prompts[index].answers[0]
-            row |= result[key] | {"group": groups[index], "held_out": is_held_out[index]}
-            rows.append(row | {"run": digest(repr(inputs((index, key))))})
-    meta = {
-        **describe(view),
-        "data": data_name(trials),
-        "seed": seed,
-        "reference": methods.reference,
-        "controls": [name for name, _ in methods.lines if name not in rankings],
-        "metric": "accuracy",
-        "notes": methods.notes + lost,
-    }
-    return Curve(pd.DataFrame(rows).astype({"memory": float}), meta, _DESIGN)
+    conditions: dict[Point, list[Steering]] = {}
+    for (name, count), x in product(methods.lines, strengths):
+        conditions[name, count, x] = [methods.steering(name, count, x, trial) for trial in trials]
+    builder = CurveBuilder(runner, _DESIGN, trials, held_out(trials, rankings.values()))
+    builder.add("steering", replies, conditions)
+    curve = builder.curve(leading(rankings), [x for x, _ in methods.lines if x not in rankings])
+    curve.trials = curve.trials.astype({"memory": float})  # NaN where a trial has none
+    return curve
 
 
 def checked_strengths(strength: float | Sequence[float]) -> list[float]:
@@ -165,38 +134,32 @@ def _require_contexts(trials: Sequence[Trial]) -> None:
             )
 
 
-class _Methods:
+class _Lines:
     """The lines of the curve, and what each does on a trial."""
 
     def __init__(
-        self,
-        view: ModelView,
-        rankings: dict[str, Any],
-        counts: list[int],
-        controls: Sequence[str],
-        seed: int,
+        self, runner: Runner, rankings: dict[str, Any], counts: list[int], controls: Sequence[str]
     ) -> None:
         if taken := set(rankings) & set(_KNOWN_CONTROLS):
             raise InputError(f"A ranking cannot be named {min(taken)!r}, as a control is.")
         if 0 in counts:
             raise InputError("k must be at least 1: strength=0 gives the plain reply.")
-        self._view = view
-        self._seed = seed
-        self._ranked, self.notes = rank_heads(view, rankings, counts)
-        self.reference = "locos" if "locos" in rankings else next(iter(rankings))
+        self._view = runner.view
+        self._seed = runner.seed
+        self._ranked = rank_heads(runner, rankings, counts)
         self.lines: list[Line] = [(name, count) for name in rankings for count in counts]
         for control in [controls] if isinstance(controls, str) else dict.fromkeys(controls):
             one_of("control", control, _KNOWN_CONTROLS)
             own_counts = [0] if control in NEED_NO_HEADS else counts
             if control == "all":
-                own_counts = [len(view.heads)]
+                own_counts = [len(self._view.heads)]
             self.lines += [(control, count) for count in own_counts]
 
     def steering(self, name: str, count: int, strength: float, trial: Trial) -> Steering:
         if strength == 0:
             return Steering()
         if name in _OTHER_METHODS:
-            return Steering(name, strength, tuple(self._ranked[self.reference][:count]))
+            return Steering(name, strength, tuple(self._ranked[leading(self._ranked)][:count]))
         heads = self._ranked.get(name, self._view.heads)[:count]
         if name == "random":
             draw = own_seed(trial, self._seed)
@@ -204,48 +167,49 @@ class _Methods:
         return Steering(WITH_HEADS, strength, tuple(heads))
 
 
-def judged_replies(
-    tokenizer: Tokenizer,
-    trial: Trial,
-    prompt: TrialPrompt,
-    conditions: list[Steering],
-    limits: Limits,
-    batching: Batching,
-) -> dict[Steering, dict[str, Any]]:
-    context = _context_of(trial)
-    context_tokens = [prompt.tokens[position] for position in prompt.overlapping(*context)]
-    size = batching.batch_size or max(1, tokenizer.view.cache_tokens // (2 * prompt.length))
-    results = {}
-    for first in range(0, len(conditions), size):
-        some = conditions[first : first + size]
-        replies = [prompt.reply(tokenizer, limits) for _ in some]
-        Steerer(tokenizer, prompt, context, some).fill(replies, batching)
-        for steering, reply in zip(some, replies, strict=True):
-            results[steering] = _judged(trial, prompt, reply, context_tokens)
-    return results
+class SteeredReplies(NamedTuple):
+    """The experiment of steering replies. A condition is a `Steering`."""
+
+    tokenizer: Tokenizer
+    prompts: Sequence[TrialPrompt]
+    limits: Limits
+
+    def inputs(self, index: int, steering: Steering) -> list[Any]:
+        trial = self.prompts[index].trial
+        return [self.limits, steering, _context_of(trial), meta_of(trial).get("memory")]
+
+    def measure(self, runs: list[Run], batching: Batching) -> Iterator[dict[Run, Measured]]:
+        for index, steerings in by_trial(runs).items():
+            prompt = self.prompts[index]
+            context = _context_of(prompt.trial)
+            context_tokens = [prompt.tokens[position] for position in prompt.overlapping(*context)]
+            fit = self.tokenizer.view.cache_tokens // (2 * prompt.length)
+            size = batching.batch_size or max(1, fit)
+            for first in range(0, len(steerings), size):
+                some = steerings[first : first + size]
+                replies = [prompt.reply(self.tokenizer, self.limits) for _ in some]
+                Steerer(self.tokenizer, prompt, context, some).fill(replies, batching)
+                judged = [_judged(prompt, reply, context_tokens) for reply in replies]
+                yield dict(zip([(index, x) for x in some], judged, strict=True))
 
 
 def _context_of(trial: Trial) -> list[Span]:
     return [trial.context_span] if trial.context_span else list(trial.spans)
 
 
-def _judged(trial: Trial, prompt: TrialPrompt, reply: Reply, context: list[int]) -> dict[str, Any]:
-    verdict = prompt.judge.verdict(reply)
+def _judged(prompt: TrialPrompt, reply: Reply, context: list[int]) -> Measured:
     memory = None
-    if remembered := meta_of(trial).get("memory"):
-        aliases = [remembered] if isinstance(remembered, str) else remembered
-        memory = float(verdict != "correct" and bool(matching.find_answers(aliases, reply.text)))
+    if remembered := meta_of(prompt.trial).get("memory"):
+        is_recalled = bool(matching.find_answers(as_list(remembered), reply.text))
+        memory = float(is_recalled and not prompt.judge.find(reply.text))
     tokens = reply.tokens[reply.start :]
-    return {
-        "generation": reply.text.strip(),
-        "accuracy": float(verdict == "correct"),
-        "memory": memory,
-        "score": prompt.judge.rouge_l(reply.text),
-        "repeated": repeated_share(tokens),
-        "pasted": pasted_share(tokens, context),
-        "tokens": len(tokens),
-        "verdict": verdict,
-    }
+    return prompt.judge.marks(
+        reply,
+        memory=memory,
+        repeated=repeated_share(tokens),
+        pasted=pasted_share(tokens, context),
+        tokens=len(tokens),
+    )
 
 
 def _runs(tokens: Sequence[int], length: int) -> list[tuple[int, ...]]:

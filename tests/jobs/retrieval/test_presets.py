@@ -1,4 +1,4 @@
-"""`locos-tl paper` follows the authors' protocol, and a new experiment joins the commands."""
+"""`locos-tl paper` follows the authors' protocol."""
 
 from pathlib import Path
 
@@ -11,9 +11,10 @@ from oracle import Plain
 
 import locos_tl as lt
 from locos_tl.data.judge import Judge
+from locos_tl.jobs.options import RetrievalOptions
 from locos_tl.jobs.retrieval.grids import sets_on_grids
 from locos_tl.jobs.retrieval.presets import preset_for
-from locos_tl.jobs.retrieval.request import Request
+from locos_tl.jobs.retrieval.request import RunRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only . of . trials")
 PAPER = preset_for("paper")
@@ -21,11 +22,12 @@ PAPER = preset_for("paper")
 
 def test_the_three_grids(checkpoint, tmp_path):
     model = lt.load(checkpoint("llama", max_position_embeddings=60_000), device="cpu")
-    inputs = Request("paper", {"trials": str(write_nolima(tmp_path))}, PAPER).inputs
+    options = RetrievalOptions(trials=str(write_nolima(tmp_path)))
+    inputs = RunRequest("paper", options, PAPER).inputs
     placed = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("locos_tl.jobs.retrieval.grids.trials_from", lambda *x: placed.append(x[2]))
-        sets_on_grids(inputs.source, model, inputs.placement, PAPER.grids, inputs.asking)
+        sets_on_grids(inputs.source, model, inputs.placement, PAPER.grids, options)
     scoring, ablation, calibration = placed
     assert (scoring.n, len(scoring.lengths), len(scoring.depths)) == (200, 20, 10)
     assert (scoring.lengths[0], scoring.lengths[-1]) == (1000, 50_000)
@@ -80,7 +82,7 @@ def test_the_limits_of_a_reply(tmp_path):
     rows = [{"input": "Ann is in the office.", "question": "Where? ", "target": "office"}]
     pd.DataFrame(rows).to_csv(tmp_path / "babi.csv")
     options = {"trials": str(write_nolima(tmp_path)), "transfer": [str(tmp_path / "babi.csv")]}
-    request = Request("paper", options, PAPER)
+    request = RunRequest("paper", RetrievalOptions(**options), PAPER)
     assert [request.recorded()[x] for x in ("max_new_tokens", "ablation_tokens")] == [50, 100]
     [trial] = request.inputs.others["transfer_0"]
     assert trial.meta["max_new_tokens"] == 8192

@@ -14,7 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.loading import placement
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching
+from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.view.memory import out_of_memory
 
 pytestmark = pytest.mark.skipif(

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import locos_tl as lt
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching
+from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.view.hook_points import EvenHook
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.runs import runner

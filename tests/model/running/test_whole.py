@@ -269,11 +269,10 @@ def test_other_architectures(checkpoint, family):
 
 def test_inside_compress(checkpoint):
     model = lt.load(checkpoint("llama"), device="cpu")
-    scores = lt.HeadScores(torch.rand(3, 4))
     steering = {"context": FIT[0].needle, "heads": ["L2H1"], "max_new_tokens": 4, "chunk_size": 5}
     with model.hooks(AT_THE_END):
         steered = lt.generate(model, FIT[0].prompt, **steering)
-        with lt.compress(model, scores, keep=1):
+        with lt.compress(model, keep=1):
             reply = lt.generate(model, FIT[0].prompt, max_new_tokens=4, chunk_size=5)
             assert lt.generate(model, FIT[0].prompt, **steering) == steered
     assert reply == Alone(model, AT_THE_END).greedy(model.tokenizer.encode(FIT[0].prompt), 4)

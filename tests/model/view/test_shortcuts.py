@@ -12,7 +12,8 @@ from cases import FIT, assert_close
 
 import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.running.cached_batch import Batching, CachedBatch
+from locos_tl.model.running.batch import Batching, stacked
+from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.view import shortcuts as kernels
 from locos_tl.model.view.wiring import Shortcuts
 
@@ -25,15 +26,13 @@ def test_the_shortcuts_verify_where_they_should(models, family):
     assert view.wiring.shortcuts.skip_layers
     if view.backend.kind == "bridge" and family not in ("gpt2", "gpt_neox"):
         assert view.wiring.shortcuts.fuse_attention
-        assert view.wiring.shortcuts.split_attention
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize(
     "shortcuts",
     [
-        Shortcuts(fuse_attention=True),  # the path that is taken off the CPU
-        Shortcuts(fuse_attention=True, split_attention=True),
+        Shortcuts(fuse_attention=True),
         Shortcuts(onednn_products=torch.backends.mkldnn.is_available()),
     ],
 )
@@ -45,7 +44,7 @@ def test_reading_in_pieces_gives_the_logits_of_one_pass(checkpoint, family, shor
     cached = CachedBatch.empty(view, Batching())
     cached.feed([TOKENS[:40]])
     assert_close(cached.feed([TOKENS[40:290]], range(250))[0], want[40:290])
-    batch = CachedBatch.stack([cached, cached.row(0, 100)], room=3)
+    batch = stacked([cached, cached.row(0, 100)], room=3)
     for step in range(5):  # in place, and then past the room
         logits = batch.feed([[TOKENS[290 + step]], [TOKENS[100 + step]]], [0])
         assert_close(logits[:, 0], want[[290 + step, 100 + step]])
@@ -56,7 +55,7 @@ def test_decoding_writes_into_the_room_and_leaves_its_source_alone(checkpoint):
     cached = CachedBatch.empty(view, Batching())
     cached.feed([TOKENS[:20]])
     source = cached.past[0][0].clone()
-    batch = CachedBatch.stack([cached.row(0, 10)], room=4)
+    batch = stacked([cached.row(0, 10)], room=4)
     address = batch.past[0][0].data_ptr()
     batch.feed([[5, 6, 7]])
     assert batch.past[0][0].data_ptr() == address
@@ -83,14 +82,12 @@ def gone(function):
 
 
 @pytest.mark.parametrize("spoil", [off_by_a_little, gone])
-@pytest.mark.parametrize(
-    ("kernel", "shortcut"), [("_after_prefix", "split_attention"), ("_grouped", "fuse_attention")]
-)
-def test_the_self_check_drops_a_broken_shortcut(checkpoint, monkeypatch, spoil, kernel, shortcut):
+@pytest.mark.parametrize("kernel", ["_causal", "_in_blocks", "_grouped"])
+def test_the_self_check_drops_a_broken_shortcut(checkpoint, monkeypatch, spoil, kernel):
     def results():
         model = lt.load(checkpoint("llama"), device="cpu")
         scores = lt.score_heads(model, FIT, teacher_force=True, chunk_size=16)["locos"]
-        return getattr(checked_view(model).wiring.shortcuts, shortcut), scores.values
+        return checked_view(model).wiring.shortcuts.fuse_attention, scores.values
 
     was_used, want = results()
     monkeypatch.setattr(kernels, kernel, spoil(getattr(kernels, kernel)))

@@ -18,7 +18,7 @@ def test_the_planted_inputs_are_found_each_on_its_own_path(tmp_path, kind):
     clean = [f"!{'x' * count}#yzy?\n" for count in (2, 3, 4)]
     corrupted = [prompt.translate(str.maketrans("!#?", "xxx")) for prompt in clean]
     found = lt.inspect_head(model, "L2H1", lt.Task(clean, corrupted, ["A"] * 3, ["B"] * 3))
-    inputs = found.inputs().set_index(["layer", "head"])
+    inputs = found.to_frame().set_index(["layer", "head"])
     assert len(inputs) == 8
     assert {path: inputs.index[inputs[path].abs() > 1e-3].tolist() for path in "qkv"} == {
         "q": [(0, 0)],
@@ -89,6 +89,6 @@ def test_what_a_head_writes_from_a_trials_needle(llama, checkpoint):
 
 def test_a_head_of_the_first_layer_reads_the_embedding_alone(llama):
     found = lt.inspect_head(llama, "L0H0", FIT[:2])
-    assert (len(found.inputs()), len(found.writes())) == (0, 10)
+    assert (len(found.to_frame()), len(found.writes())) == (0, 10)
     assert found.senders()["sender"].tolist() == ["embed"]
     assert "writes" in found.plot().layout.annotations[-1].text

@@ -8,11 +8,10 @@ import torch
 from cases import FIT, MILL, ROAD, assert_close, hooks_on
 
 import locos_tl as lt
-from locos_tl.circuits.restoring import replays
 from locos_tl.data.corruption import pairs
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.intervening.replay import Edit
-from locos_tl.model.running.cached_batch import Batching
+from locos_tl.model.intervening.replay import Edit, replays
+from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Corrupting the needle")

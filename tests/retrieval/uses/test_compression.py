@@ -19,7 +19,7 @@ import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.small_cache import row as row_module
 from locos_tl.model.small_cache.batch import SteeredRows
-from locos_tl.model.small_cache.row import Row
+from locos_tl.model.small_cache.row import CacheRow
 from locos_tl.model.view.model_view import ModelView
 
 SERVED = [*tiny.FAMILIES, *tiny.OTHERS, *tiny.SCALED, *tiny.HYBRIDS]
@@ -36,14 +36,14 @@ ENTRY = 2 * 8 * 4  # bytes of a key and a value in the tiny Llama, which has six
 def rows(monkeypatch):
     """Every row that is made, with a note of its drops."""
     made = []
-    start = Row.__init__
+    start = CacheRow.__init__
 
     def noting(row, *given):
         start(row, *given)
         row.drops = {}
         made.append(row)
 
-    monkeypatch.setattr(Row, "__init__", noting)
+    monkeypatch.setattr(CacheRow, "__init__", noting)
     monkeypatch.setattr(row_module, "_BLOCK", 9)
     return made
 
@@ -339,17 +339,6 @@ def test_the_model_is_as_it_was_and_no_other_is_touched(plain):
             raise KeyError
         assert state() == before
     assert torch.equal(plain(tokens).logits, want)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
-def test_a_plain_model_knows_its_own_scores_from_a_strangers(checkpoint, family):
-    model = lt.load(checkpoint(family), device="cpu")
-    scores = lt.score_heads(model, FIT, methods="locos", teacher_force=True)["locos"]
-    assert "play no part" in repr(lt.compress(plain_model(checkpoint(family)), scores, keep=0.5))
-    stranger = checkpoint(family, seed=1)
-    for other in (plain_model(stranger), lt.load(stranger, device="cpu")):
-        with pytest.raises(ValueError, match="from another model"):
-            lt.compress(other, scores, keep=0.5)
 
 
 @pytest.mark.parametrize(
