@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -20,6 +21,11 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
 BACKENDS = ["bridge", "hooked"] if version("transformer-lens").startswith("3.") else ["bridge"]
+
+
+def pytest_collection_finish():
+    """Running out of memory starts the collector, which need not search the libraries each time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -23,8 +23,8 @@ TODAY = {page.name: examples(page.read_text(encoding="utf-8")) for page in PAGES
 
 
 UPGRADE_STEPS = {  # of CHANGELOG.md
-    ', scores["locos"], keep=': ", keep=",
-    ', {"locos": scores["locos"]}, keep=': ", keep=",
+    'scores["locos"], keep=0.25': "keep=0.25",
+    '{"locos": scores["locos"]}, keep=[0.1': "keep=[0.1",
     "found.inputs()": "found.to_frame()",
 }
 

@@ -124,8 +124,8 @@ def test_what_is_refused_names_the_pair(llama):
     for given, options, message in [
         (swapped, {}, r"gap is -.* Pair \d has -"),
         (task, {"by_position": True}, "Pair 1 has .* do not line up"),
-        (task, {"positions": "subject"}, "Pair 0 has no position 'subject'"),
-        (task, {"positions": [500]}, "Pair 0, position: 500 is not among"),
+        (task, {"positions": "subject"}, "Pair 0: There is no position 'subject'"),
+        (task, {"positions": [500]}, "Pair 0: Position 500 is not among"),
         (task, {"over": "neurons"}, "Unknown over 'neurons'"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -74,7 +74,11 @@ def test_a_reversed_pair_stays_with_its_twin():
         ((["a"], ["a"], [" x"]), {}, "Pair 0: its two prompts are the same"),
         ((["a"], ["c"], [" 1"], [" 12"]), {}, "Pair 0: the answer ' 1' and its rival"),
         ((["a a"], ["c a"], [" x"]), {"positions": {"p": "a"}}, "Pair 0, position 'p': .* 2 times"),
-        ((["a"], ["c"], [" x"]), {"positions": {"p": 9}}, "Pair 0, position 'p': 9 is not among"),
+        (
+            (["a"], ["c"], [" x"]),
+            {"positions": {"p": 9}},
+            "Pair 0, position 'p': Position 9 is not among",
+        ),
         ((["a"], ["c"], [" x"]), {"positions": {"p": [0, 1]}}, "2 items for 1 pair"),
         ((["a"], ["c"], [" x"]), {"metric": "kl"}, "must be a function"),
     ],

@@ -194,7 +194,7 @@ def test_it_is_never_ablated_or_drawn(hybrid, tmp_path):
     curve = lt.ablation_curve(model, HELD_OUT, foreign, k=[7], mode="zero", max_new_tokens=1)
     assert {name[:2] for name in " ".join(curve.trials["heads"]).split()} == {"L1", "L3"}
     assert lt.HeadScores.load(tmp_path / "x.csv").top(8) == found["locos"].top(8)
-    assert lt.compress(model, foreign, keep=0.5).to_frame()["layer"].tolist() == [1, 1, 3, 3]
+    assert lt.compress(model, keep=0.5).to_frame()["layer"].tolist() == [1, 1, 3, 3]
 
 
 def test_transport_leaves_it_out(pair):

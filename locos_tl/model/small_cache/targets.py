@@ -20,7 +20,7 @@ from locos_tl.model.small_cache.row import LayerShape
 from locos_tl.model.small_cache.rules import Rule
 from locos_tl.model.view import internals
 from locos_tl.model.view.backends import sliding_windows
-from locos_tl.model.view.identity import ModelInfo, describe_briefly
+from locos_tl.model.view.identity import ModelInfo, describe
 from locos_tl.model.view.memory import refusing
 from locos_tl.model.view.model_view import small_caches
 from locos_tl.model.view.precision import exact_products
@@ -176,7 +176,7 @@ class BridgedTarget(PlainTarget):
             yield layer, view.model.blocks[layer], module, view.W_O(layer).float()
 
     def describe(self) -> ModelInfo:
-        return describe_briefly(self.view)
+        return describe(self.view)
 
     def _hook_points(self) -> list[torch.nn.Module]:
         return list(self.view.hooks.points.values())

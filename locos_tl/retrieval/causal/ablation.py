@@ -22,7 +22,8 @@ from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.protocol import Hook, Model
 from locos_tl.model.view.undo import borrows_model
-from locos_tl.retrieval.causal.calibration import MODES, Calibration, calibrate, tokenised
+from locos_tl.retrieval.causal.calibration import Calibration, calibrate, tokenised
+from locos_tl.retrieval.causal.task_sweep import TASK_MODES
 from locos_tl.runs.runner import Runner
 
 _MLP = re.compile(r"MLP\s?(\d+)", re.IGNORECASE)
@@ -132,7 +133,7 @@ def _components(view: ModelView, given: Any) -> tuple[list[Head], list[int]]:
 
 def _check_options(site: str, mode: str, only_mlps: bool, calibrate_on: Any, source: Any) -> None:
     one_of("site", site, SITES)
-    one_of("mode", mode, MODES)
+    one_of("mode", mode, TASK_MODES)
     if only_mlps and site == "query":
         raise InputError("An MLP has no query: use site='output'.")
     if mode == "resample" and source is None:

@@ -79,5 +79,5 @@ def test_a_window_that_the_architecture_ignores_is_ignored(checkpoint):
     plain = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tokens = torch.arange(10, 60)[None]
     want = plain(tokens).logits.detach()
-    with lt.compress(plain, lt.HeadScores(torch.rand(3, 4)), keep=1):
+    with lt.compress(plain, keep=1):
         assert_close(plain(tokens).logits.detach(), want)

@@ -72,9 +72,7 @@ def test_exact_patching_is_a_loop_of_hooks(models, checkpoint, family, positions
 def test_every_head_at_every_position_restores_the_clean_logits(models, family):
     view = checked_view(models(family))
     [pair] = pairs(Tokenizer(view), FIT[1:2], "filler", 0)
-    clean, corrupted = replays(
-        view, Batching(chunk_size=7), pair, pair.first_change, pair.readout(view)
-    )
+    clean, corrupted = replays(view, Batching(chunk_size=7), [pair.twins(view)], pair.first_change)
     everything = [Edit(site, z) for site, z in clean.record(["z"]).items()]
     assert (clean.metric - corrupted.metric).abs().min() > 1e-3
     assert_close(corrupted.metric + corrupted.effects([everything])[0], clean.metric)

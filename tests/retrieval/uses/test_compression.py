@@ -350,8 +350,6 @@ def test_the_model_is_as_it_was_and_no_other_is_touched(plain):
         ({"keep": [0.5]}, "keep"),
         ({"recent": 0}, "recent"),
         ({"sink": -1}, "sink"),
-        ({"scores": [(0, 1)]}, "must be HeadScores"),
-        ({"scores": lt.HeadScores(torch.rand(2, 4))}, "from another model"),
         ({"model": "gpt2"}, "Expected"),
     ],
 )

@@ -11,7 +11,7 @@ from oracle import STOP_TOKENS, Plain
 from scipy.spatial.distance import jensenshannon
 
 import locos_tl as lt
-from locos_tl.model.running.cached_batch import CachedBatch
+from locos_tl.model.running.batch import Batch
 from locos_tl.retrieval.uses import steerer
 from locos_tl.retrieval.uses.steering_curve import pasted_share, repeated_share
 
@@ -51,13 +51,13 @@ def attending(plain, strength):
 def chosen_from(monkeypatch):
     """The logits from which each token was chosen."""
     seen = []
-    step = CachedBatch.step
+    step = Batch.step
 
     def noted(batch, tokens):
         seen.append(step(batch, tokens))  # which a contrast then edits in place
         return seen[-1]
 
-    monkeypatch.setattr(CachedBatch, "step", noted)
+    monkeypatch.setattr(Batch, "step", noted)
     return seen
 
 
