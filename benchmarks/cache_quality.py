@@ -12,8 +12,7 @@ import pandas as pd
 from common import MODEL
 
 import locos_tl as lt
-from locos_tl.runs.journal import Journal
-from locos_tl.runs.ledger import resumable
+from locos_tl.runs.ledger import Journal, resumable
 
 
 def main(options: argparse.Namespace) -> None:

@@ -17,9 +17,9 @@ from common import MODEL
 from torch import Tensor
 
 import locos_tl as lt
+from locos_tl.citing import citations as trace
 from locos_tl.io.display import with_interval
 from locos_tl.maths.statistics import interval, resampled_means
-from locos_tl.retrieval.citing import trace
 
 Rule = Callable[[Tensor, Tensor], list[int]]
 

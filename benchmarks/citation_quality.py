@@ -21,19 +21,19 @@ from sklearn.preprocessing import StandardScaler
 from tqdm import tqdm
 
 import locos_tl as lt
+from locos_tl.citing.citations import Citations
+from locos_tl.citing.sources import source_spans
 from locos_tl.curves.curve import rows_of
-from locos_tl.curves.estimates import difference, estimate
-from locos_tl.data.groups import group_names
+from locos_tl.curves.design import difference, estimate
+from locos_tl.data.trials import group_names
 from locos_tl.io.display import with_interval
-from locos_tl.io.spans import without
+from locos_tl.io.text import without
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching
-from locos_tl.model.running.prefill import prefill
+from locos_tl.model.running.decode import prefill
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.protocol import Model
-from locos_tl.retrieval.citing.citations import Citations
-from locos_tl.retrieval.citing.sources import source_spans
-from locos_tl.retrieval.scoring.tracing import sum_by_span
+from locos_tl.scoring.tracing import sum_by_span
 
 Removed = frozenset[int]
 

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import locos_tl as lt
+from locos_tl.causal import direct_path as effects
 from locos_tl.model.checking import check_wiring
-from locos_tl.retrieval.causal import effects
-from locos_tl.retrieval.scoring import detectors
+from locos_tl.scoring import detectors
 
 _TOKENS = 4096
 
@@ -55,7 +55,7 @@ def _one_heads_total_effect(c: lt.Capture) -> torch.Tensor:
     [one] = c.passes
     z = effects.without_needle(one)
     one.replay.effects([[effects.Edit(("z", 0), z[0], 0)]])
-    return effects.direct(c) + effects.linearized(c)
+    return effects.direct_effects(c) + effects.linearized_effects(c)
 
 
 def report() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from locos_tl.model.view.memory import return_freed_memory
+from locos_tl.model.view.devices import return_freed_memory
 
 
 @contextlib.contextmanager

@@ -13,8 +13,7 @@ from evidence.lab import Lab
 from evidence.manual import MEASURED, write_manual
 
 import locos_tl as lt
-from locos_tl.runs.journal import Journal
-from locos_tl.runs.ledger import resumable
+from locos_tl.runs.ledger import Journal, resumable
 
 STUDIES = {
     "inferred-135m": (relations.inferred, plan.SMALL),

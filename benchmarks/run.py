@@ -24,7 +24,7 @@ from common import MODEL
 from rounds import in_turn, print_row, with_range
 
 import locos_tl as lt
-from locos_tl.model.view import shortcuts
+from locos_tl.model.view import wiring as shortcuts
 
 _REPORTS = {
     "held": held_memory,

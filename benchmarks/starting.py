@@ -11,8 +11,8 @@ import numpy as np
 from common import MODEL
 from rounds import with_range
 
-from locos_tl.cli.main import main
-from locos_tl.runs.journal import Journal
+from locos_tl.cli import main
+from locos_tl.runs.ledger import Journal
 
 _ROUNDS = 3
 _THEIRS = "from transformer_lens.model_bridge import TransformerBridge as B; B.boot_transformers"

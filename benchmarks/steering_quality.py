@@ -13,18 +13,18 @@ import pandas as pd
 from common import MODEL
 
 import locos_tl as lt
-from locos_tl.curves import estimates
-from locos_tl.data.groups import group_names
+from locos_tl.curves import design as estimates
 from locos_tl.data.prompts import tokenise
+from locos_tl.data.trials import group_names
 from locos_tl.heads import Head
 from locos_tl.io.display import with_interval
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.reply import Limits
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.protocol import Model
-from locos_tl.retrieval.uses.steerer import Steering
-from locos_tl.retrieval.uses.steering_curve import SteeredReplies
+from locos_tl.uses.steering import Steering
+from locos_tl.uses.steering_curve import SteeredReplies
 
 FILES = {
     "NQ-Swap": "nq_swap_400.parquet",

@@ -14,8 +14,8 @@ import locos_tl as lt
 from locos_tl.maths.spectra import transport_operator
 from locos_tl.sudoku import training
 from locos_tl.sudoku.board import board_of
-from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.presets import PRESETS
+from locos_tl.sudoku.puzzles import stream
 
 _BATCH = {"small": 96, "search": 96, "paper": 16}
 

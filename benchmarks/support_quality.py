@@ -18,20 +18,25 @@ from common import MODEL
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
 
 import locos_tl as lt
-from locos_tl.data.labelled_replies import read_labelled
+from locos_tl.citing.cite import CiteOptions, Citer, chosen_heads
+from locos_tl.citing.fitting import (
+    Statements,
+    fitted,
+    folds,
+    read_labelled,
+    read_statements,
+    regression,
+)
+from locos_tl.citing.sources import sourced
+from locos_tl.citing.support import LEAST_SHARE, NEXT_TO_NOTHING
 from locos_tl.io.display import with_interval
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import describe
-from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrowed
-from locos_tl.retrieval.citing.cite import CiteOptions, Citer, chosen_heads
-from locos_tl.retrieval.citing.fitting import Statements, fitted, folds, read_statements, regression
-from locos_tl.retrieval.citing.sources import sourced
-from locos_tl.retrieval.citing.support import LEAST_SHARE, NEXT_TO_NOTHING
-from locos_tl.runs.journal import Journal
-from locos_tl.runs.ledger import resumable
+from locos_tl.runs.ledger import Journal, resumable
 from locos_tl.runs.runner import Runner
 
 RESAMPLES = 1000

@@ -11,7 +11,7 @@ from held_memory import LiveBytes
 
 import locos_tl as lt
 from locos_tl.model.checking import self_check
-from locos_tl.model.view import cache_writes
+from locos_tl.model.view import backends as cache_writes
 
 _ROUNDS = 3
 

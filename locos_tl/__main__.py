@@ -1,5 +1,5 @@
 """`python -m locos_tl`, which is what `torchrun` and `accelerate launch` start."""
 
-from locos_tl.cli.main import main
+from locos_tl.cli import main
 
 raise SystemExit(main())

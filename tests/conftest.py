@@ -13,7 +13,7 @@ from cases import ending
 from hypothesis import settings
 
 import locos_tl as lt
-from locos_tl.cli.main import main
+from locos_tl.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -135,4 +135,4 @@ def command(capsys, checkpoint, tmp_path, monkeypatch):
 @pytest.fixture
 def any_gap(monkeypatch):
     """Lets a random model be patched on trials that it cannot do."""
-    monkeypatch.setattr("locos_tl.circuits.restoring.require_a_gap", lambda *_: [])
+    monkeypatch.setattr("locos_tl.circuits.patching.require_a_gap", lambda *_: [])

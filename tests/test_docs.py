@@ -9,7 +9,7 @@ from cases import ROOT, SAMPLES, assert_close, ending, hooks_on, task_for
 from oracle import Plain
 
 import locos_tl as lt
-from locos_tl.cli.commands import app
+from locos_tl.cli import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 PAGES.append(ROOT / "CONTRIBUTING.md")
@@ -112,6 +112,6 @@ def test_the_architecture_names_files_that_exist():
     text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     paths = re.findall(r"`(\w+/[\w/.]*)`", text)
     package = ROOT / "locos_tl"
-    homes = (ROOT, package, package / "retrieval")
+    homes = (ROOT, package)
     assert len(paths) > 30
     assert [path for path in paths if not any((home / path).exists() for home in homes)] == []

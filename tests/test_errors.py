@@ -6,7 +6,7 @@ import pytest
 from cases import MILL
 
 import locos_tl as lt
-from locos_tl.jobs.retrieval import stages
+from locos_tl.jobs import stages
 
 RUN = "run --model model --trials trials.jsonl --k 0,2 --out out"
 

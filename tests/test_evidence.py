@@ -10,8 +10,7 @@ from evidence.lab import Lab
 
 import locos_tl as lt
 from locos_tl.curves.curve import Curve
-from locos_tl.curves.design import Axis, Design
-from locos_tl.curves.estimates import Estimate
+from locos_tl.curves.design import Axis, Design, Estimate
 from locos_tl.model.running.cached_batch import CachedBatch
 
 

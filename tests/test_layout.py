@@ -22,12 +22,14 @@ LEVELS = [  # a module may import from its own part, and from the levels before 
     {"runs"},
     {"curves"},
     {"circuits"},
-    {"retrieval", "transport", "sudoku"},
+    {"scoring", "transport", "sudoku"},
+    {"causal"},
+    {"uses"},
+    {"citing"},
     {"jobs", "explorer"},
     {"cli"},
     {"__init__", "__main__"},
 ]
-RETRIEVAL_LEVELS = [{"scoring"}, {"causal"}, {"uses"}, {"citing"}]
 
 
 def module_name(path):
@@ -54,16 +56,13 @@ def imports_of(tree):
 IMPORTS = {name: imports_of(tree) for name, tree in TREES.items()}
 
 
-@pytest.mark.parametrize(
-    ("package", "levels"), [("locos_tl.", LEVELS), ("locos_tl.retrieval.", RETRIEVAL_LEVELS)]
-)
-def test_imports_point_down(package, levels):
-    level = {part: number for number, parts in enumerate(levels) for part in parts}
+def test_imports_point_down():
+    level = {part: number for number, parts in enumerate(LEVELS) for part in parts}
     upward = []
     for module, imported in IMPORTS.items():
         for other in imported:
-            if module.startswith(package) and other.startswith(package):
-                own, theirs = (x.removeprefix(package).partition(".")[0] for x in (module, other))
+            if other.startswith("locos_tl."):
+                own, theirs = module.split(".")[1], other.split(".")[1]
                 if own != theirs and level[own] <= level[theirs]:
                     upward.append((module, other))
     assert upward == []
@@ -76,7 +75,7 @@ def test_there_is_no_import_cycle():
 
 def test_only_the_model_layer_knows_the_model_libraries():
     knowing = [name for name, imported in IMPORTS.items() if "transformer" in " ".join(imported)]
-    assert [name for name in knowing if ".model." not in name] == ["locos_tl.sudoku.gpt2"]
+    assert [name for name in knowing if ".model." not in name] == ["locos_tl.sudoku.presets"]
 
 
 def test_the_tests_mirror_the_package():

@@ -9,7 +9,7 @@ from evidence import plan
 from evidence.findings import Findings
 from evidence.hallucinations import FILES
 from evidence.markdown import cell, table
-from locos_tl.curves.estimates import Estimate
+from locos_tl.curves.design import Estimate
 
 _SIZES = {
     "Smaller model": {"lm": "135m", "pythia": "70m"},

@@ -9,7 +9,7 @@ import pandas as pd
 
 import locos_tl as lt
 from locos_tl.curves.curve import Curve, rows_of
-from locos_tl.curves.estimates import Estimate, estimate
+from locos_tl.curves.design import Estimate, estimate
 
 Findings = dict[str, Any]
 

@@ -12,10 +12,10 @@ from evidence import plan
 from evidence.findings import Findings
 from evidence.lab import Lab
 from locos_tl import transport
-from locos_tl.curves.estimates import Estimate
-from locos_tl.data.labelled_replies import read_labelled
+from locos_tl.citing.fitting import read_labelled
+from locos_tl.curves.design import Estimate
 from locos_tl.maths.statistics import interval
-from locos_tl.transport.auroc import controlled_auroc, resamples
+from locos_tl.transport.detection import controlled_auroc, resamples
 
 FILES = {
     "HaluEval QA": "halueval_qa_100.json",

@@ -9,7 +9,7 @@ from typing import Any
 import locos_tl as lt
 from evidence import plan
 from locos_tl.curves.curve import Curve
-from locos_tl.model.view.protocol import Model
+from locos_tl.model import Model
 
 
 @dataclass

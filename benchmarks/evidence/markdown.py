@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from evidence.findings import Findings
-from locos_tl.curves.estimates import Estimate
+from locos_tl.curves.design import Estimate
 from locos_tl.io.display import with_interval
 
 Writer = Callable[[Findings], str]

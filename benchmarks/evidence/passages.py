@@ -9,7 +9,7 @@ import locos_tl as lt
 from evidence import plan
 from evidence.findings import Findings, accuracies
 from evidence.lab import Lab
-from locos_tl.curves.estimates import estimate
+from locos_tl.curves.design import estimate
 from locos_tl.data.haystack import gives_away
 
 _REPLY = 24  # tokens, as a chat model answers in a sentence

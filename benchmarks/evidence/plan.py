@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from locos_tl.curves.estimates import Estimate
+from locos_tl.curves.design import Estimate
 
 
 class Subject(NamedTuple):

@@ -9,10 +9,10 @@ import locos_tl as lt
 from evidence import plan
 from evidence.findings import Findings, accuracies, part_of, pooled
 from evidence.lab import Lab
+from locos_tl.causal.specificity import arithmetic
 from locos_tl.curves.curve import Curve, rows_of
-from locos_tl.curves.estimates import Estimate, groups_of
-from locos_tl.data.own_facts import read_facts
-from locos_tl.data.side_tasks import arithmetic
+from locos_tl.curves.design import Estimate, groups_of
+from locos_tl.data.facts import read_facts
 from locos_tl.maths.statistics import paired_test
 
 SETS = ("relations_everyday", "relations")

@@ -7,10 +7,17 @@ from typing import Any
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from locos_tl.curves import estimates
-from locos_tl.curves.design import Design
-from locos_tl.data.groups import leak_note
-from locos_tl.data.judge import unanswered
+from locos_tl.curves.design import (
+    Design,
+    Difference,
+    difference,
+    estimate,
+    is_one_run,
+    resampling_note,
+    shares_of_the_gap,
+)
+from locos_tl.data.trial import unanswered
+from locos_tl.data.trials import leak_note
 from locos_tl.errors import one_of
 from locos_tl.io.display import Result, Summary, origin_of, with_interval, with_origin
 from locos_tl.plots import figures
@@ -84,11 +91,7 @@ class Curve(Result):
     def _with_shares(self, rows: pd.DataFrame) -> pd.DataFrame:
         """One condition's rows, with a value for each pair of any metric that is a ratio."""
         names = [name for name in self.design.metrics if self.design.metric(name).of_the_gap]
-        return (
-            rows.assign(**dict.fromkeys(names, estimates.shares_of_the_gap(rows)))
-            if names
-            else rows
-        )
+        return rows.assign(**dict.fromkeys(names, shares_of_the_gap(rows))) if names else rows
 
     # Numbers
 
@@ -134,14 +137,14 @@ class Curve(Result):
         rows = self._with_shares(rows)
         columns = {x: (rows[x], self.design.metric(x).limits) for x in self.design.metrics}
         if untouched is not None:
-            can_vary = self.design.metric(lead).limits and not estimates.is_one_run(rows, untouched)
+            can_vary = self.design.metric(lead).limits and not is_one_run(rows, untouched)
             columns["change"] = (
                 rows[lead] - self._with_shares(untouched)[lead].to_numpy(),
                 (-1, 1) if can_vary else None,
             )
         found = {}
         for name, (values, limits) in columns.items():
-            found[name], low, high = estimates.estimate(values, rows, self.meta["seed"], limits)
+            found[name], low, high = estimate(values, rows, self.meta["seed"], limits)
             if name == lead:
                 found |= {"low": low, "high": high}
             found |= {f"{name}_low": low, f"{name}_high": high}
@@ -159,13 +162,11 @@ class Curve(Result):
             for point, first, second in self._pairs(a, b)
             if self._with_shares(first)[metric].notna().any()
         ]
-        return pd.DataFrame(table, columns=[self._axis, *estimates.Difference._fields])
+        return pd.DataFrame(table, columns=[self._axis, *Difference._fields])
 
-    def _difference(self, a: pd.DataFrame, b: pd.DataFrame, metric: str) -> estimates.Difference:
+    def _difference(self, a: pd.DataFrame, b: pd.DataFrame, metric: str) -> Difference:
         a, b = self._with_shares(a), self._with_shares(b)
-        return estimates.difference(
-            a, b, metric, self.meta["seed"], self.design.metric(metric).limits
-        )
+        return difference(a, b, metric, self.meta["seed"], self.design.metric(metric).limits)
 
     # Words
 
@@ -194,7 +195,7 @@ class Curve(Result):
         """A clause each on where line a is "lower" than b, "higher", or that is "unclear"."""
         points: dict[str, list[str]] = {"lower": [], "higher": [], "unclear": []}
         for point, first, second in self._pairs(a, b):
-            if not estimates.is_one_run(first, second):
+            if not is_one_run(first, second):
                 first, second = self._with_shares(first), self._with_shares(second)
                 test = self._difference(first, second, metric)
                 verdict = "lower" if test.high < 0 else "higher" if test.low > 0 else "unclear"
@@ -309,4 +310,4 @@ class Curve(Result):
         rows = self._one_condition
         if leaks := int((~rows["held_out"]).sum()):
             notes.append(leak_note(leaks, len(rows)))
-        return notes + estimates.resampling_note(rows) + self.meta["notes"]
+        return notes + resampling_note(rows) + self.meta["notes"]

@@ -1,17 +1,100 @@
-"""What a curve is of: the axis that it varies, and the metrics that it measures."""
+"""The parts of a curve: the axis that it varies, its metrics, and their means with intervals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from locos_tl.curves import estimates
+import pandas as pd
+import torch
+
 from locos_tl.data.trial import Trial, meta_of
+from locos_tl.maths import statistics
+
+Bounds = tuple[float, float] | None  # the least and the most that a value can be, if it has any
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+class Difference(NamedTuple):
+    difference: float
+    low: float
+    high: float
+    p: float
+
+
+def groups_of(rows: pd.DataFrame) -> statistics.Groups | None:
+    """The rows are one condition's, a trial each."""
+    return statistics.numbered_groups(rows["group"].tolist())
+
+
+def estimate(values: pd.Series, rows: pd.DataFrame, seed: int, limits: Bounds) -> Estimate:
+    """Of one value a trial. Trials that have none are left out."""
+    known = values.notna().to_numpy()
+    if not known.any():
+        return Estimate(torch.nan, torch.nan, torch.nan)
+    per_trial = torch.tensor(values.to_numpy(float)[known])
+    groups = groups_of(rows[known])
+    if limits is None:
+        bounds = statistics.bootstrap_interval(per_trial, None, seed, groups)
+    else:
+        bounds = statistics.share_interval(per_trial, seed, groups=groups, limits=limits)
+    mean = float(values.mean())
+    low, high = bounds.tolist()
+    return Estimate(mean, min(low, mean), max(high, mean))  # rounding must not put it outside
+
+
+def is_one_run(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+    """Whether two conditions did the very same to every trial, as all do at k=0."""
+    return first["run"].tolist() == second["run"].tolist()
+
+
+def difference(
+    first: pd.DataFrame, second: pd.DataFrame, metric: str, seed: int, limits: Bounds
+) -> Difference:
+    """Of two conditions' rows, which are in one order of trials."""
+    if is_one_run(first, second):
+        return Difference(0.0, 0.0, 0.0, 1.0)
+    known = first[metric].notna().to_numpy()
+    changes = torch.tensor((first[metric].to_numpy(float) - second[metric].to_numpy(float))[known])
+    groups = groups_of(first[known])
+    mean = changes.mean()
+    low, high, p = statistics.paired_test(changes, seed, groups)
+    if limits is not None:
+        n_groups = statistics.count_groups(len(changes), groups)
+        bounds = statistics.allow_for_unseen(torch.tensor([low, high]), mean, n_groups, (-1, 1))
+        low, high = bounds.clamp(-1, 1).tolist()
+    return Difference(float(mean), min(low, float(mean)), max(high, float(mean)), p)
+
+
+def resampling_note(rows: pd.DataFrame) -> list[str]:
+    count = rows["group"].nunique()
+    if count == len(rows):
+        return []
+    if count == 1:
+        return ["All trials share a needle or a passage, so the intervals hold for that one alone."]
+    return [f"Intervals resample {count} groups of trials that share a needle or a passage."]
+
+
+def shares_of_the_gap(rows: pd.DataFrame) -> pd.Series:
+    """A value for each pair, whose mean is the mean effect over the mean gap.
+
+    They vary as that ratio does, to first order (the delta method), so that any interval or test of
+    a mean serves for it too.
+    """
+    effects = rows["score"] - rows["corrupted"]
+    gaps = rows["clean"] - rows["corrupted"]
+    share = effects.mean() / gaps.mean()
+    return share + (effects - share * gaps) / gaps.mean()
 
 
 class CurveMetric(NamedTuple):
     name: str  # in a table or a sentence
     label: str  # on a figure's axis
-    limits: estimates.Bounds = (0, 1)
+    limits: Bounds = (0, 1)
     of_the_gap: bool = False
 
 

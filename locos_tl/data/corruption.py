@@ -1,15 +1,14 @@
-"""A second prompt for patching: the same tokens, but for the needle."""
+"""Altered trials: a corrupted needle for patching, or another trial's question as a control."""
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from locos_tl.data import filler
 from locos_tl.data.facts import catalogue
+from locos_tl.data.haystack import filler_sentences, gives_away
 from locos_tl.data.matching import find_answer
-from locos_tl.data.pair import Pair, measured_at, paired
-from locos_tl.data.prompts import TrialPrompt, tokenise
+from locos_tl.data.prompts import Pair, TrialPrompt, measured_at, paired, question_span, tokenise
 from locos_tl.data.trial import Trial, meta_of, own_seed
 from locos_tl.data.trials import require_needles, some_trials
 from locos_tl.errors import InputError, one_of
@@ -121,7 +120,7 @@ def _other_facts(trial: Trial, rng: random.Random) -> Iterator[Trial]:
 def _filled(tokenizer: Tokenizer, prompt: TrialPrompt, rng: random.Random) -> TrialPrompt:
     """The needle's tokens overwritten with prose that does not hold the answer."""
     words: list[int] = []
-    for sentence in islice(filler.sentences(None, rng.randrange(2**32)), 100 + len(prompt.needle)):
+    for sentence in islice(filler_sentences(None, rng.randrange(2**32)), 100 + len(prompt.needle)):
         if find_answer(prompt.answers, sentence) is None:
             words += tokenizer.plain(" " + sentence.strip()).tokens
         if len(words) >= len(prompt.needle):
@@ -135,3 +134,38 @@ def _filled(tokenizer: Tokenizer, prompt: TrialPrompt, rng: random.Random) -> Tr
             "your own."
         )
     return replace(prompt, tokens=tokens)
+
+
+def with_wrong_questions(trials: Sequence[Trial], seed: int) -> list[Trial] | None:
+    """Each keeps its own answer. None unless every trial has a question, and another to take.
+
+    All that follows the question goes with it, as the start of an answer may ask it again.
+    """
+    spans = [question_span(trial) for trial in trials]
+    asked = [(trial, span[0]) for trial, span in zip(trials, spans, strict=True) if span]
+    if len(asked) < len(trials):
+        return None
+    ordered = sorted(asked, key=lambda pair: pair[0].prompt)
+    swapped = []
+    for trial, start in asked:
+        first = random.Random(own_seed(trial, seed)).randrange(len(ordered))
+        others = (ordered[(first + step) % len(ordered)] for step in range(len(ordered)))
+        endings = (x.prompt[at:] for x, at in others if _asks_otherwise(trial, start, x, at))
+        if (ending := next(endings, None)) is None:
+            return None
+        prompt = trial.prompt[:start] + ending
+        swapped.append(replace(trial, prompt=prompt, needle=trial.spans or None, context=None))
+    return swapped
+
+
+def _asks_otherwise(trial: Trial, start: int, other: Trial, other_start: int) -> bool:
+    """Whether the other's question is about something else, and does not hint at our answer."""
+    ending = other.prompt[other_start:]
+    needles = {trial.prompt[slice(*span)] for span in trial.spans}
+    if "question_type" in trial.meta:  # NoLiMa, whose answers are names that were drawn
+        has_our_answer = trial.meta.get("pool") == other.meta.get("pool")
+    else:
+        has_our_answer = bool(set(trial.answers) & set(other.answers))
+    has_our_needle = any(other.prompt[slice(*span)] in needles for span in other.spans)
+    is_ours = ending == trial.prompt[start:] or has_our_answer or has_our_needle
+    return not is_ours and not gives_away(ending, trial.answers)

@@ -8,8 +8,8 @@ from typing import Any
 
 import regex
 
-from locos_tl.io.spans import Span
-from locos_tl.model.text.spacing import UNSPACED
+from locos_tl.io.text import Span
+from locos_tl.model.text.prompt import UNSPACED
 
 _QUOTES = str.maketrans("‘’‚‛“”„‟", "''''\"\"\"\"")
 # In these scripts a word need not end at a space, so each character counts as one.

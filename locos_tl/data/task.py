@@ -9,15 +9,23 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from locos_tl.data import corruption, groups
-from locos_tl.data.pair import Metric, Pair, measured_at, paired
+from locos_tl.data import corruption
+from locos_tl.data.prompts import Metric, Pair, measured_at, paired
 from locos_tl.data.trial import Trial
-from locos_tl.data.trials import Trials, data_name, some_trials
+from locos_tl.data.trials import (
+    Trials,
+    data_name,
+    group_names,
+    sharing,
+    some_trials,
+    text_label,
+    ties,
+    two_sides,
+)
 from locos_tl.errors import InputError, as_list, counted, excerpt, located, picked, warn
 from locos_tl.heads import token_positions
 from locos_tl.io.display import Result, Summary
-from locos_tl.model.text.prompt import Prompt, encode_prompt
-from locos_tl.model.text.spacing import lacks_a_space
+from locos_tl.model.text.prompt import Prompt, encode_prompt, lacks_a_space
 from locos_tl.model.text.tokenizer import Tokenizer
 
 _ROWS_SHOWN = 6
@@ -77,7 +85,7 @@ class Task(Result):
         self.items = []
         for i, named in enumerate(_by_pair(positions or {}, count)):
             both = " | ".join(sorted([clean[i], corrupted[i]]))  # which a reversed pair has too
-            ties = [groups.text_label(text) for text in (clean[i], both, corrupted[i])]
+            ties = [text_label(text) for text in (clean[i], both, corrupted[i])]
             texts = clean[i], corrupted[i], answer[i], rivals[i]
             self.items.append(Item(str(i), *texts, named, ties))
 
@@ -111,20 +119,20 @@ class Task(Result):
 
     def split(self) -> tuple[Task, Task]:
         """Two halves with no prompt in common; for a built-in task, no name or word either."""
-        sets = groups.sharing([item.ties for item in self.items]).subsets()
+        sets = sharing([item.ties for item in self.items]).subsets()
         if len(sets) < 2 and not self.items[0].trial:
             raise InputError(
                 f"Cannot split {counted(len(self), 'pair')} into two sets with no prompt in "
                 "common: add pairs with other clean and corrupted prompts, or slice the task."
             )
-        first, second = groups.two_sides(sets, counted(len(self), "pair"))
+        first, second = two_sides(sets, counted(len(self), "pair"))
         return self[first], self[second]
 
     @property
     def groups(self) -> list[str]:
         """For each pair, the group that it is resampled with."""
         if trials := [item.trial for item in self.items if item.trial]:
-            return groups.group_names(trials)
+            return group_names(trials)
         return [item.ties[1] for item in self.items]
 
     @property
@@ -178,8 +186,8 @@ def as_task(tokenizer: Tokenizer, task: TaskLike, seed: int) -> Task:
     items = []
     for trial, pair in zip(trials, corruption.pairs(tokenizer, trials, "fact", seed), strict=True):
         texts = _as_texts(tokenizer, pair)
-        ties = groups.ties(trial) + [groups.text_label(text) for text in texts[:2]]
-        items.append(Item(pair.prompt.label, *texts, {}, ties, trial, pair))
+        labels = ties(trial) + [text_label(text) for text in texts[:2]]
+        items.append(Item(pair.prompt.label, *texts, {}, labels, trial, pair))
     made = Task([x.clean for x in items], [x.corrupted for x in items], [x.answer for x in items])
     made.items = items
     return made

@@ -10,31 +10,35 @@ import pandas as pd
 import traitlets
 from IPython.display import display
 
+from locos_tl.causal.ablation import ablate
+from locos_tl.causal.calibration import calibrate
 from locos_tl.circuits.circuit import Circuit, find_circuit
 from locos_tl.circuits.patching import patch
-from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import Pair
 from locos_tl.data.task import Task, TaskLike, as_task
 from locos_tl.data.trial import Trial, needle_text
 from locos_tl.data.trials import require_needles, some_trials
 from locos_tl.errors import InputError, ModelError, excerpt, whole_number
-from locos_tl.explorer import drawing
-from locos_tl.explorer.case import REPLY_TOKENS, Case, answer_probability
+from locos_tl.explorer.case import (
+    REPLY_TOKENS,
+    Case,
+    answer_probability,
+    draw_circuit,
+    draw_head_map,
+)
 from locos_tl.heads import Head, HeadLike, as_head
 from locos_tl.io.display import origin_of
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.prompt import joint
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrowed, borrows_model
-from locos_tl.plots import tokens
 from locos_tl.plots.figures import Grid
-from locos_tl.rankings.fit import require_fit
-from locos_tl.rankings.head_scores import HeadScores, origins_of
-from locos_tl.retrieval.causal.ablation import ablate
-from locos_tl.retrieval.causal.calibration import calibrate
-from locos_tl.retrieval.scoring.score_heads import score_heads
-from locos_tl.retrieval.uses.generation import generate
+from locos_tl.plots.views import token_view_script
+from locos_tl.rankings.head_scores import HeadScores, origins_of, require_fit
 from locos_tl.runs.runner import Runner
+from locos_tl.scoring.score_heads import score_heads
+from locos_tl.uses.steering import generate
 
 
 def _own_file(name: str) -> str:
@@ -50,7 +54,7 @@ class Explorer(anywidget.AnyWidget):
         circuit: For a task, the one that is drawn.
     """
 
-    _esm = tokens.script() + _own_file("widget.js")
+    _esm = token_view_script() + _own_file("widget.js")
     _css = _own_file("widget.css")
     fixed = traitlets.Dict().tag(sync=True)  # the pictures, and the list of trials
     case = traitlets.Dict().tag(sync=True)
@@ -76,12 +80,12 @@ class Explorer(anywidget.AnyWidget):
         picture = ""
         if isinstance(given, Task):
             self.circuit = find_circuit(model, given, progress=runner.progress)
-            picture = drawing.circuit_graph(self.circuit.connected_nodes())
+            picture = draw_circuit(self.circuit.connected_nodes())
             names = [f"{item.label}: {excerpt(item.clean)}" for item in given.items]
         else:
             names = [f"{x.id or i}: {excerpt(needle_text(x))}" for i, x in enumerate(given)]
         self.fixed = {
-            "map": drawing.head_map(values, caption),
+            "map": draw_head_map(values, caption),
             "graph": picture,
             "names": names,
             "picture": f"locos-picture-{self.model_id}",
@@ -205,9 +209,7 @@ class Explorer(anywidget.AnyWidget):
     # A picture, for wherever the notebook is read without its kernel
 
     def _picture(self) -> dict[str, str]:
-        svg = drawing.head_map(
-            self._values, f"{self._caption}\n{self!r}", self._head, self._ablated
-        )
+        svg = draw_head_map(self._values, f"{self._caption}\n{self!r}", self._head, self._ablated)
         source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
         html = f'<img class="{self.fixed["picture"]}" alt="The map of heads" src="{source}">'
         return {"text/html": html, "image/svg+xml": svg, "text/plain": repr(self)}

@@ -1,13 +1,18 @@
-"""Reading users' files, and writing ours so that a crash leaves the old file whole."""
+"""Files: reading a user's, and writing ours so that a crash leaves the old file whole.
+
+Our own formats are JSON or safetensors, and each file carries its format's name and version.
+"""
 
 import csv
 import gzip
 import io
+import json
 import os
 import re
 import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -15,6 +20,9 @@ from typing import Any
 
 import chardet
 import pandas as pd
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
 
 from locos_tl.errors import InputError, excerpt, first_line, warn
 
@@ -25,6 +33,8 @@ _GZIP = b"\x1f\x8b"
 _BLOCK = 2**24
 _SURE_ENOUGH = 0.07  # chardet's confidence. Its wrong guesses on short files have 0.06 or less
 _SUFFIXES = ".csv .tsv .xlsx .parquet .json .jsonl .html .htm .pdf .png .svg .tex .pt .pkl .npy .gz"
+
+_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
 
 
 def require_size(path: Path, size: int) -> None:
@@ -157,3 +167,76 @@ def _not_a_formula(cell: Any) -> Any:
     if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
         return "'" + cell
     return cell
+
+
+class Written(float):
+    """A number that remembers its spelling: the answer 1.50 is not the answer 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Written":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def looks_like_json(text: str) -> bool:
+    return bool(_START.match(text))
+
+
+def parse_json(text: str, where: str, **options: Any) -> Any:
+    """JSON with no repeated key. Errors start with `where`."""
+
+    def with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            [(twice, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{where}: the key {twice!r} is given twice. Keep one.")
+        return result
+
+    try:
+        return json.loads(text, object_pairs_hook=with_unique_keys, **options)
+    except json.JSONDecodeError as error:
+        place = f"column {error.colno}"
+        if "\n" in text.strip():
+            place = f"line {error.lineno}, {place}"
+        raise InputError(f"{where}: not valid JSON ({error.msg}: {place}).") from None
+    except InputError:
+        raise
+    except ValueError as error:  # an integer of thousands of digits
+        raise InputError(f"{where}: {first_line(error)}") from None
+    except RecursionError:
+        raise InputError(f"{where}: nested too deep to be read. Flatten it.") from None
+
+
+def require_version(data: Any, kind: str, newest: int, where: str) -> None:
+    """Refuse what is not one of our files of this kind, or comes from a later release."""
+    if not isinstance(data, dict) or data.get("format") != kind:
+        raise InputError(f'{where} is not a {kind} file: it lacks "format": "{kind}".')
+    if data.get("version") not in range(1, newest + 1):
+        raise InputError(
+            f"{where} has format version {data.get('version')!r}, and this release reads up to "
+            f"{newest}: upgrade locos_tl."
+        )
+
+
+def write_tensors(
+    path: PathLike, kind: str, version: int, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]
+) -> None:
+    header = json.dumps({"format": kind, "version": version, **notes})
+    plain = {name: x.cpu().contiguous() for name, x in tensors.items()}
+    write_bytes(path, save(plain, {"locos_tl": header}))
+
+
+def read_tensors(
+    path: PathLike, kind: str, newest: int
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            notes = parse_json((file.metadata() or {}).get("locos_tl", "{}"), str(path))
+            require_version(notes, kind, newest, str(path))
+            return {name: file.get_tensor(name).clone() for name in list(file.keys())}, notes
+    except SafetensorError as error:
+        raise InputError(
+            f"{path} is damaged ({first_line(error)}): restore or delete it."
+        ) from None

@@ -9,10 +9,9 @@ from typing import Any
 from locos_tl.circuits.circuit import MAX_STEPS, Circuit, find_circuit
 from locos_tl.circuits.patching import patch
 from locos_tl.curves.curve import Curve
-from locos_tl.data.built_in_tasks import TASKS, make_task
+from locos_tl.data.built_in import TASKS, make_task
+from locos_tl.data.reading import read_pairs, read_trials
 from locos_tl.data.task import Task
-from locos_tl.data.task_files import read_pairs
-from locos_tl.data.trial_files import read_trials
 from locos_tl.data.trials import as_jsonl
 from locos_tl.errors import InputError, checked_seed, counted, one_of, whole_number
 from locos_tl.io.display import with_interval
@@ -21,11 +20,11 @@ from locos_tl.io.sources import read_options
 from locos_tl.jobs.job import Findings, Job, Stage, load_chosen
 from locos_tl.jobs.migrations import Earlier
 from locos_tl.jobs.options import CircuitOptions, EdgeOptions
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.protocol import Model
-from locos_tl.runs.report import Report, Section
+from locos_tl.runs.folder import Report, Section
 
 _TERMS = (
     "A pair is a clean prompt and a corrupted one. The metric is the answer's logit less a "

@@ -7,25 +7,31 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from locos_tl.data.formats.reader import id_of
+from locos_tl.citing.citations import Citations, Cited
+from locos_tl.citing.cite import CiteOptions, Citer, chosen_heads
+from locos_tl.citing.sources import Sourced, sourced, transcript
+from locos_tl.citing.support import SupportProbe, probe_for
+from locos_tl.data.own_format import id_of
 from locos_tl.errors import InputError, as_list, counted, located
-from locos_tl.io.assembly import BRIEF_LEAD_IN, asking, assemble
-from locos_tl.io.fields import Fields, as_text, is_blank, require_in_prompt, structured, text_of
 from locos_tl.io.files import digest
-from locos_tl.io.rows import Expected
+from locos_tl.io.rows import (
+    Expected,
+    Fields,
+    as_text,
+    is_blank,
+    require_in_prompt,
+    structured,
+    text_of,
+)
 from locos_tl.io.sources import ReadOptions, open_rows, read_options
-from locos_tl.io.spans import shifted
+from locos_tl.io.text import BRIEF_LEAD_IN, asking, assemble, shifted
 from locos_tl.jobs.job import Findings, Job, Stage, load_chosen
 from locos_tl.jobs.migrations import Earlier
 from locos_tl.jobs.options import CitingOptions
 from locos_tl.model.running.batch import Batching
-from locos_tl.plots.tokens import page
-from locos_tl.retrieval.citing.citations import Citations, Cited
-from locos_tl.retrieval.citing.cite import CiteOptions, Citer, chosen_heads
-from locos_tl.retrieval.citing.sources import Sourced, sourced, transcript
-from locos_tl.retrieval.citing.support import SupportProbe, probe_for
-from locos_tl.retrieval.uses.asking import Context, context_spans, is_one_part
+from locos_tl.plots.views import page
 from locos_tl.runs.runner import Runner
+from locos_tl.uses.steering import Context, context_spans, is_one_part
 
 # The names that a row's fields may have, of which the first that is there counts.
 _REPLY_FIELDS = ("reply", "response", "output", "completion", "generation", "answer")

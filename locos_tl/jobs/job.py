@@ -12,22 +12,20 @@ from typing import Any
 
 import pandas as pd
 
-from locos_tl.data.trial_files import read_trials
+from locos_tl.data.reading import read_trials
 from locos_tl.data.trials import Trials, as_jsonl
 from locos_tl.errors import InputError, NoGapError
 from locos_tl.io import console
 from locos_tl.io.files import digest, write_csv, write_text
 from locos_tl.jobs.migrations import Earlier
 from locos_tl.jobs.options import ModelOptions
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.loading.load import load
 from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.identity import describe
-from locos_tl.model.view.protocol import Model
-from locos_tl.runs.folder import RunFolder, saved_run
-from locos_tl.runs.ledger import resumable
-from locos_tl.runs.ranks import rank, ranks
-from locos_tl.runs.report import Report, Section
+from locos_tl.runs.folder import Report, RunFolder, Section, saved_run
+from locos_tl.runs.ledger import rank, ranks, resumable
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from locos_tl.io.display import Summary, with_interval
 from locos_tl.jobs.job import Findings, Job, Stage
 from locos_tl.jobs.options import SudokuStudyOptions
 from locos_tl.plots import figures
-from locos_tl.runs.report import Report, Section
+from locos_tl.runs.folder import Report, Section
 from locos_tl.sudoku.analyses import Analyses, Keeper, analyse
 from locos_tl.sudoku.probes import BoardProbes, probe_board
 from locos_tl.sudoku.puzzles import MAX_PUZZLES, make_puzzles

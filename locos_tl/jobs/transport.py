@@ -8,8 +8,8 @@ from locos_tl.io.files import digest
 from locos_tl.io.sources import read_options
 from locos_tl.jobs.job import Findings, Job, Stage, load_chosen
 from locos_tl.jobs.options import TransportOptions
-from locos_tl.model.view.protocol import Model
-from locos_tl.runs.report import Report, Section
+from locos_tl.model import Model
+from locos_tl.runs.folder import Report, Section
 from locos_tl.transport.diagnosis import diagnose, encode
 from locos_tl.transport.evaluation import evaluate
 from locos_tl.transport.examples import Example, read_examples

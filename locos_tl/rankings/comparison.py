@@ -18,7 +18,7 @@ from locos_tl.maths.statistics import spearman, top_k_chances, top_k_overlap
 from locos_tl.model.view.identity import changed_parts, short_name
 from locos_tl.plots import figures
 from locos_tl.rankings.head_scores import HeadScores, origins_of, without_layers
-from locos_tl.rankings.sample import DELTANET_HEAD, KV_GROUP
+from locos_tl.rankings.ranking import DELTANET_HEAD, KV_GROUP
 
 
 def compare(

@@ -1,4 +1,4 @@
-"""A score for every head, with its uncertainty and its origin."""
+"""`HeadScores`: a score for every head, with its uncertainty and the model that it came from."""
 
 from __future__ import annotations
 
@@ -17,15 +17,22 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, counted, one_of, warn, whole_number
 from locos_tl.heads import Head, HeadLike, KVGroup, as_head
-from locos_tl.io.display import Result, Summary, origin_of, with_origin
+from locos_tl.io.display import Result, Summary, model_name, origin_of, with_origin
 from locos_tl.io.files import PathLike, write_csv
 from locos_tl.maths import statistics
+from locos_tl.model.view.identity import ModelInfo, changed_parts, describe, is_related
+from locos_tl.model.view.model_view import ModelView
 from locos_tl.plots import figures
-from locos_tl.rankings import files, writing
-from locos_tl.rankings.ranking import (
-    Ranking,
+from locos_tl.rankings.files import (
+    FORMATS,
+    load_scores,
+    save_scores,
+    write_authors,
+    write_duo,
+    write_headkv,
+    write_wu,
 )
-from locos_tl.rankings.sample import DELTANET_HEAD, KV_GROUP, Sample
+from locos_tl.rankings.ranking import DELTANET_HEAD, KV_GROUP, Ranking, Sample
 
 _TRIAL_COLUMNS = ["id", "answer", "generation", "verdict", "steps", "prompt_tokens"]
 _HIDDEN_COLUMNS = ("ties", "group")
@@ -236,12 +243,12 @@ class HeadScores(Ranking, Result):
 
     def save(self, path: PathLike) -> None:
         """Write JSON that `HeadScores.load` reads back exactly."""
-        files.save(self, path)
+        save_scores(self, path)
 
     @classmethod
     def load(cls, path: PathLike, *, encoding: str | None = None) -> HeadScores:
         """Read a file of ours, of the LOCOS authors, Wu et al., HeadKV or DuoAttention, or CSV."""
-        return cls(**vars(files.load(path, encoding)))
+        return cls(**vars(load_scores(path, encoding)))
 
     def export(
         self,
@@ -261,7 +268,7 @@ class HeadScores(Ranking, Result):
                 scores by KV group, in a format that is by head.
             sink: For "duo", with `recent`: by default the scores' own, or else 128 and 256.
         """
-        one_of("format", format, writing.FORMATS)
+        one_of("format", format, FORMATS)
         target = Path(path).expanduser()
         notes = _headless_note(self, format)
         if format == "csv":
@@ -274,15 +281,15 @@ class HeadScores(Ranking, Result):
             size = self.values.shape[1] // groups.values.shape[1]
             if size > 1:
                 notes.append(f"Pooled every {size} heads into their KV group, by the mean.")
-            return notes + writing.duo(target, groups, sink, recent)
+            return notes + write_duo(target, groups, sink, recent)
         if self.unit == KV_GROUP:
             note = "Gave every head its KV group's score."
             return [note, *self.by_head(n_heads).export(path, format)]
         if format == "headkv":
-            return notes + writing.headkv(target, self)
+            return notes + write_headkv(target, self)
         if format == "wu":
-            return notes + writing.wu(target, self)
-        return notes + writing.authors(target, self, self._interval(lambda x: x))
+            return notes + write_wu(target, self)
+        return notes + write_authors(target, self, self._interval(lambda x: x))
 
 
 def _with_blank_rows(scores: HeadScores) -> pd.DataFrame:
@@ -337,3 +344,35 @@ def _origin_of(scores: HeadScores) -> str:
     if sample and "data" in scores.meta and len(sample.scored) < len(sample.records):
         return origin_of({**scores.meta, "data": f"{len(sample.scored)} of {scores.meta['data']}"})
     return origin_of(scores.meta)
+
+
+def require_fit(view: ModelView, name: str, scores: HeadScores) -> list[str]:
+    """Refuse a stranger's scores. Returns a note if they are those of a changed model."""
+    now = describe(view)
+    if scores.unit == DELTANET_HEAD:
+        raise InputError(
+            f"The {name!r} scores are of DeltaNet heads, and only attention heads can be edited."
+        )
+    layers, columns = scores.values.shape
+    width = view.n_kv_heads if scores.unit == KV_GROUP else view.n_heads
+    if (layers, columns) != (view.n_layers, width) or not is_related(scores.meta, now):
+        raise InputError(
+            f"The {name!r} scores are from another model: from {model_name(scores.meta)} with "
+            f"{layers} × {columns} {scores.unit}s, and this is {model_name(now)} with "
+            f"{view.n_layers} × {width}. Score this one, or pass scores.top(k) to transfer heads "
+            "on purpose."
+        )
+    return warn_of_changes(now, scores.meta, f"the {name!r} scores were")
+
+
+def warn_of_changes(now: ModelInfo, then: ModelInfo, what: str) -> list[str]:
+    """A base model's heads on its fine-tune are a fair experiment, but not by accident."""
+    changed = changed_parts(then, now)
+    if not changed:
+        return []
+    note = (
+        f"{model_name(now)} differs in its {' and '.join(changed)} from the model that {what} "
+        f"made with: {model_name(then)}."
+    )
+    warn(note)
+    return [note]

@@ -1,20 +1,26 @@
-"""The `--out` folder. It belongs to one model and one set of settings, and refuses any other."""
+"""The `--out` folder and its report. A folder belongs to one model and one set of settings."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from filelock import FileLock, Timeout
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup, escape
+from plotly.graph_objects import Figure
+from plotly.offline import get_plotlyjs
 
+from locos_tl.defaults import library_versions
 from locos_tl.errors import InputError, ModelError
-from locos_tl.io.files import digest, read_text, write_text
-from locos_tl.io.json_text import parse_json, require_version
+from locos_tl.io.files import PathLike, digest, parse_json, read_text, require_version, write_text
 from locos_tl.model.view.identity import ModelInfo, changed_parts
-from locos_tl.runs.journal import Journal
-from locos_tl.runs.ranks import rank
+from locos_tl.runs.ledger import Journal, rank
 
 _FORMAT = "locos_tl.run"
 VERSION = 4
@@ -156,3 +162,76 @@ class RunFolder:
     def _record(self, run: SavedRun) -> None:
         data = {"format": _FORMAT, **vars(run)}
         write_text(self.path / "state" / "run.json", json.dumps(data, indent=1) + "\n")
+
+
+@dataclass(frozen=True)
+class Section:
+    """Items are paragraphs, results, figures, tables, `Markup`, or sections, which are folded."""
+
+    title: str
+    items: Sequence[Any]
+    appendix: bool = False  # it comes after the sections that are not
+
+    @cached_property
+    def body(self) -> Markup:
+        return Markup("\n").join(map(_html, self.items))
+
+    @property
+    def folded(self) -> Markup:
+        return Markup("<details><summary>{}</summary>{}</details>").format(self.title, self.body)
+
+
+def _html(item: Any) -> Markup:
+    if isinstance(item, Section):
+        return item.folded
+    if isinstance(item, Figure):
+        config = {"displaylogo": False, "responsive": True, "showSendToCloud": False}
+        height = item.layout.height
+        return Markup(
+            item.to_html(config, full_html=False, include_plotlyjs=False, default_height=height)
+        )
+    if isinstance(item, pd.DataFrame):
+        table = item.to_html(
+            index=False, border=0, classes="text", na_rep="", float_format="{:.3g}".format
+        )
+        return Markup(f'<div class="scroll">{table}</div>')
+    if isinstance(item, Markup):
+        return item
+    if isinstance(item, str):
+        return Markup(f"<p>{escape(item)}</p>")
+    return Markup(item.__html__())
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    lead: str
+    sections: Sequence[Section]
+    settings: Mapping[str, Any]
+    pending: Sequence[str] = ()  # the titles of sections that are still being computed
+    findings: Sequence[str] = ()
+
+    def save(self, path: PathLike) -> None:
+        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+        template = files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8")
+        page = environment.from_string(template).render(
+            title=self.title,
+            lead=self.lead,
+            pending=self.pending,
+            findings=self.findings,
+            sections=sorted(self.sections, key=lambda section: section.appendix),
+            settings=Section("Settings", [self._settings_table()]),
+            plotly=Markup(get_plotlyjs()),
+        )
+        write_text(path, page)
+
+    def _settings_table(self) -> pd.DataFrame:
+        rows = []
+        for name, value in {**self.settings, **library_versions()}.items():
+            if isinstance(value, Mapping):
+                value = [f"{key} {part!s:.16}" for key, part in value.items()]
+            if isinstance(value, (list, tuple)):
+                value = ", ".join(map(str, value))
+            if value not in (None, ""):
+                rows.append((name, str(value)))
+        return pd.DataFrame(rows, columns=["setting", "value"])

@@ -1,21 +1,106 @@
-"""Which results of a computation there are already, and keeping each new one.
+"""Saved results: a journal on disk, the ledger of what is done, and the processes that share it.
 
 A result is saved under a digest of what it depends on, and not under its place or its name. So a
 resumed run cannot take it for another, whatever has changed in between.
 """
 
+import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
-from locos_tl.io.files import digest
+import torch
+
+from locos_tl.errors import InputError
+from locos_tl.io.files import digest, writing_to
 from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.runs import ranks
-from locos_tl.runs.journal import Journal
 
 Cell = tuple[int, str]  # a prompt's index, and a condition that it is run under
+
+
+class Journal:
+    """JSON lines of `[key, result]`, in one file for each computation and process."""
+
+    def __init__(self, folder: Path, rank: int, suffix: str = ".jsonl") -> None:
+        self.folder = folder
+        self.rank = rank
+        self.suffix = suffix
+
+    def read(self, name: str) -> dict[str, Any]:
+        """What any process has saved."""
+        paths = sorted(self.folder.glob(f"{name}.*{self.suffix}"))
+        return {key: result for path in paths for key, result in entries(path)}
+
+    def append(self, name: str, results: dict[str, Any]) -> None:
+        lines = [json.dumps(pair, default=lambda x: x.tolist()) + "\n" for pair in results.items()]
+        path = self.folder / f"{name}.{self.rank}{self.suffix}"
+        with writing_to(path):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as file:
+                _drop_unfinished_line(file)
+                file.write("".join(lines).encode())
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """A last line that a kill cut short is not a result."""
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        try:
+            key, result = json.loads(line)
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{path}, line {number} is damaged: delete that line to compute it again."
+            ) from None
+        yield key, result
+
+
+def _drop_unfinished_line(file: BinaryIO) -> None:
+    if file.tell() == 0:
+        return
+    file.seek(-1, os.SEEK_END)
+    if file.read(1) != b"\n":
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
+
+
+@cache
+def ranks() -> Any:
+    """Accelerate's view of this process under a launcher, or None."""
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return None
+    from accelerate import PartialState
+
+    told_to = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    # Ranks meet once a stage, and one of them can be hours ahead.
+    return PartialState(cpu=told_to or not torch.cuda.is_available(), timeout=timedelta(days=2))
+
+
+def rank() -> int:
+    """This process's index under a launcher, or else 0."""
+    return ranks().process_index if ranks() else 0
+
+
+def my_share(items: list[int]) -> list[int]:
+    if not ranks():
+        return items
+    with ranks().split_between_processes(items) as share:
+        return share if rank() < len(items) else []
+
+
+def merged_over_ranks(mine: dict[Any, Any]) -> dict[Any, Any]:
+    """What all the processes have, in each of them."""
+    if not ranks():
+        return mine
+    from accelerate.utils import gather_object
+
+    return dict(gather_object(list(mine.items())))
 
 
 class Work(NamedTuple):
@@ -51,11 +136,11 @@ def remembered(name: str, inputs: Any, compute: Callable[[], Any]) -> Any:
     if journal is None:
         return compute()
     key = digest(repr(inputs))
-    saved = ranks.merged({own: x for own, x in journal.read(name).items() if own == key})
+    saved = merged_over_ranks({own: x for own, x in journal.read(name).items() if own == key})
     if saved:
         return saved[key]
     result = compute()
-    if ranks.rank() == 0:
+    if rank() == 0:
         journal.append(name, {key: result})
     return result
 
@@ -82,7 +167,7 @@ class Ledger:
             self.results = {cell: saved[key] for cell, key in keys.items() if key in saved}
             if inherit:
                 self.results |= inherit(work, self._all_missing())
-            self.results = ranks.merged(self.results)
+            self.results = merged_over_ranks(self.results)
 
     def _key(self, cell: Cell) -> str:
         key = key_of(self.work.prompts[cell[0]], self.work.inputs(cell))
@@ -96,7 +181,7 @@ class Ledger:
         return [cell for cell in cells if cell not in self.results]
 
     def my_share(self, indices: list[int]) -> list[int]:
-        return ranks.my_share(indices) if self.shared else indices
+        return my_share(indices) if self.shared else indices
 
     def add(self, results: dict[Cell, Any]) -> None:
         worth_saving = {cell: x for cell, x in results.items() if self._save(x)}
@@ -109,7 +194,7 @@ class Ledger:
     def complete(self) -> dict[int, dict[str, Any]]:
         """A prompt that lacks one condition leaves them all, which keeps them paired."""
         if self.shared:
-            self.results.update(ranks.merged(self._fresh))
+            self.results.update(merged_over_ranks(self._fresh))
         conditions = self.work.conditions
         return {
             index: {condition: self.results[index, condition] for condition in conditions}

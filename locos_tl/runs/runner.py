@@ -19,18 +19,17 @@ from tqdm.auto import tqdm
 from locos_tl.data.task import Task
 from locos_tl.data.trial import meta_of
 from locos_tl.data.trials import Trials, data_name
+from locos_tl.defaults import library_versions
 from locos_tl.errors import ModelError, checked_seed, first_few, warn
-from locos_tl.io.versions import library_versions
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching
-from locos_tl.model.running.prefill import sharing_order
+from locos_tl.model.running.decode import sharing_order
 from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.text.tokenizer import Tokenizer
+from locos_tl.model.view.devices import out_of_memory
 from locos_tl.model.view.identity import describe
-from locos_tl.model.view.memory import out_of_memory
-from locos_tl.model.view.protocol import Model
-from locos_tl.runs import ranks
-from locos_tl.runs.ledger import Cell, Ledger, Work
+from locos_tl.runs.ledger import Cell, Ledger, Work, rank
 
 CellFunction = Callable[[list[Cell], Batching], Iterator[dict[Cell, Any]]]
 _MAX_BATCH = 64
@@ -164,7 +163,7 @@ class Runner:
         todo = ledger.my_share([index for index in order if ledger.missing([index])])
         done = len(ledger.results)
         total = done + len(ledger.missing(todo))
-        hidden = not self.progress or (ledger.shared and ranks.rank() > 0)
+        hidden = not self.progress or (ledger.shared and rank() > 0)
         options = {"disable": True} if hidden else {}  # or else TQDM_DISABLE decides
 
         def attempt(indices: list[int], batching: Batching) -> bool:

@@ -1,8 +1,7 @@
 """A transformer that solves Sudoku, and the board that it keeps in mind."""
 
 from locos_tl.sudoku.heads import analyse_heads
-from locos_tl.sudoku.lens import logit_lens
-from locos_tl.sudoku.neurons import find_neurons
+from locos_tl.sudoku.naked_singles import find_neurons, logit_lens
 from locos_tl.sudoku.patching import patch_units
 from locos_tl.sudoku.probes import probe_board
 from locos_tl.sudoku.puzzles import make_puzzles, read_puzzles, trace

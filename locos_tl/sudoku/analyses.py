@@ -6,10 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from locos_tl.model.view.protocol import Model
+from locos_tl.model import Model
 from locos_tl.sudoku.heads import HeadRoles, analyse_heads
-from locos_tl.sudoku.lens import Lens, logit_lens
-from locos_tl.sudoku.neurons import Neurons, find_neurons
+from locos_tl.sudoku.naked_singles import Lens, Neurons, find_neurons, logit_lens
 from locos_tl.sudoku.patching import UnitPatching, patch_units
 from locos_tl.sudoku.probes import BoardProbes
 from locos_tl.sudoku.solving import Accuracy, evaluate

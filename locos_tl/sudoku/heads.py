@@ -15,16 +15,15 @@ from locos_tl.circuits import ablate_neurons, record
 from locos_tl.errors import one_of
 from locos_tl.heads import Head
 from locos_tl.io.display import Result, Summary
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.view.hook_points import attention_hook
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots.boards import boards
 from locos_tl.rankings.head_scores import HeadScores
 from locos_tl.sudoku.board import Board
-from locos_tl.sudoku.readout import FINAL_SCALE, placement_directions
-from locos_tl.sudoku.sample import PuzzleSample, sample
+from locos_tl.sudoku.sample import FINAL_SCALE, PuzzleSample, placement_directions, sample
 
 
 class HeadRoles(Result):

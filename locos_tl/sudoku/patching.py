@@ -10,15 +10,14 @@ from locos_tl.circuits import patch_directions
 from locos_tl.errors import InputError
 from locos_tl.io.display import Result, Summary, with_interval
 from locos_tl.maths.statistics import bootstrap_interval
-from locos_tl.model.view.protocol import Model
+from locos_tl.model import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.boards import boards
 from locos_tl.sudoku.board import as_text
-from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.probes import BoardProbes
-from locos_tl.sudoku.readout import residual
-from locos_tl.sudoku.sample import PuzzleSample, sample
+from locos_tl.sudoku.puzzles import stream
+from locos_tl.sudoku.sample import PuzzleSample, residual, sample
 
 _PATCHES = ("units", "random", "random, as large")
 

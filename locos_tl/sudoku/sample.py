@@ -1,4 +1,4 @@
-"""Traces for the analyses: of puzzles that singles solve, so that no board is ever taken back."""
+"""What the analyses share: traces that never backtrack, and the readout of placements' logits."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,15 +10,18 @@ from torch import Tensor
 
 from locos_tl.circuits import record
 from locos_tl.errors import whole_number
+from locos_tl.maths.contribution import through_norm
+from locos_tl.model import Hook, Model
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.view.protocol import Hook, Model
+from locos_tl.model.view.model_view import ModelView
 from locos_tl.sudoku.board import Board, Placed
-from locos_tl.sudoku.generator import dig, stream
-from locos_tl.sudoku.puzzles import CLUES, MAX_PUZZLES
+from locos_tl.sudoku.puzzles import CLUES, MAX_PUZZLES, dig, stream
 from locos_tl.sudoku.solver import write_traces
 from locos_tl.sudoku.solving import board_for
 
 _BATCH = 128
+
+FINAL_SCALE = "ln_final.hook_scale"
 
 
 @dataclass(frozen=True)
@@ -93,3 +96,23 @@ def sample(model: Model, n: int, purpose: str, seed: int) -> PuzzleSample:
     clues = board.placed(dig(board, wanted, False, source))
     traces, _ = write_traces(board, clues, source, board.n_cells + 2)
     return PuzzleSample(board, traces[:, :-1], view.reads_whole)
+
+
+def residual(layer: int) -> str:
+    return f"blocks.{layer}.hook_resid_post"
+
+
+def placement_directions(view: ModelView, board: Board) -> Float[Tensor, "placement d_model"]:
+    """What each placement's logit reads before the final norm, at a scale of 1."""
+    u = view.unembedding(torch.arange(board.n_placements))
+    norm = view.wiring.final_norm
+    if norm is not None:
+        u = through_norm(u, view.gain(norm), u.new_ones(1), norm.centres)
+    return u.cpu()
+
+
+def naked_singles(board: Board, placed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each cell's number of candidates, and which placements are a cell's only one."""
+    position = board.position(placed)
+    counts = position.options[:, : board.n_cells].long()
+    return counts, position.candidates & (counts == 1).repeat_interleave(board.size, dim=1)

@@ -12,21 +12,18 @@ from torch import Tensor
 
 from locos_tl.errors import InputError
 from locos_tl.io.display import Result, Summary
-from locos_tl.io.files import PathLike, read_text
-from locos_tl.io.json_text import parse_json, require_version
+from locos_tl.io.files import PathLike, parse_json, read_text, require_version
 from locos_tl.maths.statistics import share_interval
+from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.loading.load import load
 from locos_tl.model.running.batch import Batching
-from locos_tl.model.running.decode import decode
-from locos_tl.model.running.prefill import new_batch
+from locos_tl.model.running.decode import decode, new_batch
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.sudoku.board import BOXES, Board, as_text, board_of
-from locos_tl.sudoku.generator import stream
 from locos_tl.sudoku.presets import BUNDLED, FORMAT, VERSION, Recipe, bundled_folder, recipe_of
-from locos_tl.sudoku.puzzles import checked, is_solution, numbered
+from locos_tl.sudoku.puzzles import checked, is_solution, numbered, stream
 from locos_tl.sudoku.solver import replay
 
 _BATCH = 256

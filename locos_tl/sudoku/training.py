@@ -1,34 +1,106 @@
-"""Train on solver traces. A round's data follows from its number, so a run resumes exactly."""
+"""Training on solver traces: the optimiser, the checkpoint and the loop.
+
+A round's data follows from its number, so a run resumes exactly.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.functional import cross_entropy, pad
+from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, ModelError
-from locos_tl.io.files import PathLike, write_csv
+from locos_tl.io.files import PathLike, read_tensors, write_csv, write_tensors
+from locos_tl.model import Model
 from locos_tl.model.loading.load import load
-from locos_tl.model.loading.placement import best_device
-from locos_tl.model.view.protocol import Model
-from locos_tl.runs.ranks import ranks
-from locos_tl.sudoku import teacher
-from locos_tl.sudoku.board import Board, board_of
-from locos_tl.sudoku.checkpoint import restore, save_checkpoint
-from locos_tl.sudoku.generator import minimal_puzzles, puzzles_in_range, stream, training_traces
-from locos_tl.sudoku.gpt2 import grow_from, save_model
-from locos_tl.sudoku.muon import Muon
-from locos_tl.sudoku.presets import Recipe, bundled_folder, recipe_for
-from locos_tl.sudoku.stack import BoardStates, states
+from locos_tl.model.view.devices import best_device
+from locos_tl.runs.folder import require_same
+from locos_tl.runs.ledger import ranks
+from locos_tl.sudoku.board import Board, BoardStates, board_of, states
+from locos_tl.sudoku.presets import Recipe, bundled_folder, grow_from, recipe_for, save_model
+from locos_tl.sudoku.puzzles import minimal_puzzles, puzzles_in_range, stream, training_traces
+from locos_tl.sudoku.solver import teacher_chances
+
+_MOMENTUM = 0.95
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+
+_FORMAT = "locos_tl.sudoku_checkpoint"
+_VERSION = 1
+Log = list[dict[str, float]]  # a row a round: step, loss, dropped
 
 ROUND = 50  # steps from one batch of new puzzles, and one checkpoint, to the next
 _CPU_PARTS = 4
+
+
+def orthogonalise(x: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows columns"]:
+    """The same singular vectors, with singular values near 1: five Newton-Schulz steps."""
+    if x.shape[0] > x.shape[1]:
+        return orthogonalise(x.T).T
+    (a, b, c) = _QUINTIC
+    x = x / x.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """The Muon optimiser (Jordan et al., 2024).
+
+    PyTorch's own always works in bfloat16, which takes longer than all the rest of a training step
+    on a CPU that has no instructions for it. This one follows `torch.autocast`.
+    """
+
+    def __init__(self, matrices: Iterable[Tensor], weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        [group] = self.param_groups
+        for weight in group["params"]:
+            mean = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            update = weight.grad.lerp(mean.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+            widening = max(1, weight.shape[1] / weight.shape[0]) ** 0.5
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(orthogonalise(update), alpha=group["lr"] * widening)
+
+
+def save_checkpoint(
+    path: Path, recipe: Recipe, model: Module, optimisers: Sequence[Optimizer], log: Log
+) -> None:
+    tensors = {f"model/{name}": x for name, x in model.state_dict().items()}
+    for number, optimiser in enumerate(optimisers):
+        for index, state in optimiser.state_dict()["state"].items():
+            tensors |= {f"{number}/{index}/{name}": x for name, x in state.items()}
+    write_tensors(path, _FORMAT, _VERSION, tensors, {"recipe": asdict(recipe), "log": log})
+
+
+def restore(path: Path, recipe: Recipe, model: Module, optimisers: Sequence[Optimizer]) -> Log:
+    """Load the checkpoint into the model and the optimisers, if there is one."""
+    if not path.exists():
+        return []
+    named, notes = read_tensors(path, _FORMAT, _VERSION)
+    tensors = {tuple(name.split("/")): x for name, x in named.items()}
+    stored = {"cooling": Recipe.cooling} | notes["recipe"]  # an older checkpoint has none
+    require_same(path.parent, stored, asdict(recipe))
+    model.load_state_dict({key[1]: x for key, x in tensors.items() if key[0] == "model"})
+    for number, optimiser in enumerate(optimisers):
+        state: dict[int, dict[str, Any]] = {}
+        for key, x in tensors.items():
+            if key[0] == str(number):
+                state.setdefault(int(key[1]), {})[key[2]] = x
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    return notes["log"]
 
 
 @torch.inference_mode(False)  # the user may have turned it on
@@ -192,7 +264,7 @@ def _summed_loss(
     if recipe.follows_paper:
         return cross_entropy(predicted, traces[:, 1:][counted], reduction="sum")
     state = states(board, traces[:, :-1]).at(counted)
-    targets = _singles(board, state) if recipe.slips is None else teacher.chances(board, state)
+    targets = _singles(board, state) if recipe.slips is None else teacher_chances(board, state)
     return cross_entropy(predicted, targets, reduction="sum") - torch.special.entr(targets).sum()
 
 

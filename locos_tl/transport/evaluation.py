@@ -1,5 +1,6 @@
-"""From labelled responses to features and their AUROC."""
+"""`evaluate`: from labelled responses to our features and published baselines, and their AUROC."""
 
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -7,23 +8,67 @@ from typing import Any
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from locos_tl.errors import checked_seed
 from locos_tl.io.sources import ReadOptions
+from locos_tl.model import Hook, Model, Tokens
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.view.hook_points import attention_hook, block_hook
 from locos_tl.model.view.identity import describe
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook, Model, Tokens
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.runs.runner import Runner
-from locos_tl.transport import baselines
 from locos_tl.transport.detection import Detection
 from locos_tl.transport.diagnosis import encode, observe
 from locos_tl.transport.examples import read_examples, require_both_classes
 
+Patterns = Float[Tensor, "head token token"]
+Hidden = Float[Tensor, "token d_model"]
+
+_TOP = 5  # Laplacian eigenvalues a head
+_WINDOW = 16
+_WINDOWS = 16
+
 _MEASURES = ("sigma2", "conductance", "prefix_conductance", "asymmetry", "log kappa", "sink_mass")
+
+
+def llm_check_attention(A: Patterns) -> Float[Tensor, " 1"]:
+    """Σ over heads of the mean log A_ii. An underflowed weight counts as the least float."""
+    diagonal = A.diagonal(dim1=-2, dim2=-1).clamp(min=torch.finfo(torch.float32).tiny)
+    return diagonal.log().mean(-1).sum()[None]
+
+
+def llm_check_hidden(Z: Hidden) -> Float[Tensor, " 1"]:
+    """The mean log eigenvalue of ZZᵀ + 0.001 I, each token centred over its features."""
+    Z = Z - Z.mean(-1, keepdim=True)
+    values = torch.linalg.eigvalsh(Z @ Z.T if len(Z) <= Z.shape[1] else Z.T @ Z).clamp(min=0)
+    return (pad(values, (len(Z) - len(values), 0)) + 1e-3).log().mean()[None]
+
+
+def lap_eigvals(A: Patterns) -> Float[Tensor, " feature"]:
+    """Each head's largest λ_j = Σ_i A_ij / (n − j) − A_jj; zeros make up for a very short text."""
+    n = A.shape[-1]
+    values = A.sum(-2) / torch.arange(n, 0, -1) - A.diagonal(dim1=-2, dim2=-1)
+    return pad(values.topk(min(_TOP, n)).values, (0, max(0, _TOP - n))).flatten()
+
+
+def eigentrack(Z: Hidden, response: int) -> Float[Tensor, " 12"]:
+    """Of covariances over windows that end in the response: three leading log eigenvalues, their
+    two gaps and the spectrum's entropy. Each gives its mean and its deviation over the windows."""
+    rows = []
+    stride = max(1, math.ceil(response / _WINDOWS))
+    for end in range(len(Z), len(Z) - response, -stride):
+        window = Z[max(0, end - _WINDOW) : end]
+        values = torch.linalg.svdvals(window - window.mean(0)).square() / len(window)
+        values = pad(values, (0, 3)).clamp(min=1e-12)
+        leading = values[:3].log()
+        entropy = torch.special.entr(values / values.sum()).sum()
+        rows.append(torch.cat([leading, -leading.diff(), entropy[None]]))
+    deviation, mean = torch.std_mean(torch.stack(rows), dim=0, correction=0)
+    return torch.cat([mean, deviation])
 
 
 def features(view: ModelView, tokens: Tokens, response: int) -> dict[str, Tensor]:
@@ -32,14 +77,14 @@ def features(view: ModelView, tokens: Tokens, response: int) -> dict[str, Tensor
 
     def attention(pattern: Tensor, hook: Any) -> None:
         A = pattern[0].cpu().float()
-        parts["LLM-Check, attention"].append(baselines.llm_check_attention(A))
-        parts["LapEigvals"].append(baselines.lap_eigvals(A))
+        parts["LLM-Check, attention"].append(llm_check_attention(A))
+        parts["LapEigvals"].append(lap_eigvals(A))
 
     def hidden(residual: Tensor, hook: Any) -> None:
         view.require_finite(residual, "residual stream")
         Z = residual[0].cpu().double()
-        parts["LLM-Check, hidden"].append(baselines.llm_check_hidden(Z))
-        parts["EigenTrack-style"].append(baselines.eigentrack(Z, response))
+        parts["LLM-Check, hidden"].append(llm_check_hidden(Z))
+        parts["EigenTrack-style"].append(eigentrack(Z, response))
 
     hooks: list[Hook] = [(attention_hook(i, "pattern"), attention) for i in view.attention_layers]
     hooks += [(block_hook(i, "resid_post"), hidden) for i in range(view.n_layers)]

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from locos_tl.data.public_formats import GROUNDED
 from locos_tl.errors import InputError, counted, located, whole_number
-from locos_tl.io.assembly import asking, assemble
-from locos_tl.io.fields import (
+from locos_tl.io.rows import (
+    Expected,
     Fields,
     Remarks,
     as_text,
@@ -17,9 +18,8 @@ from locos_tl.io.fields import (
     required,
     text_of,
 )
-from locos_tl.io.grounded import GROUNDED
-from locos_tl.io.rows import Expected
 from locos_tl.io.sources import ReadOptions, open_rows
+from locos_tl.io.text import asking, assemble
 
 FOLDS = 5
 _LABEL_FIELDS = ("hallucinated", "hallucination", "label")

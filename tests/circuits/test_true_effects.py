@@ -7,7 +7,7 @@ import torch
 from cases import FIT, MILL, ROME, assert_close, task_for
 
 import locos_tl as lt
-from locos_tl.circuits import restoring
+from locos_tl.circuits import patching as restoring
 
 EMBEDDING = "blocks.0.hook_resid_pre"
 

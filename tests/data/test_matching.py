@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from locos_tl.data.judge import Judge
 from locos_tl.data.matching import find_answer, is_settled, rouge_l
+from locos_tl.data.trial import Judge
 
 WORDS = st.lists(
     st.sampled_from(["Run", "running", "runs,", "the", "cats", "cat.", "no", "42"]),

@@ -4,7 +4,7 @@ import pytest
 from cases import FIT
 
 import locos_tl as lt
-from locos_tl.data.task_files import read_pairs
+from locos_tl.data.reading import read_pairs
 from locos_tl.io.sources import ReadOptions
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer

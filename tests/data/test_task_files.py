@@ -5,7 +5,7 @@ import json
 import pandas as pd
 import pytest
 
-from locos_tl.data.task_files import read_pairs
+from locos_tl.data.reading import read_pairs
 from locos_tl.io.sources import ReadOptions
 
 ROW = {"clean": " Kabul, the capital of", "corrupted": " Paris, the capital of", "answer": " Asia"}

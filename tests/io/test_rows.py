@@ -10,7 +10,7 @@ from cases import SAMPLES
 
 import locos_tl as lt
 from locos_tl.io import rows
-from locos_tl.io.json_text import parse_json
+from locos_tl.io.files import parse_json
 
 FAULTS = SAMPLES / "faults"
 IDA = "Ida is in Lyon."

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from locos_tl.io.sentences import sentence_spans
+from locos_tl.io.text import sentence_spans
 
 SENTENCES = [
     "Crate 7 holds tea.",

@@ -8,7 +8,7 @@ import pytest
 from cases import open_report
 
 import locos_tl as lt
-from locos_tl.circuits import on_edges
+from locos_tl.circuits import circuit as on_edges
 
 LINE = "circuit --model planted --pairs pairs.csv --edges 5 --steps 2"
 

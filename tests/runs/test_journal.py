@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from locos_tl.runs.journal import Journal
+from locos_tl.runs.ledger import Journal
 
 
 def test_a_journal_survives_a_line_that_was_cut_short(tmp_path):

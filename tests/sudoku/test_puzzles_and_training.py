@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from locos_tl import sudoku
 from locos_tl.sudoku import presets, training
 from locos_tl.sudoku.board import board_of
-from locos_tl.sudoku.generator import puzzles_in_range, stream, training_traces
-from locos_tl.sudoku.gpt2 import Shape
-from locos_tl.sudoku.muon import orthogonalise
+from locos_tl.sudoku.presets import Shape
+from locos_tl.sudoku.puzzles import puzzles_in_range, stream, training_traces
+from locos_tl.sudoku.training import orthogonalise
 
 SMALL = "1..4.4....4.4..1"
 TINY = {"size": 4, "batch_size": 4, "device": "cpu"}

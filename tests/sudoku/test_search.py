@@ -11,11 +11,12 @@ from cases import on_batches, open_report
 from test_puzzles_and_training import digits, is_solved, options, singles, solutions, units
 
 from locos_tl import sudoku
-from locos_tl.sudoku import popping, presets, teacher, training
-from locos_tl.sudoku.board import board_of
-from locos_tl.sudoku.generator import stream
-from locos_tl.sudoku.gpt2 import grow_from
-from locos_tl.sudoku.stack import states
+from locos_tl.sudoku import presets, training
+from locos_tl.sudoku import probes as popping
+from locos_tl.sudoku import solver as teacher
+from locos_tl.sudoku.board import board_of, states
+from locos_tl.sudoku.presets import grow_from
+from locos_tl.sudoku.puzzles import stream
 
 BOARD = board_of(6)
 
@@ -71,7 +72,7 @@ def test_the_targets_follow_a_plain_stack():
     traces, _ = training.round_of_traces(presets.PRESETS["search"], BOARD, 600, stream(0))
     traces = traces[(traces == BOARD.pop).sum(-1).topk(12).indices]
     state = states(BOARD, traces).at(torch.ones_like(traces, dtype=torch.bool))
-    targets = teacher.chances(BOARD, state).unflatten(0, traces.shape)
+    targets = teacher.teacher_chances(BOARD, state).unflatten(0, traces.shape)
     n_slips = n_illegal = 0
     for trace, own in zip(traces.tolist(), targets, strict=True):
         grid, failures, stack = [0] * 36, Counter(), []

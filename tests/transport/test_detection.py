@@ -10,9 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from locos_tl.transport import baselines, evaluate, evaluation, lc_auroc, lc_auroc_interval
-from locos_tl.transport.auroc import auroc_interval, joint_intervals, raw_auroc, resamples
-from locos_tl.transport.detection import Detection, folds
+from locos_tl.transport import evaluate, evaluation, lc_auroc, lc_auroc_interval
+from locos_tl.transport import evaluation as baselines
+from locos_tl.transport.detection import (
+    Detection,
+    auroc_interval,
+    folds,
+    joint_intervals,
+    raw_auroc,
+    resamples,
+)
 
 ROWS = [
     {

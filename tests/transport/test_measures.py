@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import locos_tl as lt
 from locos_tl import transport
-from locos_tl.maths.cuts import window_landscape
+from locos_tl.maths.spectra import window_landscape
 
 
 def window(n, w):

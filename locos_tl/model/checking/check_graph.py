@@ -10,6 +10,7 @@ from torch import Tensor
 from locos_tl.errors import first_line
 from locos_tl.heads import Node
 from locos_tl.maths.statistics import relative_error, seeded
+from locos_tl.model import Model
 from locos_tl.model.checking.check_wiring import CheckFailed, stirred
 from locos_tl.model.intervening.edges import recorded, replays_for_edges, run_circuit, strays
 from locos_tl.model.intervening.graph import (
@@ -22,14 +23,11 @@ from locos_tl.model.intervening.graph import (
     taken_in,
     through_norm,
 )
-from locos_tl.model.intervening.readout import Readout
-from locos_tl.model.intervening.replay import Twins
+from locos_tl.model.intervening.replay import Readout, Twins
 from locos_tl.model.running.batch import Batching
+from locos_tl.model.view.devices import exact_products, refusing
 from locos_tl.model.view.hook_points import attention_hook, block_hook
-from locos_tl.model.view.memory import refusing
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.precision import exact_products
-from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.wiring import Norm
 
 _PROBE_TOKENS = 8

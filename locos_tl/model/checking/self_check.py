@@ -13,12 +13,11 @@ from torch import Tensor
 
 from locos_tl.errors import ModelError, first_line, warn
 from locos_tl.maths.statistics import relative_error
+from locos_tl.model import Model
 from locos_tl.model.checking.check_wiring import CheckFailed, WiringCheck, require_hooks
 from locos_tl.model.view import internals
-from locos_tl.model.view.memory import refusing
+from locos_tl.model.view.devices import exact_products, refusing
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.precision import exact_products
-from locos_tl.model.view.protocol import Model
 from locos_tl.model.view.wiring import Shortcuts, Wiring
 
 PROBE_WINDOW = 5

@@ -18,10 +18,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.heads import Node
+from locos_tl.model import Hook
 from locos_tl.model.view import internals
 from locos_tl.model.view.hook_points import block_hook
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook
 from locos_tl.model.view.wiring import Norm
 
 EMBEDDING = block_hook(0, "resid_pre")

@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.heads import Head, head_mask
+from locos_tl.model import Hook
+from locos_tl.model.view.devices import Sent
 from locos_tl.model.view.hook_points import attention_hook
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook
-from locos_tl.model.view.transfers import Sent
 
 SITES = {"query": "q", "output": "z"}
 HeadSet = Collection[tuple[int, int]]

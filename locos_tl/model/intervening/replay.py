@@ -16,19 +16,46 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import overwritten
-from locos_tl.model.intervening.readout import Readout
 from locos_tl.model.running.batch import Batch, Batching, ChunkHooks, stacked
 from locos_tl.model.running.cached_batch import CachedBatch
-from locos_tl.model.running.prefill import prefill
+from locos_tl.model.running.decode import prefill
 from locos_tl.model.view.hook_points import attention_hook, block_hook, joined, savers
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook, Tokens
 
 _MAX_ROWS = 64
 
 Site = tuple[str, int]  # a kind, which is a key of `sites_of`, and a layer
 Activations = dict[Site, Float[Tensor, "pos *rest"]]
+
+
+class Readout(NamedTuple):
+    """`measure` gets the logits at `columns`, or else the final norm's output, which costs less."""
+
+    columns: list[int]
+    measure: Callable[[Float[Tensor, "batch column d_out"]], Float[Tensor, "batch step"]]
+    needs_logits: bool = False
+
+    def after(self, count: int) -> "Readout":
+        """For a pass that leaves out the first `count` tokens."""
+        return self._replace(columns=[column - count for column in self.columns])
+
+
+def along(
+    view: ModelView,
+    columns: Sequence[int],
+    directions: Float[Tensor, "step d_model"],
+    bias: Float[Tensor, " step"] | None = None,
+) -> Readout:
+    """A difference of logits at each step, before any soft-cap."""
+
+    def measure(normed: Float[Tensor, "*batch step d_model"]) -> Float[Tensor, "*batch step"]:
+        scale = view.wiring.logit_scale
+        difference = (normed * (directions.to(normed) * scale)).sum(-1)
+        return difference if bias is None else difference + bias.to(difference) * scale
+
+    return Readout(list(columns), measure)
 
 
 def sites_of(view: ModelView, layer: int) -> dict[str, str]:

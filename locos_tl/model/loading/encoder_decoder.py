@@ -9,9 +9,9 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, first_line, warn
 from locos_tl.maths.statistics import relative_error
+from locos_tl.model import Hook, Model
 from locos_tl.model.view import internals
 from locos_tl.model.view.hook_points import HookPoints
-from locos_tl.model.view.protocol import Hook, Model
 
 Pattern = Float[Tensor, "head query key"]
 

@@ -1,24 +1,113 @@
-"""Record a few attention rows of a pass: all that φ needs."""
+"""Recording the few attention rows of a pass that φ needs, and what the heads write there.
+
+Gated DeltaNet layers have no attention pattern, and yet read from positions: they get a φ too.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-from jaxtyping import Float
+from einops import einsum
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from locos_tl.errors import warn
+from locos_tl.errors import ModelError, warn
+from locos_tl.maths.contribution import delta_pattern, head_output, phi, through_norm
 from locos_tl.maths.statistics import seeded
-from locos_tl.model.observing.rows import Layer, Rows
+from locos_tl.model import Hook, Tokens
 from locos_tl.model.observing.write_factors import Write, is_edited, measured_factors, write_of
 from locos_tl.model.running.batch import Batch
 from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.running.whole import saving_outputs
+from locos_tl.model.view import internals
+from locos_tl.model.view.devices import as_index
 from locos_tl.model.view.hook_points import attention_hook, block_hook, savers
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook, Tokens
-from locos_tl.model.view.transfers import as_index
+from locos_tl.model.view.wiring import Norm
+
+Directions = Float[Tensor, "row d_model"]
+
+_PARTS = ("q", "k", "v", "beta", "log_decay", "gate_input", "recurrence_out")
+_L2_EPSILON = 1e-6  # of the kernels, which normalise q and k
+
+
+class Layer(NamedTuple):
+    """What one attention layer read at some query positions, on that layer's device."""
+
+    number: int
+    pattern: Float[Tensor, "head row key"]
+    v: Float[Tensor, "key kv_head d_head"]
+    gate: Float[Tensor, "row head d_head"] | None  # what multiplies pattern · v, if anything
+
+    def gated(self, x: Float[Tensor, "row head d_head"]) -> Float[Tensor, "row head d_head"]:
+        return x if self.gate is None else x * self.gate
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some query positions of one sequence."""
+
+    view: ModelView
+    positions: list[int]
+    pattern: Float[Tensor, "layer head row key"]
+    layers: list[Layer]  # those that were recorded: by default, all that have heads
+    mixer_inputs: dict[int, Float[Tensor, "key d_model"]]  # of the layers that have none
+    scales: dict[Norm, Float[Tensor, "row 1"]]
+    z_factors: Float[Tensor, "layer head row"]  # on each head's z, from hooks
+    factors: Float[Tensor, "layer head row"]  # on its write, also from the hooks after z
+
+    def stacked(
+        self, parts: Sequence[Tensor], *, at_z: bool = False
+    ) -> Float[Tensor, "layer head row last"]:
+        """Something that splits by position, from each of `layers`, as one tensor."""
+        result = self.view.by_layer(parts)
+        result *= (self.z_factors if at_z else self.factors)[..., None]
+        self.view.require_finite(result, "attention or values")
+        return result
+
+    def through_norms(self, u: Directions) -> list[Directions]:
+        """For each layer, the directions that read there what `u` reads as a logit."""
+        wiring = self.view.wiring
+        in_residual = self._before(wiring.final_norm, u) * wiring.logit_scale * wiring.write_scale
+        return [self._before(norm, in_residual) for norm in wiring.attention_norms]
+
+    def _before(self, norm: Norm | None, u: Directions) -> Directions:
+        if norm is None:
+            return u
+        return through_norm(u, self.view.gain(norm).to(u), self.scales[norm].to(u), norm.centres)
+
+    def write_from(
+        self, keys: Bool[Tensor, " key"], heads: Bool[Tensor, "layer head"]
+    ) -> Float[Tensor, "row d_model"]:
+        """What some heads write from some keys, as it comes out of the final norm."""
+        view = self.view
+        weights = self.factors * heads[..., None].to(self.factors)
+        total = torch.zeros(len(self.positions), view.model.cfg.d_model, device=view.device)
+        for layer in self.layers:
+            if heads[layer.number].any():
+                z = layer.gated(head_output(layer.pattern * keys.to(layer.pattern), layer.v))
+                chosen = z * weights[layer.number].T[..., None].to(z)
+                write = einsum(chosen, view.W_O(layer.number).float(), "row h d, h d m -> row m")
+                total += self._after(view.wiring.attention_norms[layer.number], write).to(total)
+        return self._after(view.wiring.final_norm, total * view.wiring.write_scale)
+
+    def _after(self, norm: Norm | None, x: Directions) -> Directions:
+        """Through a norm whose scale is frozen."""
+        if norm is None:
+            return x
+        if norm.centres:
+            x = x - x.mean(-1, keepdim=True)
+        return x * self.view.gain(norm).to(x) / self.scales[norm].to(x)
+
+    def output_from(self, keys: Bool[Tensor, " key"]) -> Float[Tensor, "layer row head d_head"]:
+        """The part of each head's z that comes from some keys."""
+        parts = []
+        for layer in self.layers:
+            z = head_output(layer.pattern * keys.to(layer.pattern), layer.v)
+            parts.append(layer.gated(z).transpose(0, 1))
+        return self.stacked(parts, at_z=True).transpose(1, 2)
 
 
 class Recording:
@@ -240,3 +329,61 @@ def _hooked_on_the_direct_path(view: ModelView) -> list[str]:
     # Nothing is written before the first block, and φ follows an edited scale.
     path = [name for name in path[1:] if name in view.hooks and not name.endswith("hook_scale")]
     return [name for name in path if view.hooks.points[name].fwd_hooks]
+
+
+def delta_layers(view: ModelView) -> list[int]:
+    layers = [i for i, path in view.mixers.items() if f"{path}.hook_log_decay" in view.hooks]
+    if not layers:
+        raise ModelError(f"{view.architecture} ({view.name}) has no Gated DeltaNet layer to score.")
+    return layers
+
+
+def layer_phi(
+    view: ModelView,
+    layer: int,
+    inputs: Float[Tensor, "key d_model"],
+    positions: list[int],
+    u: Float[Tensor, "step d_model"],
+) -> Float[Tensor, "head step key"]:
+    """From the mixer's inputs. The norm and the gate after its read-out are frozen."""
+    seen = _record(view, layer, inputs)
+    mixer = view.module(view.mixers[layer]).original_component
+    n_heads, d_value = seen["v"].shape[1:]
+    group = n_heads // seen["k"].shape[1]
+    q = _unit(seen["q"][positions]).repeat_interleave(group, dim=1)
+    k = _unit(seen["k"]).repeat_interleave(group, dim=1)
+    pattern = delta_pattern(q / k.shape[-1] ** 0.5, k, seen["beta"], seen["log_decay"], positions)
+
+    read_out = seen["recurrence_out"][positions]
+    scale = (read_out.square().mean(-1, keepdim=True) + mixer.norm.variance_epsilon).sqrt()
+    opened = torch.nn.functional.silu(seen["gate_input"][positions])
+    gate = mixer.norm.weight.detach().float() * opened / scale
+    W_O = mixer.out_proj.weight.detach().T.reshape(n_heads, d_value, -1)
+
+    z = torch.einsum("hsk,khd->shd", pattern, seen["v"]) * gate
+    rebuilt = z.flatten(1) @ W_O.flatten(0, 1).float()
+    output = seen["out"][positions]
+    if (rebuilt - output).norm() > 10 * view.tolerance * output.norm():
+        raise ModelError(
+            f"{view.architecture} ({view.name}): the delta rule does not rebuild the output of "
+            f"layer {layer}, so it has no φ. Remove any hooks on that layer."
+        )
+    return phi(pattern, seen["v"], W_O, u.to(W_O.device), gate=gate)
+
+
+def _record(view: ModelView, layer: int, inputs: Float[Tensor, "key d_model"]) -> dict[str, Tensor]:
+    """Given no cache, the bridge shows the mixer's parts at its hook points."""
+    path = view.mixers[layer]
+    names = {part: f"{path}.hook_{part}" for part in (*_PARTS, "out")}
+    seen: dict[str, list[Tensor]] = {}
+    with (
+        internals.hooks_set_aside([view.hooks.points[f"{path}.hook_in"]]),  # the inputs have them
+        view.hooks.attached(savers(names.values(), seen, lambda x: x[0].float())),
+        view.inference(),
+    ):
+        view.module(path)(hidden_states=inputs[None])
+    return {part: seen[name][-1] for part, name in names.items()}
+
+
+def _unit(x: Float[Tensor, "*pos d"]) -> Float[Tensor, "*pos d"]:
+    return x * (x.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt()

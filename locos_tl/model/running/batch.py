@@ -15,9 +15,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from locos_tl.errors import whole_number
+from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import Intervention
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook, Tokens
 
 ChunkHooks = Callable[[range], list[Hook]]  # from the columns of a chunk to the hooks for it
 

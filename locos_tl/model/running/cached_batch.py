@@ -18,13 +18,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from locos_tl.model import Hook, KeysOrValues, Past, Tokens
 from locos_tl.model.intervening.head_edits import Intervention, score_hooks
 from locos_tl.model.running import mixers
 from locos_tl.model.running.batch import Batch, Batching, ChunkHooks
-from locos_tl.model.view import internals, shortcuts
-from locos_tl.model.view.cache_writes import Writing
+from locos_tl.model.view import internals
+from locos_tl.model.view.backends import Writing
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook, KeysOrValues, Past, Tokens
+from locos_tl.model.view.wiring import fused_attention, starting_at
 
 # Query × key cells in one chunk on a CPU: of the pattern over all heads, or of fused attention's
 # mask. An accelerator takes a cell for every so many bytes of its budget.
@@ -241,7 +242,7 @@ class CachedBatch(Batch):
         intervening, added = self.edits(self.real.cumsum(-1) - 1)
         if self._may_fuse and not watching and (n_new == 1 or not added):
             layers = {view.model.blocks[i].attn: added.get(i) for i in view.attention_layers}
-            fused = shortcuts.fused_attention(layers, view.backend.config)
+            fused = fused_attention(layers, view.backend.config)
             with view.hooks.attached(intervening + editing), fused:
                 yield
         else:
@@ -258,7 +259,7 @@ class CachedBatch(Batch):
 
         with ExitStack() as stack:
             if start:
-                stack.enter_context(shortcuts.starting_at(self.view.model, *start))
+                stack.enter_context(starting_at(self.view.model, *start))
             for layer in keep:
                 block = self.view.model.blocks[layer - 1]
                 stack.enter_context(internals.after_module(block, partial(save, layer)))

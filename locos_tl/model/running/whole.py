@@ -14,11 +14,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import Intervention, score_hooks
 from locos_tl.model.running.batch import Batch, ChunkHooks
 from locos_tl.model.view import internals
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook, Tokens
 
 
 @dataclass

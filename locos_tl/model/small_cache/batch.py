@@ -12,15 +12,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import Nudge, Nudges
 from locos_tl.model.running.whole import from_position, whole_pass
-from locos_tl.model.small_cache.layer import Conversations
-from locos_tl.model.small_cache.row import CacheRow
-from locos_tl.model.small_cache.rules import Rule
+from locos_tl.model.small_cache.group import Rule
+from locos_tl.model.small_cache.row import CacheRow, Conversations
 from locos_tl.model.view import internals
-from locos_tl.model.view.memory import return_freed_memory
+from locos_tl.model.view.devices import return_freed_memory
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.protocol import Hook, Tokens
 
 
 class SmallBatch:

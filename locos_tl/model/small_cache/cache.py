@@ -13,13 +13,11 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from locos_tl.errors import InputError
-from locos_tl.model.small_cache.group import Softmax
-from locos_tl.model.small_cache.layer import Conversations, SmallLayer
-from locos_tl.model.small_cache.row import CacheRow, LayerShape
-from locos_tl.model.small_cache.rules import Rule
+from locos_tl.model import KeysOrValues
+from locos_tl.model.small_cache.group import Rule, Softmax
+from locos_tl.model.small_cache.row import CacheRow, Conversations, LayerShape, SmallLayer
 from locos_tl.model.view import internals
-from locos_tl.model.view.memory import return_freed_memory
-from locos_tl.model.view.protocol import KeysOrValues
+from locos_tl.model.view.devices import return_freed_memory
 
 _LONG_PASS = 2048  # tokens
 _in_python = torch.compiler.disable  # the bookkeeping cannot be compiled with the model

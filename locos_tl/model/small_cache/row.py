@@ -1,4 +1,5 @@
-"""One sequence's cache: it attends, and then drops what is worth least.
+"""One sequence's cache, which attends and then drops what is worth least; and such rows as the
+layers of a `transformers` cache.
 
 A prompt is read exactly. As soon as a layer has read it, that layer's entries compete with those of
 the layers below, so the whole cache never exists. A reply is read from what is left, and every few
@@ -8,19 +9,30 @@ tokens the entries compete again.
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.cache_utils import CacheLayerMixin
 
+from locos_tl.errors import InputError
 from locos_tl.model.intervening.head_edits import Emphasis
-from locos_tl.model.small_cache.group import Group, Queries, Softmax
-from locos_tl.model.small_cache.rules import N_QUERIES, Grams, Rule, TokenWeights, Worth
+from locos_tl.model.small_cache.group import (
+    N_QUERIES,
+    Grams,
+    Group,
+    Queries,
+    Rule,
+    Softmax,
+    TokenWeights,
+    Worth,
+)
 
 _BLOCK = 256  # queries whose pattern is formed at a time
 FEWEST_SPARE = 8  # tokens that are read between two drops, if the budget has room for them
@@ -255,3 +267,84 @@ def _best(worths: list[Worth], budget: float) -> list[Int[Tensor, " kept"]]:
         own.byte().argsort(descending=True, stable=True)[:count].to(worth.device)
         for own, count, worth in zip(by_group, counts, worths, strict=True)
     ]
+
+
+class Conversations:
+    """What the layers of one cache share.
+
+    Attributes:
+        inputs: All that was read so far, with its padding: token ids, or their embeddings.
+        rereads: Whether a new turn makes the model read them again. None leaves it to the block.
+    """
+
+    def __init__(self, decoder: Any, rows: list[CacheRow], rereads: bool | None = None) -> None:
+        self.decoder = weakref.ref(decoder)
+        self.rows = rows
+        self.rereads = rereads
+        self.inputs: Tensor | None = None
+        self.is_being_read = False
+
+    def take(self, rows: Int[Tensor, " row"]) -> None:
+        if self.inputs is not None:
+            self.rows = [
+                self.rows[row].copied() for row in torch.arange(len(self.rows))[rows.cpu()].tolist()
+            ]
+            self.inputs = self.inputs[rows.to(self.inputs.device)]
+
+
+class SmallLayer(CacheLayerMixin):
+    """A model expects one tensor of keys from its cache, and we have none to give. So `update`
+    hands the new keys on as they are, to our own attention function, which stores them.
+
+    `transformers` moves rows layer by layer. Here the first layer does it for all.
+    """
+
+    is_sliding = False
+    supports_early_init = False
+
+    def __init__(self, conversations: Conversations, is_first: bool) -> None:
+        super().__init__()
+        self.conversations = conversations
+        self._is_first = is_first
+        self._length = 0
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.conversations.is_being_read:
+            raise InputError("A compressed cache can be used only inside a compress block.")
+        self._length += keys.shape[2]
+        return keys, values
+
+    def lazy_initialization(self, *_: Any) -> None:
+        """Each row makes its own tensors."""
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1  # no limit
+
+    get_max_cache_shape = get_max_length  # its name in earlier releases
+
+    def batch_select_indices(self, rows: Int[Tensor, " row"]) -> None:
+        if self._is_first:
+            self.conversations.take(torch.as_tensor(rows))
+
+    reorder_cache = batch_select_indices
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(len(self.conversations.rows)).repeat_interleave(repeats))
+
+    def reset(self) -> None:
+        self._length = 0
+        self.conversations.rows = []
+        self.conversations.inputs = None
+
+    def crop(self, *_: Any) -> None:
+        raise InputError(
+            "A compressed cache cannot be cropped, as what its last tokens pushed out is gone. So "
+            "it cannot serve assisted or prompt-lookup decoding: decode greedily, by sampling or "
+            "by beam search."
+        )

@@ -15,15 +15,13 @@ from locos_tl.errors import InputError, ModelError, first_line
 from locos_tl.maths.statistics import relative_error
 from locos_tl.model.checking.self_check import checked_view, small_windows
 from locos_tl.model.small_cache.cache import CacheBlock, SmallCache
-from locos_tl.model.small_cache.layer import Conversations
-from locos_tl.model.small_cache.row import LayerShape
-from locos_tl.model.small_cache.rules import Rule
+from locos_tl.model.small_cache.group import Rule
+from locos_tl.model.small_cache.row import Conversations, LayerShape
 from locos_tl.model.view import internals
 from locos_tl.model.view.backends import sliding_windows
+from locos_tl.model.view.devices import exact_products, refusing
 from locos_tl.model.view.identity import ModelInfo, describe
-from locos_tl.model.view.memory import refusing
 from locos_tl.model.view.model_view import small_caches
-from locos_tl.model.view.precision import exact_products
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense")
 _PROBE_TOKENS = 12

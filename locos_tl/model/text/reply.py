@@ -6,9 +6,9 @@ from typing import Literal, get_args
 
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, one_of, warn, whole_number
+from locos_tl.model import Tokens
 from locos_tl.model.text.template import Tags
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
-from locos_tl.model.view.protocol import Tokens
 
 # A reply always ends at a stop token. It may also end with its first line of text, or, as in the
 # LOCOS authors' code, at a token that is a newline and nothing else.

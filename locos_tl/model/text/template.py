@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from locos_tl.errors import InputError, first_line
-from locos_tl.io.spans import Span
+from locos_tl.io.text import Span
 from locos_tl.model.view import internals
 
 _MESSAGE = "Lorem ipsum"

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.model import Hook, Model
 from locos_tl.model.view import internals
-from locos_tl.model.view.protocol import Hook, Model
 from locos_tl.model.view.undo import UserBlock
 
 _HookSet = TypeVar("_HookSet", bound="HookSet")

@@ -1,7 +1,7 @@
 """Every use of another library's private parts.
 
 Any release may change them, so the shortcuts are tried on each model before they are used
-(`check_shortcuts.py`), and `tests/model/view/test_shortcuts.py` holds the rest.
+(`check_wiring.py`), and `tests/model/view/test_shortcuts.py` holds the rest.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from locos_tl.model.view.protocol import Model
+from locos_tl.model import Model
 from locos_tl.model.view.undo import undone
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

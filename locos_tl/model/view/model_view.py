@@ -14,16 +14,12 @@ from torch import Tensor
 
 from locos_tl.errors import ModelError
 from locos_tl.heads import Head, HeadLike, as_heads
-from locos_tl.model.view import internals, shortcuts
-from locos_tl.model.view.backends import backend_of
-from locos_tl.model.view.cache_writes import Writing
+from locos_tl.model import Model, Past
+from locos_tl.model.view import internals
+from locos_tl.model.view.backends import Writing, backend_of
+from locos_tl.model.view.devices import as_index, products_are_exact, working_memory
 from locos_tl.model.view.hook_points import EvenHook, HookPoints, block_hook
-from locos_tl.model.view.memory import working_memory
-from locos_tl.model.view.precision import products_are_exact
-from locos_tl.model.view.protocol import Model, Past
-from locos_tl.model.view.rotary import Rotary, length_dependent
-from locos_tl.model.view.transfers import as_index
-from locos_tl.model.view.wiring import Norm, Wiring
+from locos_tl.model.view.wiring import Norm, Rotary, Wiring, length_dependent, onednn_products
 
 _MIXERS = ("linear_attn", "mixer", "conv")  # as TransformerLens calls them
 
@@ -413,7 +409,7 @@ class ModelView:
     def fast_products(self, gradients: bool) -> AbstractContextManager[None]:
         if gradients or not self.wiring.shortcuts.onednn_products:
             return nullcontext()
-        return shortcuts.onednn_products(self._linear_layers)
+        return onednn_products(self._linear_layers)
 
     @cached_property
     def _linear_layers(self) -> list[torch.nn.Linear]:

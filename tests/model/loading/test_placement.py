@@ -13,10 +13,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
-from locos_tl.model.loading import placement
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.cached_batch import CachedBatch
-from locos_tl.model.view.memory import out_of_memory
+from locos_tl.model.view import devices as placement
+from locos_tl.model.view.devices import out_of_memory
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() or torch.backends.mps.is_available(), reason="simulates its devices"
@@ -150,7 +150,7 @@ def test_a_gpu_reads_in_larger_chunks_and_keeps_logits_in_its_budget(checkpoint,
 def test_a_lens_is_the_same_in_parts(checkpoint, monkeypatch):
     model = lt.load(checkpoint("llama"))
     want = lt.TunedLens.fit(model, FIT[0].prompt * 5, steps=3)
-    monkeypatch.setattr("locos_tl.model.view.memory._CPU_BYTES", 2 * 16 * 32**2)
+    monkeypatch.setattr("locos_tl.model.view.devices._CPU_BYTES", 2 * 16 * 32**2)
     got = lt.TunedLens.fit(model, FIT[0].prompt * 5, steps=3)
     assert_close(got.weights, want.weights)
     assert_close(got.meta["kl_after"], want.meta["kl_after"])

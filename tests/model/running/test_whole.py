@@ -209,7 +209,7 @@ def test_no_experiment_shows_a_hook_a_piece_or_a_batch(llama):
 
 
 def test_a_citation_follows_a_hook_on_the_last_position(llama, monkeypatch):
-    monkeypatch.setattr("locos_tl.retrieval.citing.trace.LEAST_SHARE", -torch.inf)
+    monkeypatch.setattr("locos_tl.citing.citations.LEAST_SHARE", -torch.inf)
     ids = llama.tokenizer.encode(FIT[0].prompt)
     reply = llama.tokenizer.encode(" Italian", add_special_tokens=False)
     with llama.hooks(AT_THE_END):

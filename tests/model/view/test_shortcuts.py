@@ -14,7 +14,7 @@ import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching, stacked
 from locos_tl.model.running.cached_batch import CachedBatch
-from locos_tl.model.view import shortcuts as kernels
+from locos_tl.model.view import wiring as kernels
 from locos_tl.model.view.wiring import Shortcuts
 
 TOKENS = list(range(10, 310))

@@ -1,0 +1,1 @@
+"""Experiments that intervene on heads: ablation and patching."""

@@ -1,1 +1,0 @@
-"""The `locos-tl` command: argument parsing and printing, nothing else."""

@@ -1,1 +1,0 @@
-"""What a row means in each format: a trial, or needles that still need a haystack."""

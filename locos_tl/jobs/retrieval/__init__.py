@@ -1,1 +1,0 @@
-"""The commands about retrieval heads, each a list of stages."""

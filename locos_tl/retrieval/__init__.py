@@ -1,1 +1,0 @@
-"""Retrieval heads: trials, scoring, ablation and the report."""

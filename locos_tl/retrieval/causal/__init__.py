@@ -1,1 +1,0 @@
-"""Experiments that intervene: ablation, patching and a limited cache."""

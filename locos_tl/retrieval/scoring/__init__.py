@@ -1,1 +1,0 @@
-"""Scores from one observed pass."""

@@ -1,1 +1,0 @@
-"""Putting the heads to use: citing sources and steering."""

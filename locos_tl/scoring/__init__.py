@@ -1,0 +1,1 @@
+"""Scoring heads: from one observed pass over each trial to a ranking."""

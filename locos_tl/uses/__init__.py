@@ -1,0 +1,1 @@
+"""Putting the heads to use: steering, and a smaller KV cache."""
