@@ -2,6 +2,7 @@
 
     python3 do.py run [OPTIONS]     the main job: `locos-tl run`
     python3 do.py test [OPTIONS]    the tests: `pytest`, on every core
+    python3 do.py test --all        also the slow ones: notebooks, browsers and real models
     python3 do.py lint              ruff and mypy
     python3 do.py docs              the manual as a site, in site/
     python3 do.py bench [OPTIONS]   the benchmarks

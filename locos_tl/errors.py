@@ -91,7 +91,7 @@ def excerpt(text: str, width: int = 60) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 row`, `2,000 rows`."""
+    """A count with its noun: `1 row`, `2,000 rows`."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 

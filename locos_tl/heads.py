@@ -36,7 +36,7 @@ class KVGroup(Head):
 
 
 def as_head(head: Any, shape: Sequence[int], headless: Collection[int] = ()) -> Head:
-    """`"L23H4"`, `"23.4"`, `"23-4"` or `(23, 4)`, in a model of `shape` layers × heads."""
+    """The `Head` for `"L23H4"`, `"23.4"`, `"23-4"` or `(23, 4)`, checked against `shape`."""
     if isinstance(head, KVGroup):
         raise InputError(f"{head} is a KV group, not a head: take scores.by_head(n_heads) first.")
     try:
@@ -76,7 +76,7 @@ def as_heads(
 def head_mask(
     heads: HeadLike | Iterable[HeadLike], shape: Sequence[int]
 ) -> Bool[Tensor, "layer head"]:
-    """True at those heads."""
+    """A layer × head mask that is true at those heads."""
     mask = torch.zeros(shape[0], shape[1], dtype=torch.bool)
     for head in as_heads(heads, shape):
         mask[head] = True

@@ -21,6 +21,23 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
 BACKENDS = ["bridge", "hooked"] if version("transformer-lens").startswith("3.") else ["bridge"]
+SLOW_MARKS = {"download", "notebook", "process"}
+SLOW_FIXTURES = {"browser", "smol"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also notebooks, browsers and real models")
+
+
+def is_slow(test):
+    marks = {mark.name for mark in test.iter_markers()}
+    return bool(marks & SLOW_MARKS or SLOW_FIXTURES.intersection(test.fixturenames))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[test for test in items if is_slow(test)])
+        items[:] = [test for test in items if not is_slow(test)]
 
 
 def pytest_collection_finish():
@@ -96,8 +113,9 @@ def shared_data():
     return folder
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def browser():
+    """One for all tests. Each test opens pages of its own, which share no state."""
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("needs Chromium on the PATH, or named by CHROMIUM")
@@ -116,6 +134,7 @@ def page(browser):
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
     yield page
     assert (trouble, page.evaluate("window.ran")) == ([], None)
+    page.close()
 
 
 @pytest.fixture

@@ -114,7 +114,7 @@ def ablate(
 
 
 def _components(view: ModelView, given: Any) -> tuple[list[Head], list[int]]:
-    """The heads, and the layers of the MLPs."""
+    """The heads that the user named, and the layers of the MLPs."""
     listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     heads = []
     mlps = []

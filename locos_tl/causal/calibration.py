@@ -24,7 +24,7 @@ MODES = ("mean", "zero")
 
 @dataclass(frozen=True)
 class Calibrated:
-    """Pass it as `calibrate_on`, and several experiments share one pass over its prompts."""
+    """Means that were taken already. As `calibrate_on`, several experiments share them."""
 
     replacement: Replacement
     prompts: list[Trial | str]

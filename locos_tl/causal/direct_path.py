@@ -58,7 +58,7 @@ def without_needle(one: Pass) -> Float[Tensor, "layer pos head d_head"]:
 
 
 def direct_effects(c: Capture) -> PerStep:
-    """With every later head and MLP frozen."""
+    """Each head's effect with every later head and MLP frozen."""
 
     def loss(one: Pass) -> PerStep:
         z = _z(one)[:, one.replay.columns]
@@ -68,12 +68,12 @@ def direct_effects(c: Capture) -> PerStep:
 
 
 def linearized_effects(c: Capture) -> PerStep:
-    """Through everything, to first order."""
+    """Each head's effect through all later layers, to first order."""
     return c.phi_total[..., c.needle].sum(-1)
 
 
 def total_effects(c: Capture) -> PerStep:
-    """Through everything, exactly."""
+    """Each head's exact effect through all later layers."""
 
     def loss(one: Pass) -> PerStep:
         z = without_needle(one)
@@ -106,20 +106,25 @@ class DirectPath(Result):
         return origins_of(self.scores.values())
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a head, in the model's order: `layer, head, direct, linearized, total, locos`."""
+        """A table with a row for each head, in the model's order: `layer, head, direct, linearized,
+        total, locos`.
+        """
         layer, head = torch.cartesian_prod(*map(torch.arange, self.scores["total"].values.shape)).T
         columns = {name: s.values.flatten().tolist() for name, s in self.scores.items()}
         frame = pd.DataFrame({"layer": layer.tolist(), "head": head.tolist(), **columns})
         return frame[frame["layer"].isin(self.scores["total"].layers)].reset_index(drop=True)
 
     def layer_profile(self) -> pd.DataFrame:
-        """`effect, layer, score, low, high`: the mean over a layer's heads, with a 95% interval."""
+        """A table of `effect, layer, score, low, high`: the mean over a layer's heads, with a 95%
+        interval.
+        """
         frames = [self.scores[name].layer_profile().assign(effect=name) for name in _EFFECTS]
         return pd.concat(frames, ignore_index=True)[["effect", "layer", "score", "low", "high"]]
 
     def depth(self) -> pd.DataFrame:
-        """`effect, depth, low, high`: where positive effects lie on average, from 0 (the first
-        layer) to 1 (the last). The last row is the paired difference of direct and total."""
+        """A table of `effect, depth, low, high`: where positive effects lie on average, from 0 (the
+        first layer) to 1 (the last). The last row is the paired difference of direct and total.
+        """
         point = {}
         samples = {}
         for name, scores in self.scores.items():
@@ -136,7 +141,9 @@ class DirectPath(Result):
         return pd.DataFrame(rows, columns=["effect", "depth", "low", "high"])
 
     def agreement(self, k: int | None = None) -> pd.DataFrame:
-        """`a, b, spearman, overlap`: rank correlation over all heads, and the shared top k."""
+        """A table of `a, b, spearman, overlap`: rank correlation over all heads, and the shared top
+        k.
+        """
         return compare(self.scores, k=k).to_frame().drop(columns="shared")
 
     def missed(self) -> list[Head]:
@@ -154,7 +161,7 @@ class DirectPath(Result):
         ]
 
     def reading(self) -> str:
-        """What the numbers say, in a few sentences."""
+        """A few sentences that interpret the numbers."""
         depth = self.depth().set_index("effect")
         direct, total, gap = (depth.loc[name] for name in ("direct", "total", "direct − total"))
         if pd.isna(gap["depth"]):
@@ -194,7 +201,7 @@ class DirectPath(Result):
 
     @with_origin
     def plot(self) -> Figure:
-        """The three effects by layer."""
+        """A figure of the three effects by layer."""
         subtitle = "Mean over a layer's heads. Bands: 95% intervals over trials"
         title = "Effect of the write from the needle, by layer"
         return figures.curves(
@@ -208,7 +215,7 @@ class DirectPath(Result):
 
     @with_origin
     def plot_heads(self) -> Figure:
-        """Total against direct, a dot a head."""
+        """A scatter plot of each head's total effect against its direct one."""
         return self.scores.plot(x="direct", y="total")
 
     def _summary(self) -> Summary:
@@ -311,7 +318,7 @@ def patch_paths(
 
 
 def _draw(sender: Head, frame: pd.DataFrame) -> Figure:
-    """The total, the direct path and the ten largest receivers."""
+    """A figure of the total effect, the direct path and the ten largest receivers."""
     rows = frame.head(12).assign(series="")[["series", *frame]]
     title = f"Through what {sender} acts"
     return figures.dots(rows, title, "Bars: 95% intervals over trials", "logits lost", level=0)

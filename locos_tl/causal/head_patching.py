@@ -71,7 +71,7 @@ def patch_heads(
 
 
 class ResidualPatching(Result):
-    """Where the needle's content is, layer by layer.
+    """The result of `patch_residual`: where the needle's content is, layer by layer.
 
     Attributes:
         trials: Each trial's corruption, and the `gap` that it opened.
@@ -87,9 +87,10 @@ class ResidualPatching(Result):
         self._gap = float(self.trials["gap"].mean())
 
     def to_frame(self) -> pd.DataFrame:
-        """`site, layer, recovered, low, high`: the share of the mean gap that returns when the
-        layer's input is restored at the needle or at the answer, with a 95% interval. That
-        `gap` is in logits."""
+        """A table of `site, layer, recovered, low, high`: the share of the mean gap that returns
+        when the layer's input is restored at the needle or at the answer, with a 95% interval. That
+        `gap` is in logits.
+        """
         effects = self._restored.effects[..., 0]  # trial × site × layer
         table = shares(effects, self._restored.gaps, self._groups, self.meta["seed"])
         rows = [
@@ -102,7 +103,7 @@ class ResidualPatching(Result):
 
     @with_origin
     def plot(self) -> Figure:
-        """Where the two lines cross, the content has moved from the needle to the answer."""
+        """A line for each site. Where they cross, the content has moved to the answer."""
         return figures.curves(
             self.to_frame().drop(columns="gap"),
             "Residual patching",
@@ -112,7 +113,7 @@ class ResidualPatching(Result):
         )
 
     def reading(self) -> str:
-        """Where the content moves, in a sentence."""
+        """A sentence on the layers in which the content moves."""
         table = self.to_frame().pivot(index="layer", columns="site", values="recovered")
         ahead = table.index[table["answer"] > table["needle"]]
         if not len(ahead):

@@ -38,32 +38,38 @@ class Inspection(Result):
         self.meta = meta
 
     def writes(self) -> pd.DataFrame:
-        """`token, logit, trial, answer`, strongest first: for each pair, the five tokens that the
-        head's clean output raises most above the mean token; on trials, its output from the needle.
+        """A table of `token, logit, trial, answer`, strongest first: for each pair, the five tokens
+        that the head's clean output raises most above the mean token; on trials, its output from
+        the needle.
         """
         return self._frames["writes"].copy()
 
     def senders(self) -> pd.DataFrame:
-        """`sender, q, k, v`, a row for the embedding and each earlier head and MLP: the effect of
-        its edge into the head's query, keys and values. An integrated gradient estimates it."""
+        """A table of `sender, q, k, v`, a row for the embedding and each earlier head and MLP: the
+        effect of its edge into the head's query, keys and values. An integrated gradient estimates
+        it.
+        """
         return self._frames["senders"].copy()
 
     def totals(self) -> pd.DataFrame:
-        """A row for each `path`: the sums over `embed`, `MLPs` and `heads`; the exact `total` of
-        swapping that whole input; and what is `left_over`, which the estimates miss."""
+        """A table with a row for each `path`: the sums over `embed`, `MLPs` and `heads`; the exact
+        `total` of swapping that whole input; and what is `left_over`, which the estimates miss.
+        """
         return self._frames["totals"].copy()
 
     def verified(self) -> pd.DataFrame:
-        """`sender, path, estimate, effect, low, high`: the strongest edges, each really swapped."""
+        """A table of `sender, path, estimate, effect, low, high`: the strongest edges, each really
+        swapped.
+        """
         return self._frames["verified"].copy()
 
     def to_frame(self) -> pd.DataFrame:
-        """`layer, head, q, k, v`: the heads among the `senders`."""
+        """A table of `layer, head, q, k, v`: the rows of `senders` that are attention heads."""
         return self._frames["heads"].copy()
 
     @with_origin
     def plot(self) -> Figure:
-        """The circuit: the verified inputs, the head, and what it writes."""
+        """A picture of the head between its verified inputs and the tokens that it writes."""
         edges = self.verified().replace({"path": _PATH_NAMES})
         tokens = list(dict.fromkeys(self.writes()["token"]))[:4]
         return circuit(edges, str(self.head), tokens)
@@ -171,7 +177,7 @@ def inspect_head(
 
 
 def _needle(task: Task, pair: Pair) -> Any:
-    """Its positions, if the task was made from trials."""
+    """The needle's positions, if the task was made from trials."""
     return pair.named["needle"] if task.items[0].trial else None
 
 

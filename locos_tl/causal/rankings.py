@@ -122,7 +122,7 @@ def rank_heads(
 
 
 def ties_behind(rankings: Iterable[Any]) -> set[str]:
-    """Those of the trials that were scored, as far as the rankings record them."""
+    """The labels (see `ties`) of the trials that these rankings were scored on."""
     samples = [x.sample for x in rankings if isinstance(x, HeadScores) and x.sample]
     return {
         tie for sample in samples for record in sample.records for tie in record.get("ties", ())

@@ -142,8 +142,10 @@ class Specificity(Result):
         return value, min(low, value - down), max(high, value + up)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each task, method and k: `accuracy, low, high`, and `dissociation` with its
-        `_low` and `_high`: the share of retrieval that is lost, less the share of this task."""
+        """A table with a row for each task, method and k: `accuracy, low, high`, and `dissociation`
+        with its `_low` and `_high`: the share of retrieval that is lost, less the share of this
+        task.
+        """
         table = []
         for task, curve in self.curves.items():
             for row in curve.to_frame().itertuples():
@@ -153,7 +155,7 @@ class Specificity(Result):
         return pd.DataFrame(table, columns=_COLUMNS.split())
 
     def test(self, a: str, b: str, *, metric: str = "accuracy") -> pd.DataFrame:
-        """`task`, and each task's `Curve.test`."""
+        """A table of each task's `Curve.test`, with a column `task`."""
         tests = {task: curve.test(a, b, metric=metric) for task, curve in self.curves.items()}
         return pd.concat(tests, names=["task"]).reset_index("task").reset_index(drop=True)
 
@@ -268,7 +270,7 @@ def specificity(
 
 
 def _built_in(model: Model, trials: Trials, seed: int) -> dict[str, Trials]:
-    """The literal task takes the lengths and the template of the trials, where they have any."""
+    """The built-in side tasks. The literal one has the trials' lengths and template."""
     metas = [meta_of(trial) for trial in trials]
     lengths = sorted({meta["length"] for meta in metas if type(meta.get("length")) is int})
     template = str(metas[0].get("template", ""))

@@ -27,7 +27,7 @@ def record(
     *,
     fwd_hooks: Sequence[Hook] = (),
 ) -> dict[str, Tensor]:
-    """One pass: the activations at those hooks, and "logits", in float32 on the CPU.
+    """The activations at those hooks, and "logits", from one pass: float32, on the CPU.
 
     Pad on the right. What is recorded is what `fwd_hooks` leave.
     """
@@ -124,7 +124,7 @@ class Probe:
         return torch.tensordot(x.to(self.weight), self.weight, dims=1) + self.bias
 
     def predict(self, x: Float[Tensor, "*item d"]) -> Tensor:
-        """Booleans or classes, as the labels were."""
+        """The predicted labels: booleans or classes, as in fitting."""
         return self.logits(x) > 0 if self.bias.ndim == 1 else self.logits(x).argmax(-1)
 
 
@@ -199,9 +199,9 @@ def selectivity(
     min_count: int = 10,
     standardise: bool = False,
 ) -> Float[Tensor, "target neuron"]:
-    """By how much a neuron's mean where a target's condition is `value` beats its mean under
-    every other condition. A condition met fewer than `min_count` times is left out; the result is
-    NaN where that leaves nothing to compare.
+    """Each neuron's selectivity for each target: by how much its mean where the target's condition
+    is `value` exceeds its mean under every other condition. A condition met fewer than `min_count`
+    times is left out; the result is NaN where that leaves nothing to compare.
 
     Args:
         standardise: Give d′: each difference over the two conditions' pooled deviation. It does not

@@ -108,7 +108,7 @@ def scores_and_gaps(
 
 
 class CircuitRuns:
-    """The experiment of keeping only some edges. A condition is what `condition` gives for them."""
+    """The experiment of keeping only some edges. A condition names one set of edges."""
 
     def __init__(self, view: ModelView, graph: Graph, pairs: Sequence[Pair]) -> None:
         self._view = view
@@ -149,7 +149,7 @@ class CircuitRuns:
 
 
 class Circuit(Result):
-    """The edges with the largest scores, positive or negative.
+    """A part of a model's graph: the edges with the largest scores, positive or negative.
 
     Attributes:
         gap: The metric on the clean prompts less that on the corrupted ones, over the pairs that
@@ -177,7 +177,7 @@ class Circuit(Result):
         return self.meta["edges"]
 
     def _edges(self) -> pd.DataFrame:
-        """The same as `to_frame`, with a `Node` for each name."""
+        """The table of `to_frame`, with a `Node` in place of each name."""
         receivers, senders = self._ranked[: len(self)].T
         ends = [self._graph.receiver_nodes[number] for number in receivers.tolist()]
         frame = pd.DataFrame(ends, columns=["receiver", "input"])
@@ -185,7 +185,7 @@ class Circuit(Result):
         return frame.assign(score=self._scores[receivers, senders].double().numpy())
 
     def connected_nodes(self) -> pd.DataFrame:
-        """The same as `connected`, with a `Node` for each name."""
+        """The table of `connected`, with a `Node` in place of each name."""
         frame = self._edges()
         group_size = self.meta["shape"][1] // self.meta["kv_heads"]
         reaching = {self._graph.receiver_nodes[-1][0]}  # the logits
@@ -200,7 +200,9 @@ class Circuit(Result):
             reaching |= senders
 
     def to_frame(self) -> pd.DataFrame:
-        """`sender, receiver, input, score`, strongest first. `input` is q, k or v for attention."""
+        """A table of `sender, receiver, input, score`, strongest first. `input` is q, k or v for
+        attention.
+        """
         return self._edges().astype({"sender": str, "receiver": str})
 
     def connected(self) -> pd.DataFrame:
@@ -209,7 +211,9 @@ class Circuit(Result):
 
     @property
     def heads(self) -> list[Head]:
-        """The attention heads that have a path to the logits, strongest first."""
+        """The circuit's attention heads that reach the logits, strongest first. KV groups are not
+        listed.
+        """
         nodes = dict.fromkeys(self.connected_nodes()[["sender", "receiver"]].to_numpy().ravel())
         return [Head(node.layer, node.index) for node in nodes if node.kind == "head"]
 

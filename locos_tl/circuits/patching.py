@@ -62,7 +62,7 @@ class Restoring(NamedTuple):
     readout: Callable[[Pair, ModelView], Readout] = Pair.readout
 
     def components(self, view: ModelView) -> list[tuple[int, int]]:
-        """The layer of each, and its head or else 0."""
+        """Each component's layer and head. The head is 0 where the component is no head."""
         if self.over == "heads":
             return list(view.heads)
         layers = range(view.n_layers)
@@ -167,7 +167,7 @@ def _largest(estimates: Effects) -> list[list[tuple[int, int]]]:
 
 
 class Patching(Result):
-    """The share of the gap that returns when one clean activation is restored.
+    """The result of `patch`: the share of the gap that each restored activation brings back.
 
     Attributes:
         per_pair: Each pair's own effects in the metric's units, a column for each row of the frame.
@@ -187,8 +187,9 @@ class Patching(Result):
         self.meta = meta
 
     def to_frame(self) -> pd.DataFrame:
-        """`layer`, `head` and `position` where they apply, and `effect, low, high`: the share of
-        the gap, with its 95% interval."""
+        """A table of `layer`, `head` and `position` where they apply, and `effect, low, high`: the
+        share of the gap, with its 95% interval.
+        """
         return self._frame.copy()
 
     @property
@@ -285,7 +286,7 @@ def patch(
 
 
 def _chosen(pairs: Sequence[Pair], positions: Any, by_position: bool) -> list[NameOrIndex]:
-    """Names and indices. An empty list stands for all positions at once."""
+    """The positions that the user chose, as names and indices. Empty means all at once."""
     if positions is not None:
         chosen = as_list(positions)
         if not chosen:

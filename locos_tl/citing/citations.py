@@ -105,7 +105,7 @@ def best_sources(
 
 
 class Cited(Judged):
-    """All that a citation is, as JSON values. `owners` are the sources' places in `documents`."""
+    """The data behind `Citations`, as JSON values. `owners` gives each source's document."""
 
     prompt: str
     reply: str
@@ -134,7 +134,7 @@ def _excerpt(text: str, span: Span) -> Excerpt:
 
 
 class Citations(Result):
-    """Where each statement of a reply came from. A notebook shows `to_html`.
+    """The result of `cite`: the sources of each statement of a reply. A notebook shows `to_html`.
 
     Attributes:
         prompt: Your text, or a transcript of your messages, with any documents that were put in.
@@ -174,7 +174,7 @@ class Citations(Result):
         return super()._origin() + (f", on the row {self.id}" if self.id else "")
 
     def span(self, start: int, end: int) -> "Citations":
-        """The same for `reply[start:end]`, as one statement. It needs no pass of the model."""
+        """The citations of `reply[start:end]`, taken as one statement. It runs no model."""
         if self._trace is None:
             raise InputError("With gradient=True only whole statements are traced: leave it out.")
         if not is_span((start, end)) or not 0 <= start < end <= len(self.reply):
@@ -188,9 +188,10 @@ class Citations(Result):
         return Citations(cited, self.meta, self._trace)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each statement and source that is cited for it, from `rank` 1; with their
-        offsets, the `score`, the `document`, the statement's `support`, and with `verify` its
-        `drop`. An unsupported statement has one row, with no source."""
+        """A table with a row for each statement and source that is cited for it, from `rank` 1;
+        with their offsets, the `score`, the `document`, the statement's `support`, and with
+        `verify` its `drop`. An unsupported statement has one row, with no source.
+        """
         rows = []
         for index, statement in enumerate(self.statements):
             row: dict[str, object] = {"statement": str(statement)}
@@ -210,7 +211,7 @@ class Citations(Result):
         return frame.astype(dict.fromkeys(["rank", "source_start", "source_end"], "Int64"))
 
     def to_json(self) -> str:
-        """One line for a program: each statement, its support and its citations."""
+        """One line of JSON, with each statement, its support and its citations."""
         statements = []
         for index, statement in enumerate(self.statements):
             numbers = self._values["cited"][index]
@@ -234,7 +235,7 @@ class Citations(Result):
         return json.dumps({**_JSON, **about, **whole})
 
     def _citation(self, statement: int, number: int) -> dict[str, Any]:
-        """Its offsets are in its document's own text, or else in the prompt."""
+        """One citation. Its offsets count in its document's text, or else in the prompt."""
         source = self.sources[number]
         span: Span | None = (source.start, source.end)
         title = None
@@ -253,7 +254,7 @@ class Citations(Result):
 
     @with_origin
     def plot(self) -> Figure:
-        """Every statement against the sources: the strongest 30, in the prompt's order."""
+        """A heat map of every statement against the 30 strongest sources, in their order."""
         strongest = self.scores.amax(0).argsort(descending=True)[:_SOURCES_PLOTTED]
         shown = sorted(strongest.tolist())
         table = pd.DataFrame(
@@ -267,7 +268,7 @@ class Citations(Result):
         return figure.update_layout(height=max(320, 200 + 22 * len(shown)))
 
     def to_html(self) -> str:
-        """Point at a statement, or reach it with Tab, and its sources light up. Works offline."""
+        """An offline view. Pointing at a statement, or Tab, lights up its sources."""
         values = self._values
         drops: Sequence[float | None] = self.drops or [None] * len(self.statements)
         columns = (

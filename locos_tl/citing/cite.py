@@ -66,7 +66,8 @@ def cite(
     thinking_budget: int = THINKING_BUDGET,
     chunk_size: int | None = None,
 ) -> Citations:
-    """Score each source for each sentence of the reply, by what heads write from it, in logits.
+    """Find the sources of each sentence of a reply. A source's score is what the heads write from
+    it toward the sentence's tokens, in logits.
 
     Args:
         model: One from `load`; or a plain `transformers` model with its `tokenizer`, which are
@@ -125,7 +126,9 @@ class Citer:
     def request(
         self, label: str, asked: Sourced, reply: str | None, *, as_written: bool
     ) -> Request:
-        """A reply that is not `as_written` gets the space, or the template's lead, before it."""
+        """The prompt and reply as tokens. A reply not `as_written` gets a space or the template's
+        lead.
+        """
         text, sources = asked.as_read(self.tokenizer, self.options.chat)
         if reply and (self.options.chat or asked.is_conversation):
             self.tokenizer.template.require_plain_text(reply)
@@ -134,7 +137,9 @@ class Citer:
         return Request(asked, prompt, sources)
 
     def cite(self, request: Request, batching: Batching) -> tuple[Cited, Trace | None]:
-        """Along the gradient there is no trace by token, as each statement has its own."""
+        """Score one request's sources. Along the gradient they are scored by statement only, and
+        not by token, as each statement has a gradient of its own.
+        """
         asked, prompt, sources = request
         view = self.tokenizer.view
         room = len(prompt.forced) or min(self.options.max_new_tokens, _USUAL_REPLY)
@@ -177,7 +182,9 @@ class Citer:
         return cited, None if self.options.gradient else trace
 
     def evidence(self, request: Request, reply: Encoded, cached: Batch) -> Evidence:
-        """`cached` has read the prompt but for its last token, and reads on through the reply."""
+        """The evidence on each token of the reply. `cached` has read the prompt but for its last
+        token, and reads on through the reply.
+        """
         prompt = request.prompt
         tracer = Tracer(prompt.tokens, reply.tokens, self.heads)
         questions = set(request.asked.questions)
@@ -187,7 +194,7 @@ class Citer:
         return Evidence(reply, reading, frozenset(words_of(" ".join(texts))))
 
     def _generated(self, request: Request, cached: Batch) -> Encoded:
-        """The batch is left as it was."""
+        """The model's own greedy reply. The batch is left as it was."""
         reply = Reply(self.tokenizer, self.options.limits(), request.prompt)
         finish([cached], [reply])
         if reply.reopened():

@@ -51,7 +51,7 @@ _RESPONSE_FILE = "response.jsonl"
 
 
 class LabelledReply(NamedTuple):
-    """`verdict` is whether the whole reply is supported, or else its unsupported spans."""
+    """A reply with its label: whether all of it is supported, or its unsupported spans."""
 
     where: str
     context: str
@@ -73,7 +73,7 @@ def read_labelled(source: Any) -> tuple[str, list[LabelledReply]]:
 
 
 def _rows(source: Any) -> tuple[str, list[Row]]:
-    """RAGTruth's own two files are named by their folder, or by either of them."""
+    """The rows of the data. RAGTruth's two files are named by their folder, or by either one."""
     if isinstance(source, (str, Path)):
         path = Path(source).expanduser()
         folder = path.parent if path.name in (_SOURCE_FILE, _RESPONSE_FILE) else path
@@ -204,7 +204,9 @@ def fit_support(
 
 
 def _labelled_spans(labelled: LabelledReply) -> list[tuple[Span, bool]]:
-    """A reply that is labelled as a whole is one statement: we cannot tell which part is meant."""
+    """The statements of a reply, each with its label. A reply that is labelled as a whole is one
+    statement, as we cannot tell which part is meant.
+    """
     spans = statement_spans(labelled.reply)
     if isinstance(labelled.verdict, bool):
         return [((spans[0][0], spans[-1][1]), labelled.verdict)]
@@ -265,7 +267,7 @@ def regression() -> Pipeline:
 
 
 def folds(statements: Statements) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Those to fit on, and those to check on. No context is in both."""
+    """Splits of the statements into those to fit on and to check on. No context is in both."""
     features, _, supported, contexts = statements
     fewest = min(len(set(contexts[supported == label])) for label in (False, True))
     return list(StratifiedGroupKFold(min(_FOLDS, fewest)).split(features, supported, contexts))

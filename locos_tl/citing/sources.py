@@ -37,7 +37,7 @@ _QUESTION = regex.compile(r"[?？؟]\W*\Z")
 
 
 def checked_messages(messages: Sequence[Any]) -> list[Message]:
-    """Copies, each with a known role and with text as its content."""
+    """Copies of the messages, each with a known role and with text as its content."""
     checked = []
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -83,7 +83,7 @@ def without_the_reply(
 
 
 def checked_documents(documents: Any) -> list[dict[str, Any]]:
-    """Copies, each with an id of its own and a text."""
+    """Copies of the documents, each with an id of its own and a text."""
     if not isinstance(documents, (list, tuple)):
         raise InputError(
             f"documents must be a list of dicts with an id and a text, not {documents!r:.60}."
@@ -165,7 +165,7 @@ def _place_of(
 
 
 def _is_a_passage(message: str, span: Span) -> bool:
-    """Whether a part of a message stands apart, as a pasted document does and a user's word not."""
+    """Whether a part of a message stands apart from the rest, as a pasted document does."""
     start, end = span
     is_the_whole_turn = not regex.search(r"\w", message[:start] + message[end:])
     if is_the_whole_turn and len(message.split()) < _SENTENCE:
@@ -191,7 +191,7 @@ class Document(NamedTuple):
 
 @dataclass(frozen=True)
 class Sourced:
-    """What is asked.
+    """A prompt or a conversation, with the parts of it that may be cited.
 
     Attributes:
         text: The prompt; or a transcript of the messages, each after its role.
@@ -238,7 +238,7 @@ def source_spans(prompt: str, context: Context) -> list[Span]:
 def sourced(
     prompt: Any, reply: str | None, context: Context | None = None, documents: Any = None
 ) -> tuple[Sourced, str | None]:
-    """Also the reply, which may be the last of the messages."""
+    """The user's arguments as a `Sourced`, and the reply, which may be the last message."""
     if context is not None and documents is not None:
         raise InputError("Give either context or documents: each says what may be cited.")
     is_conversation = isinstance(prompt, (list, tuple))

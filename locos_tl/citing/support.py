@@ -39,7 +39,7 @@ _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\w--\p{Han}]+
 
 
 def words_of(text: str) -> list[str]:
-    """In a script without spaces, each character is one."""
+    """The words of a text. In a script without spaces, each character is a word."""
     return _WORD.findall(text.casefold())
 
 
@@ -89,7 +89,7 @@ class SupportProbe(Result):
         threshold: float,
         meta: dict[str, Any],
     ) -> None:
-        """`spread` is each feature's standard deviation, by which weights can be compared."""
+        """A probe. `spread` is each feature's standard deviation, to compare weights by."""
         self.weights = weights
         self.spread = spread
         self.bias = bias
@@ -121,7 +121,9 @@ class SupportProbe(Result):
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """`layer, head, phi, lookback`: the log-odds of support that a standard deviation adds."""
+        """A table of `layer, head, phi, lookback`: the log-odds of support that a standard
+        deviation adds.
+        """
         n_layers, n_heads = self.meta["shape"]
         phi, lookback = (self.weights * self.spread)[:-2].view(2, -1).tolist()
         heads = pd.MultiIndex.from_product(
@@ -131,7 +133,7 @@ class SupportProbe(Result):
 
     @with_origin
     def plot(self) -> Figure:
-        """The heads whose writes speak for a statement, and against."""
+        """A map of the heads whose writes speak for a statement's support, or against it."""
         table = self.to_frame().pivot(index="head", columns="layer", values="phi")
         title = "The probe's weight on what each head writes from the sources"
         return figures.matrix(table, title, "", "log-odds", signed=True)

@@ -74,7 +74,7 @@ class Experiment(Protocol):
         """One prompt for each trial or pair."""
 
     def inputs(self, index: int, condition: Any) -> Any:
-        """All that the result depends on, beside the prompt. Runs with equal inputs are one run."""
+        """Everything but the prompt that a result depends on. Equal runs are made once."""
 
     def measure(self, runs: list[Run], batching: Batching) -> Iterator[dict[Run, Measured]]:
         """The results of some runs, as they are ready."""

@@ -31,7 +31,7 @@ def rows_of(trials: pd.DataFrame, method: str) -> pd.DataFrame:
 
 
 class Curve(Result):
-    """A line for each method, along an axis, in several metrics.
+    """The result of a sweep: a line for each method along an axis, such as k, in several metrics.
 
     Attributes:
         trials: A row for each method, point and trial, with its `generation`, its metrics and its
@@ -51,7 +51,7 @@ class Curve(Result):
     # Lines and conditions
 
     def _line_names(self, frame: pd.DataFrame) -> pd.Series:
-        """Where k is not the axis, a method that was run with several k is as many lines."""
+        """Each row's line. Where k is not the axis, each k of a method is its own line."""
         if self._axis == "k" or "k" not in frame:
             return frame["method"]
         several = frame.groupby("method")["k"].transform("nunique") > 1
@@ -102,7 +102,7 @@ class Curve(Result):
 
     @property
     def wrong_question(self) -> dict[str, float] | None:
-        """The same with another trial's question: what is achieved without reading the question."""
+        """Each metric of the untouched model when it is asked another trial's question."""
         return self._level("wrong_question")
 
     def _level(self, name: str) -> dict[str, float] | None:
@@ -110,8 +110,8 @@ class Curve(Result):
         return rows[list(self.design.metrics)].mean().to_dict() if len(rows) else None
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each method and point. Every metric has a 95% interval, as `<metric>_low` and
-        `<metric>_high`; `low` and `high` are the first metric's.
+        """A table with a row for each method and point. Every metric has a 95% interval, as
+        `<metric>_low` and `<metric>_high`; `low` and `high` are the first metric's.
 
         `change` is the first metric's paired difference from the untouched model. `empty` and
         `cut_off` count the replies that gave no answer at all, and `not_held_out` the trials that
@@ -151,7 +151,7 @@ class Curve(Result):
         return found
 
     def test(self, a: str, b: str, *, metric: str | None = None) -> pd.DataFrame:
-        """At each point, `difference, low, high, p`: line a less line b, paired over the trials.
+        """A paired test of line a against line b at each point: `difference, low, high, p`.
 
         Trials that share a needle or a passage count as one. "none" is the untouched model. No p
         is corrected for the number of tests. The default metric is that of `plot`.
@@ -192,7 +192,7 @@ class Curve(Result):
         return sentences
 
     def _claims(self, a: str, b: str, metric: str) -> dict[str, str]:
-        """A clause each on where line a is "lower" than b, "higher", or that is "unclear"."""
+        """Clauses that say where line a is "lower" than b, "higher", or "unclear"."""
         points: dict[str, list[str]] = {"lower": [], "higher": [], "unclear": []}
         for point, first, second in self._pairs(a, b):
             if not is_one_run(first, second):

@@ -27,12 +27,12 @@ class Difference(NamedTuple):
 
 
 def groups_of(rows: pd.DataFrame) -> statistics.Groups | None:
-    """The rows are one condition's, a trial each."""
+    """The group of each row. The rows are those of one condition, one for each trial."""
     return statistics.numbered_groups(rows["group"].tolist())
 
 
 def estimate(values: pd.Series, rows: pd.DataFrame, seed: int, limits: Bounds) -> Estimate:
-    """Of one value a trial. Trials that have none are left out."""
+    """The mean of one value for each trial, with its interval. Trials with none are left out."""
     known = values.notna().to_numpy()
     if not known.any():
         return Estimate(torch.nan, torch.nan, torch.nan)
@@ -55,7 +55,7 @@ def is_one_run(first: pd.DataFrame, second: pd.DataFrame) -> bool:
 def difference(
     first: pd.DataFrame, second: pd.DataFrame, metric: str, seed: int, limits: Bounds
 ) -> Difference:
-    """Of two conditions' rows, which are in one order of trials."""
+    """The paired difference of two conditions, whose rows have the trials in one order."""
     if is_one_run(first, second):
         return Difference(0.0, 0.0, 0.0, 1.0)
     known = first[metric].notna().to_numpy()
@@ -134,7 +134,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Design:
-    """What an experiment's curve is of.
+    """The layout of an experiment's curve: its axis and its metrics.
 
     Attributes:
         metrics: Keys of `METRICS`. The first leads the frame, and `printed` are in the table.
@@ -166,6 +166,6 @@ class Design:
 
 
 def own_metric(trials: Sequence[Trial]) -> str:
-    """Accuracy for a data set that is judged by it, and else the paper's ROUGE-L."""
+    """The metric that the data is judged by: accuracy, or else the paper's ROUGE-L."""
     metrics = {meta_of(trial).get("metric") for trial in trials}
     return "score" if metrics & {None, "ROUGE-1 recall"} else "accuracy"

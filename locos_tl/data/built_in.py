@@ -192,7 +192,7 @@ def make_task(
 
 
 def _two_pools(tokenizer: Tokenizer, words: Sequence[str], rng: random.Random) -> list[list[str]]:
-    """Of the most words that have equally many tokens, so that any can stand in for another."""
+    """Two pools of words that all have equally many tokens, so that any can replace another."""
     by_length = defaultdict(list)
     for word in words:
         by_length[len(tokenizer.encode_reply("and", f" {word}").tokens)].append(word)
@@ -202,7 +202,9 @@ def _two_pools(tokenizer: Tokenizer, words: Sequence[str], rng: random.Random) -
 
 
 def _ioi(known: dict[str, Any], names: list[str], turn: int, rng: random.Random) -> _PairTexts:
-    """Two names serve twice, with their roles swapped, so that a liking for either cancels."""
+    """One IOI pair. Two names serve twice, in swapped roles, so that a liking for either
+    cancels.
+    """
     couple, is_swapped = divmod(turn, 2)
     order = random.Random(f"{couple} {names}").sample(names, 2)
     indirect, subject = reversed(order) if is_swapped else order
@@ -222,7 +224,7 @@ def _ioi(known: dict[str, Any], names: list[str], turn: int, rng: random.Random)
 def _induction(
     known: dict[str, Any], words: list[str], turn: int, rng: random.Random
 ) -> _PairTexts:
-    """Both lists have the same words, so that copying any word from the prompt opens no gap."""
+    """One induction pair. Both lists have the same words, so mere copying opens no gap."""
     repeated = rng.sample(words, min(_LIST_LENGTH, len(words)))
     others = repeated[::-1]
     stop = 2 * len(repeated) // 3

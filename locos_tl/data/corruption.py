@@ -21,7 +21,7 @@ Corruption = str | Sequence[Trial]
 def pairs(
     tokenizer: Tokenizer, trials: Sequence[Trial], corruption: Corruption, seed: int
 ) -> list[Pair]:
-    """A trial's corruption follows from its text and the seed, not from the other trials."""
+    """Each trial with a corrupted needle. It follows from the trial's text and the seed alone."""
     require_needles(trials)
     prompts = tokenise(tokenizer, trials)
     if not isinstance(corruption, str):
@@ -137,7 +137,8 @@ def _filled(tokenizer: Tokenizer, prompt: TrialPrompt, rng: random.Random) -> Tr
 
 
 def with_wrong_questions(trials: Sequence[Trial], seed: int) -> list[Trial] | None:
-    """Each keeps its own answer. None unless every trial has a question, and another to take.
+    """The trials, each with another trial's question and its own answer. None unless every trial
+    has a question, and another to take.
 
     All that follows the question goes with it, as the start of an answer may ask it again.
     """

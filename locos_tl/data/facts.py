@@ -129,7 +129,7 @@ def _halves(items: Sequence[T], rng: random.Random) -> tuple[list[T], list[T]]:
 
 
 def two_pools(relations: Iterable[list[Fact]], rng: random.Random) -> list[list[Fact]]:
-    """Each pool takes the relations in turn, so that a small n covers them all."""
+    """The facts in two pools. Each takes the relations in turn, so a small n covers them all."""
     sides: tuple[list[list[Fact]], list[list[Fact]]] = ([], [])
     for facts in relations:
         halves = _halves(sorted({fact.answers for fact in facts}), rng)
@@ -196,7 +196,7 @@ class OwnFact(Fact):
 
 
 def read_facts(source: Any, encoding: str | None = None) -> list[OwnFact]:
-    """From a table, a relation file, or a folder of either."""
+    """Read a user's facts from a table, a relation file, or a folder of either."""
     if isinstance(source, list) and source and all(isinstance(x, OwnFact) for x in source):
         return source  # a command reads them before it loads the model
     sources = [source]
@@ -284,7 +284,7 @@ def _is_literal(fact: OwnFact) -> bool:
 
 
 def _with_its_needle_alone(fact: OwnFact) -> str:
-    """A small model can know a fact, and still fail to apply it to a person."""
+    """A prompt that tests whether the model can apply the fact to a person."""
     question, answer_start = _ask_own(fact, _SOMEONE, random.Random())
     prompt = assemble(_state_own(fact, _SOMEONE, random.Random()), asking(question))
     return f"{prompt.text} {answer_start}"

@@ -109,7 +109,7 @@ def filler_sentences(
 
 
 def read_haystack(path: PathLike, encoding: str | None = None) -> str:
-    """A text file; or all of a folder's, in the order of their names."""
+    """The text of a file, or of all files in a folder in the order of their names."""
     path = Path(path).expanduser()
     if not path.is_dir():
         return read_text(path, encoding)
@@ -284,7 +284,7 @@ def _with_a_lead_in(needle: Needle) -> Needle:
 
 
 def _trial(needle: Needle, first: str, last: str) -> Trial:
-    """A sentence runs on with the filler. A passage stands apart from it."""
+    """The trial of a needle in filler. A sentence runs on with it, and a passage stands apart."""
     gap = " " if needle.marks is None else "\n\n"
     if first and needle.marks is not None:
         first = first.rstrip() + gap

@@ -44,7 +44,7 @@ Folded = tuple[str, list[Span]]  # a text evened out, and where each of its char
 
 
 def _fold(text: str, ignore_case: bool) -> Folded:
-    """Spacing, quotes and Unicode forms evened out."""
+    """The text with its spacing, quotes and Unicode forms evened out."""
     pieces = []
     sources = []
     for match in regex.finditer(r"(\s+)|\X", text):
@@ -60,7 +60,7 @@ def _fold(text: str, ignore_case: bool) -> Folded:
 
 
 def _normalise(text: str) -> Folded:
-    """As question-answering benchmarks compare text: no punctuation and no English articles.
+    """The text as QA benchmarks compare it: with no punctuation and no English articles.
 
     The A of "vitamin A" is none: an article stands before a word, and is small inside a sentence.
     """
@@ -138,7 +138,7 @@ def find_answers(answers: Sequence[str], text: str, *, lenient: bool = False) ->
 
 
 def _is_another_thing(answer: str, text: str, span: Span) -> bool:
-    """ "A cat" does not give the answer A, and £40 is not $40."""
+    """Whether a match means something else: "A cat" is not the answer A, nor £40 $40."""
     start, end = span
     if answer.strip() == "A":
         starts_a_sentence = text[:start].rstrip()[-1:] in ".!?"
@@ -150,7 +150,7 @@ def _is_another_thing(answer: str, text: str, span: Span) -> bool:
 
 
 def find_answer(answers: Sequence[str], reply: str) -> Span | None:
-    """The first occurrence. It has a ROUGE-1 recall of 1, so this is the paper's whole test."""
+    """The answer's first occurrence. Its ROUGE-1 recall is 1, which is the paper's test."""
     return next(iter(find_answers(answers, reply)), None)
 
 

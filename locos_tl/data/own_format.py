@@ -51,7 +51,7 @@ def id_of(fields: Fields) -> str | None:
 
 
 def one_or_several(aliases: list[str]) -> str | list[str]:
-    """Without repeats, and a lone answer as plain text."""
+    """The answers without repeats: a list, or plain text if there is only one."""
     unique = list(dict.fromkeys(aliases))
     return unique[0] if len(unique) == 1 else unique
 
@@ -133,8 +133,9 @@ def _after_the_lead_in(needle: Any, prompt: str, shift: int) -> Any:
 
 
 def _recounted(span: Span, text: WindowsText) -> Span:
-    """A span in a cell with CRLF counts each as two characters, unless the line ends were changed
-    after it was counted. The reading that marks whole words is the one that was meant."""
+    """The span, counted so that it marks whole words. In a cell with CRLF, a span counts each line
+    end as two characters, unless the line ends were changed after it was counted.
+    """
     start, end = span
     as_written = (
         len(with_newlines(text.as_written[:start])),

@@ -147,7 +147,7 @@ class Placement:
     stratified: bool = False  # sample each needle at each depth about equally often
 
     def sample(self, count: int) -> Sequence[int]:
-        """Which of so many items to keep, in order."""
+        """The indices of the items to keep, in order."""
         if self.n is None or whole_number("n", self.n, 1) >= count:
             return range(count)
         return sorted(random.Random(self.seed).sample(range(count), self.n))
@@ -239,7 +239,7 @@ def _stratified(n_needles: int, n_lengths: int, n_depths: int, seed: int) -> lis
 
 
 def as_needle(trial: Trial) -> Needle:
-    """A trial's whole context takes the needle's place in the haystack."""
+    """A trial as a needle: its whole context goes into the haystack."""
     assert trial.context_span is not None
     start, end = trial.context_span
     return Needle(
@@ -265,7 +265,7 @@ def _in_two_pools(needles: list[Needle], trials: list[Trial]) -> list[Needle]:
 def _fillers(
     source: Source, needles: list[Needle], placement: Placement
 ) -> Callable[[int], Filler]:
-    """From a needle's index to the text that goes around it."""
+    """The filler for each needle, by the needle's index."""
     if placement.haystack == RELATED:
         return lambda index: Filler(_related_sentences(needles, index))
     texts: Sequence[PathLike | None] = [placement.haystack]

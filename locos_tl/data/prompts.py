@@ -46,7 +46,7 @@ class TrialPrompt(Prompt):
 
     @property
     def content(self) -> list[Any]:
-        """All of it that a result can depend on."""
+        """Everything about the prompt that a result can depend on."""
         return [
             *super().content,
             self.needle,
@@ -96,8 +96,9 @@ def _prompt(tokenizer: Tokenizer, trial: Trial, label: str, needles: bool) -> Tr
 
 
 def question_span(trial: Trial) -> Span | None:
-    """After the needles: the text of `meta["question"]`, or else what follows the last
-    `Question: `, or else the last sentence that ends in a question mark."""
+    """Where the question is, after the needles: the text of `meta["question"]`, or else what
+    follows the last `Question: `, or else the last sentence that ends in a question mark.
+    """
     after = max((end for _, end in trial.spans), default=0)
     given = trial.meta.get("question")
     patterns = [re.compile(re.escape(given))] if given and isinstance(given, str) else []
@@ -115,7 +116,7 @@ def forcing_note(prompts: Sequence[Prompt]) -> list[str]:
 
 @dataclass(frozen=True)
 class Pair:
-    """Both sequences run on into the answer, and `steps` are the positions that are measured.
+    """A clean and a corrupted sequence. Both run on into the answer, and are measured at `steps`.
 
     With a `rival`, there is one step: where the two answers part. Without, all of the answer's.
     """
@@ -145,7 +146,7 @@ class Pair:
             return token_positions(given, len(self.prompt.tokens), named)
 
     def by_pass(self, view: ModelView) -> list["Pair"]:
-        """Itself; or under a user's hook a pair for each step, which ends with that step."""
+        """The pairs to run: this one, or under a user's hook one that ends with each step."""
         return [self._at_steps(steps) for steps in by_pass(view, self.steps)]
 
     def _at_steps(self, steps: list[int]) -> "Pair":
@@ -230,7 +231,7 @@ def measured_at(prompt: Prompt, rival: Prompt | None) -> tuple[list[int], int | 
 def paired(
     prompt: Prompt, corrupted: list[int], steps: list[int], rival: int | None, kind: str
 ) -> Pair:
-    """`steps` count among the prompt's forced tokens."""
+    """The `Pair` of a prompt and its corruption. `steps` count among the forced tokens."""
     read = prompt.forced[: steps[-1]]
     return Pair(
         prompt,

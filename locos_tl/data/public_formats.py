@@ -58,7 +58,7 @@ class Grounded(NamedTuple):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """Those that it is recognised by."""
+        """The fields by which the format is recognised."""
         return tuple(name for name in (self.evidence, self.request, self.right) if name)
 
     def parts(self, fields: Fields) -> tuple[str, str]:
@@ -222,7 +222,7 @@ class _Passage(NamedTuple):
 
 
 def _joined(passages: Sequence[_Passage]) -> tuple[str, list[Span]]:
-    """Each under its title, with a blank line between them; and where their needles then are."""
+    """The passages as one text, each under its title; and where their needles are in it."""
     context = ""
     needles = []
     for passage in passages:
@@ -299,7 +299,7 @@ def read_hotpotqa(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
 
 
 def _pairs(fields: Fields, name: str, second: str) -> list[tuple[Any, Any]]:
-    """HotpotQA's own files list pairs of a title and something else; the Hub has two lists."""
+    """A field's pairs of title and value. HotpotQA's files list pairs; the Hub has two lists."""
     value = structured(required(fields, name))
     if isinstance(value, Mapping):
         return list(zip(value["title"], value[second], strict=True))
@@ -348,7 +348,7 @@ def read_popqa(fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
 
 
 def read_grounded(layout: Grounded, fields: Fields, reading: NeedleChoice) -> Iterator[Trial]:
-    """The evidence is the needle, and the right response the answer."""
+    """A row's trial: the evidence is the needle, and the right response the answer."""
     prompt, span = assemble(*layout.parts(fields))
     meta: TrialMeta = {} if layout is HALUEVAL_QA else {"metric": "ROUGE-1 recall"}
     yield Trial(

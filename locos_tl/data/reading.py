@@ -94,7 +94,7 @@ def _tiers(name: str | None) -> list[list[Format]]:
 
 
 def expected_header(name: str | None) -> Expected:
-    """A header is a line that names two fields of one format."""
+    """The test for a header: a line that names two fields of one format."""
     formats = [format for tier in _tiers(name) for format in tier]
 
     def is_header(names: set[str]) -> bool:
@@ -168,7 +168,7 @@ def read_trials(
 def read_source(
     path: Any, format: str | None, options: ReadOptions, reading: NeedleChoice
 ) -> Source:
-    """All that can be read and checked with no model."""
+    """A file's trials or needles, read and checked as far as that needs no model."""
     name, rows, file = open_rows(path, expected_header(format), options)
     items = list(_items(rows, format, reading))
     if not items:
@@ -188,7 +188,7 @@ def read_source(
 def _items(
     rows: Iterable[Row], name: str | None, reading: NeedleChoice
 ) -> Iterator[Trial | Needle]:
-    """The first row decides the format."""
+    """The trials or needles of all rows. The first row decides the format."""
     format = None
     for row in rows:
         format = format or recognise(row, name)
@@ -213,7 +213,7 @@ class _PairRow(NamedTuple):
 
 
 def read_pairs(path: str, options: ReadOptions, n: int | None, seed: int) -> Task:
-    """Prompts and answers are taken as written.
+    """Read a task from a table of pairs. Prompts and answers are taken as written.
 
     Only in a file where no answer begins with a space does a new word get one.
     """
@@ -282,7 +282,7 @@ def _cell(fields: Fields, column: str) -> str:
 
 
 def _refuse_token_ids(pairs: list[_PairRow]) -> None:
-    """Large bare numbers after prompts without any are more likely token ids than text."""
+    """Refuse large bare numbers as answers to prompts with no digits: they are token ids."""
     answers = [answer for pair in pairs for answer in pair.answers]
     if all(answer.isdecimal() for answer in answers) and max(map(len, answers)) > 2:
         for pair in pairs:

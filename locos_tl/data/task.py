@@ -130,14 +130,14 @@ class Task(Result):
 
     @property
     def groups(self) -> list[str]:
-        """For each pair, the group that it is resampled with."""
+        """The name of each pair's group. A bootstrap resamples whole groups."""
         if trials := [item.trial for item in self.items if item.trial]:
             return group_names(trials)
         return [item.ties[1] for item in self.items]
 
     @property
     def data_name(self) -> str:
-        """What a caption calls it."""
+        """The task's name in a caption."""
         if trials := [item.trial for item in self.items if item.trial]:
             return data_name(trials).replace(" trial", " pair", 1)
         return counted(len(self), "pair") + (f" of {self.name}" if self.name else "")
@@ -165,7 +165,7 @@ class Task(Result):
         return [_tokenised(tokenizer, item, self.metric) for item in self.items]
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a pair: `id, clean, corrupted, answer, rival`."""
+        """A table with a row for each pair: `id, clean, corrupted, answer, rival`."""
         columns = ["id", "clean", "corrupted", "answer", "rival"]
         return pd.DataFrame([item[:5] for item in self.items], columns=columns)
 
@@ -179,7 +179,7 @@ TaskLike = Task | Iterable[Trial]
 
 
 def as_task(tokenizer: Tokenizer, task: TaskLike, seed: int) -> Task:
-    """Trials become pairs whose needle is corrupted."""
+    """A task as it is; or trials as a task, in which each needle is corrupted."""
     if isinstance(task, Task):
         return task
     trials = Trials(some_trials(task))

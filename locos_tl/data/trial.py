@@ -191,20 +191,20 @@ def _frozen(value: Any) -> Any:
 
 
 def is_text(value: Any) -> bool:
-    """A lone surrogate, which JSON allows, is no character and would crash a tokenizer."""
+    """Whether a value is valid text. JSON allows lone surrogates, which crash a tokenizer."""
     if not isinstance(value, str) or not value.strip():
         return False
     return value.encode(errors="ignore").decode() == value
 
 
 def own_seed(trial: Trial, seed: int) -> str:
-    """For a trial's random draws, which then do not depend on the other trials."""
+    """A seed for one trial's random draws, which then do not depend on the other trials."""
     return f"{seed} {digest(trial.prompt)}"
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Each data set's own rule. The fields are those of `TrialMeta`."""
+    """The rule by which a data set judges replies. Its fields are those of `TrialMeta`."""
 
     answers: tuple[str, ...]
     metric: str

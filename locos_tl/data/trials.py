@@ -34,7 +34,7 @@ _ROWS_SHOWN = 6
 
 
 def text_label(text: str) -> str:
-    """The same for texts that differ only in case and spacing."""
+    """A label that is the same for texts that differ only in case and spacing."""
     return digest(" ".join(text.casefold().split()))
 
 
@@ -48,7 +48,7 @@ def _needle_and_groups(trial: Trial) -> list[str]:
 
 
 def _passages(trial: Trial) -> list[str]:
-    """Its context; or, where none is marked, each long line that holds a needle."""
+    """A trial's context; or, where none is marked, each long line that holds a needle."""
     if passage := meta_of(trial).get("passage"):
         return [str(passage)]
     if trial.context_span:
@@ -71,7 +71,9 @@ def ties(trial: Trial) -> list[str]:
 
 
 def is_among(trial: Trial, used: Set[str]) -> bool:
-    """Whether trials with those `ties` had its needle, its passage, its group or its fact."""
+    """Whether a trial shares its needle, passage, group or fact with those that have these
+    `ties`.
+    """
     meta = meta_of(trial)
     if "fact" in meta and "relation" in meta:  # a name in common does not make it the same trial
         return digest(f"group {meta['relation']}: {meta['fact']}") in used
@@ -112,7 +114,7 @@ def _linked(
 
 
 def _share_a_passage(a: Trial, b: Trial) -> bool:
-    """Two questions after one passage: the prompts are the same up to the end of both needles."""
+    """Whether two prompts are the same up to the end of both needles."""
     end = max(a.spans[-1][1], b.spans[-1][1])
     return a.prompt[:end] == b.prompt[:end]
 
@@ -128,7 +130,7 @@ def halves(trials: Sequence[Trial]) -> tuple[list[int], list[int]]:
 
 
 def two_sides(sets: Sequence[Set[int]], what: str) -> tuple[list[int], list[int]]:
-    """Each set goes whole to the side that is the smaller so far."""
+    """The sets dealt into two sides. Each goes whole to the side that is smaller so far."""
     if len(sets) < 2:
         raise InputError(
             f"Cannot split {what} into two sets with no needle, passage or group in common: add "
@@ -240,8 +242,9 @@ class Trials(Result, Sequence[Trial]):
         write_text(path, as_jsonl(self))
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a trial: `id, prompt, needle, answer`, a column for each key of `meta`, and the
-        `context` if there is one."""
+        """A table with a row for each trial: `id, prompt, needle, answer`, a column for each key of
+        `meta`, and the `context` if there is one.
+        """
         rows = []
         for index, trial in enumerate(self):
             row = {
@@ -303,7 +306,7 @@ def some_trials(trials: Iterable[Trial], name: str = "trials") -> Trials:
 
 
 def from_source(trials: Iterable[Trial], path: PathLike | None) -> Trials:
-    """Copies that know their file. `replace` would look for every needle again."""
+    """Copies of the trials that know their file. `replace` would look for each needle again."""
     named = Trials(map(copy, trials))
     for trial in named:
         object.__setattr__(trial, "source", Path(path).name if path else None)
@@ -311,7 +314,7 @@ def from_source(trials: Iterable[Trial], path: PathLike | None) -> Trials:
 
 
 def data_name(trials: Sequence[Trial]) -> str:
-    """What a caption calls them."""
+    """The trials' name in a caption."""
     tasks = [meta_of(trial).get("task") for trial in trials]
     names = [
         trial.source or (task and f"the {task} task")

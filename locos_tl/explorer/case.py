@@ -45,7 +45,7 @@ _SCALE = [[at, label_rgb(hex_to_rgb(colour))] for at, colour in DIVERGING]
 
 
 class Case:
-    """`pair` is the trial with its corruption, against which the edges are scored."""
+    """One trial, worked out for all heads. Edges are scored against its corruption, in `pair`."""
 
     def __init__(self, tokenizer: Tokenizer, trial: Trial, pair: Pair) -> None:
         self.trial = trial
@@ -63,7 +63,7 @@ class Case:
             self.no_edges = str(error)
 
     def writes(self, head: Head) -> list[tuple[str, float]]:
-        """The tokens that its output, from any needle, raises most: in logits above the mean."""
+        """The tokens that a head's output from the needle raises most, in logits above the mean."""
         view = self._tokenizer.view
 
         def write(one: Pass) -> Float[Tensor, "d_model step"]:
@@ -74,7 +74,9 @@ class Case:
         return top_tokens(self._tokenizer, logits)
 
     def feeds(self, head: Head) -> pd.DataFrame:
-        """`sender, input, score`: the strongest edges into its query and its KV group."""
+        """A table of `sender, input, score`: the strongest edges into its query and its KV
+        group.
+        """
         view = self._tokenizer.view
         group = Node("KV", head.layer, head.head * view.n_kv_heads // view.n_heads)
         rows = []
@@ -88,7 +90,7 @@ class Case:
 
 
 def answer_probability(tokenizer: Tokenizer, trial: Trial) -> float:
-    """Of the whole expected answer, from one pass."""
+    """The probability of the whole expected answer, from one pass."""
     [prompt] = tokenise(tokenizer, [trial])
     steps = range(prompt.answer_start, len(prompt.forced))
     columns = [len(prompt.tokens) - 1 + step for step in steps]
@@ -111,7 +113,7 @@ def _svg(width: float, height: float, label: str, parts: list[str]) -> str:
 def draw_head_map(
     values: Grid, caption: str, chosen: Head | None = None, ablated: Collection[Head] = ()
 ) -> str:
-    """Layers run from left to right. A layer with no heads is NaN, and stays blank."""
+    """The map of heads as SVG, with layers from left to right. NaN stays blank."""
     n_layers, n_heads = values.shape
     cell = min(28, (_WIDTH - _LEFT) / n_layers, 420 / n_heads)
     limit = float(np.nanmax(np.abs(values))) or 1.0
@@ -151,7 +153,7 @@ def draw_head_map(
 
 
 def draw_circuit(edges: pd.DataFrame) -> str:
-    """The same picture as `Circuit.plot`, which would need all of Plotly in the browser."""
+    """The picture of `Circuit.plot` as SVG, which spares the browser all of Plotly."""
     places = graph.places_of(edges)
     height = _ROW * (max((y for _, y in places.values()), default=0) + 2)
 

@@ -119,7 +119,7 @@ class Explorer(anywidget.AnyWidget):
 
     @property
     def index(self) -> int:
-        """Which of the given trials or pairs was opened last."""
+        """The index of the trial or pair that was opened last."""
         return self._index
 
     @index.setter
@@ -129,7 +129,7 @@ class Explorer(anywidget.AnyWidget):
 
     @property
     def trial(self) -> Trial:
-        """The one that is shown, with any edits. A pair's needle is where its prompts differ."""
+        """The trial that is shown, with any edits. A pair's needle is where its prompts differ."""
         return self._case.trial
 
     @trial.setter
@@ -169,7 +169,7 @@ class Explorer(anywidget.AnyWidget):
         self.code = self._code()
 
     def _show_the_outcome(self) -> None:
-        """The probability first, as the reply takes longer."""
+        """Show the answer's probability, and then the reply, which takes longer."""
         model = self._model
         self.code = self._code()
         with borrowed(model), ablate(model, self._ablated, calibrate_on=self._means):

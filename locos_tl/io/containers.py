@@ -103,7 +103,7 @@ def _cell(text: str) -> str:
 def file_rows(
     path: Path, expected: Expected, encoding: str | None = None, sheet: str | None = None
 ) -> Iterable[Row]:
-    """The content decides the container, and not the file's name."""
+    """The rows of a file. Its content decides the container, and not its name."""
     data = read_bytes(path)
     if data.startswith(_ZIP):
         return _workbook_rows(data, path, expected, sheet)

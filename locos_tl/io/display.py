@@ -58,13 +58,13 @@ class Summary:
 
 
 class Result:
-    """Gives a result both reprs from one `_summary`."""
+    """The base of all results. It makes the text and the HTML from one `_summary`."""
 
     def _summary(self) -> Summary:
         raise NotImplementedError
 
     def _origin(self) -> str:
-        """The model and the data behind it."""
+        """A line that names the model and the data behind the result."""
         return origin_of(getattr(self, "meta", {}))
 
     def _shown(self) -> Summary:
@@ -88,16 +88,16 @@ class Result:
         write_bytes(path, self.plot(*arguments).to_image(format=kind))
 
     def __html__(self) -> str:
-        """For a report, by Jinja's convention."""
+        """The result as HTML for a report, by Jinja's convention."""
         return self._shown().__html__()
 
     def _repr_html_(self) -> str:
-        """For a notebook."""
+        """The result as HTML for a notebook."""
         return self.__html__()
 
 
 def model_name(meta: Mapping[str, Any]) -> str:
-    """With what tells it from other models of that name."""
+    """A model's name, with what tells it from other models of that name."""
     details = []
     if revision := meta.get("revision"):
         details.append(f"revision {revision[:8]}")
@@ -123,7 +123,7 @@ def origin_of(meta: Mapping[str, Any]) -> str:
 
 
 def with_origin(plot: Plot) -> Plot:
-    """For a result's method that makes a figure: puts the model and the data under its title."""
+    """A decorator for a result's plots, which puts the model and the data under the title."""
 
     @wraps(plot)
     def signed(result: Any, *arguments: Any, **options: Any) -> Any:
@@ -144,7 +144,7 @@ def plain(text: str) -> str:
 
 
 def with_interval(value: float, low: float, high: float) -> str:
-    """`0.52 [0.40, 0.64]`, or as much of it as is defined."""
+    """A number as `0.52 [0.40, 0.64]`, or as much of that as is defined."""
     if pd.isna(value):
         return ""
     shown = f"{value:.2f}" if pd.isna(low) else f"{value:.2f} [{low:.2f}, {high:.2f}]"
@@ -152,7 +152,7 @@ def with_interval(value: float, low: float, high: float) -> str:
 
 
 def _as_latex(cell: Any) -> str:
-    """pandas's own escaping leaves out <, > and |, and all Greek."""
+    """A cell escaped for LaTeX. pandas's own escaping leaves out <, > and |, and all Greek."""
     if isinstance(cell, float):
         cell = "" if pd.isna(cell) else _number(cell)
     text = " ".join(str(cell).split()).translate(_LATEX)

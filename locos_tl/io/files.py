@@ -104,7 +104,7 @@ def _warn_of_code_page(path: PathLike, name: str, text: str) -> None:
 
 
 def with_newlines(text: str) -> str:
-    """Every line end as `\\n`."""
+    """The text with every line end as `\n`."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -155,7 +155,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def write_csv(path: PathLike, frame: pd.DataFrame) -> None:
-    """Text stays in its cell, and a spreadsheet does not run it."""
+    """Write a table so that text stays in its cell, and a spreadsheet does not run it."""
     safe = frame.map(_not_a_formula).rename(columns=_not_a_formula)
     text = safe.to_csv(index=False, lineterminator="\n")
     if "\r" in text:  # the csv module quotes only the line end that it writes itself

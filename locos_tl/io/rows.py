@@ -47,7 +47,7 @@ _ANY_FIELDS = Expected(lambda names: True, "")
 
 
 def field_name(header: object) -> str:
-    """`Ground Truth`, ` ground-truth ` and `ground_truth` are one name."""
+    """A field's name evened out: `Ground Truth` and ` ground-truth ` are `ground_truth`."""
     return re.sub(r"[\W_]+", "_", str(header).casefold()).strip("_")
 
 
@@ -122,7 +122,7 @@ def _json_lines(text: str, name: str) -> Iterator[Row]:
 
 
 def _rows_in(document: dict[str, Any], name: str, expected: Expected) -> list[Any]:
-    """An object is one row, or holds its rows by column, by index or under some key."""
+    """The rows of a JSON object: itself, or rows by column, by index or under some key."""
     values = list(document.values())
     if expected.fits(document):
         return _by_column(document) or [document]
@@ -173,7 +173,7 @@ def required(fields: Fields, name: str) -> Any:
 
 
 def as_text(value: Any, name: str) -> str:
-    """Numbers as they were written."""
+    """A field as text. A number keeps the spelling that it had in the file."""
     if isinstance(value, Written):
         return value.text
     if isinstance(value, str) or type(value) is int:
@@ -215,7 +215,7 @@ def is_true(value: Any) -> bool:
 
 
 def require_in_prompt(fields: Fields, name: str, prompt: str) -> None:
-    """A whole prompt is used as it is, so the model would never see a part that it lacks."""
+    """Refuse a part that a whole prompt lacks: the model would never see it."""
     value = fields.get(name)
     parts = structured(value) if isinstance(structured(value), list) else [value]
     words = " ".join(prompt.casefold().split())
@@ -250,7 +250,7 @@ def _from_json(text: str) -> Any:
 
 
 def _from_python(text: str) -> Any:
-    """NumPy prints `['a' 'b']`, which Python would read as one word: put the commas back."""
+    """A value as Python or NumPy prints it. NumPy's `['a' 'b']` gets its commas back."""
     tokens: list[str] = []
     for token in _TOKEN.findall(text):
         if token == "array(":
@@ -274,7 +274,7 @@ class Remarks:
         self._noted = Counter[str]()
 
     def leave_out(self, reason: str) -> None:
-        """`reason` completes "left out 3 rows …"."""
+        """Note a row that is left out. `reason` completes "left out 3 rows …"."""
         self._left_out[reason] += 1
 
     def note(self, remark: str) -> None:

@@ -71,7 +71,7 @@ def _is_saved(folder: Path) -> bool:
 
 
 def _among_files(folder: Path, files: list[Path], split: str | None) -> list[Path]:
-    """Where the names of files tell no split, `datasets` calls them all "train"."""
+    """A split's files. Where their names tell no split, `datasets` calls them all "train"."""
     by_name: dict[str, list[Path]] = {}
     for file in files:
         by_name.setdefault(_SHARD.sub("", file.name.partition(".")[0]), []).append(file)
@@ -97,7 +97,7 @@ def _choose_split(name: str, splits: Mapping[str, Any], split: str | None) -> An
 
 
 def _download_nolima(name: str) -> Path | None:
-    """NoLiMa's files are not a table, so `datasets` cannot load them."""
+    """Download NoLiMa's files, which are no table that `datasets` could load."""
     import huggingface_hub as hub
 
     try:
@@ -110,7 +110,7 @@ def _download_nolima(name: str) -> Path | None:
 
 
 def _needle_sets(folder: Path) -> dict[str, Path]:
-    """As on the Hub, in a clone of NoLiMa, or as the LOCOS authors' downloader leaves them."""
+    """NoLiMa's needle sets in a folder: as on the Hub, in a clone, or as LOCOS saves them."""
     return {path.stem: path for pattern in _NEEDLE_SETS for path in sorted(folder.glob(pattern))}
 
 
@@ -150,7 +150,7 @@ class Opened(NamedTuple):
 
 
 def open_rows(source: Any, expected: Expected, options: ReadOptions) -> Opened:
-    """A file, a data set's folder, "hf:owner/name", a DataFrame, or mappings."""
+    """The rows of a file, a data set's folder, "hf:owner/name", a DataFrame, or mappings."""
     if isinstance(source, (str, os.PathLike)):
         return _open_named(str(source), expected, options)
     name = f"The {type(source).__name__}"

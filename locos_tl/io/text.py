@@ -73,7 +73,7 @@ def asking(question: str) -> str:
 
 
 def assemble(context: str, request: str, lead_in: str = LEAD_IN) -> Assembled:
-    """A lead-in, the context, and what is asked about it."""
+    """A prompt made of a lead-in, the context, and what is asked about it."""
     text = f"{lead_in}{context}\n\n{request}"
     return Assembled(text, (len(lead_in), len(lead_in) + len(context)))
 
@@ -84,7 +84,7 @@ def sentence_spans(text: str, within: Span | None = None) -> list[Span]:
 
 
 def sentences_in(text: str, within: Span | None = None) -> Iterator[Span]:
-    """The same, reading only as far as it is asked to."""
+    """The spans of `sentence_spans`, found only as far as they are asked for."""
     for start, end in _blocks(text, *(within or (0, len(text)))):
         found = sentencex.get_sentence_boundaries("en", _masked(text[start:end]))
         cuts = [start, *(start + sentence["start_index"] for sentence in found[1:]), end]

@@ -79,7 +79,7 @@ def _sentences(circuit: Circuit, curve: Curve) -> list[str]:
 
 
 def _study_alone(*arguments: Any) -> Findings:
-    """With no other stage, the findings are printed too."""
+    """The study as a command of its own, which prints its findings too."""
     findings = study(*arguments)
     return replace(findings, printed=[*findings.printed, " ".join(findings.sentences)])
 

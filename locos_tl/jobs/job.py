@@ -145,7 +145,7 @@ class Job:
 
 
 def _findings_of(stage: Stage, arguments: Sequence[Any], is_alone: bool) -> Findings:
-    """A stage that finds no gap to measure says so, and the other stages go on."""
+    """Run one stage. If it finds no gap to measure it says so, and the others go on."""
     try:
         return stage.run(*arguments)
     except NoGapError as error:

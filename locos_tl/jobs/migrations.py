@@ -56,7 +56,7 @@ def earlier_entries(folder: Path, name: str, began_as: int) -> Iterator[tuple[st
 def _inheritance_of(
     folder: Path, saved: SavedRun, stage: str, stored: Mapping[str, Trials]
 ) -> Inherit:
-    """For one stage of a run, whose `stored` trials the results are of."""
+    """The results that one stage takes over. They are of the `stored` trials."""
     place = _places_in(stored)
     uses: Counter[str] = Counter()
 
@@ -85,7 +85,7 @@ def _inheritance_of(
 
 
 def of_version_3(folder: Path, suffix: str) -> Inherit:
-    """Exact patching, whose keys held the pair alone; and the runs of circuits."""
+    """The results of version 3 whose keys have changed: exact patching, and circuits."""
 
     def inherit(work: Work, missing: list[Cell]) -> dict[Cell, Any]:
         if work.name not in (*_EXACT_PATCHING, "circuits") or work.view.is_widened:
@@ -100,7 +100,9 @@ def of_version_3(folder: Path, suffix: str) -> Inherit:
 
 
 def _circuit_runs(work: Work, missing: list[Cell], saved: dict[str, Any]) -> dict[Cell, Any]:
-    """One result held a pair's metrics under all circuits, and its key named all pairs."""
+    """Version 3's runs of circuits, split up. One result held a pair's metrics under all circuits,
+    and its key named all pairs.
+    """
     circuits = list(dict.fromkeys(work.inputs((0, point))[0] for point in work.conditions))
     pairs = [work.inputs((index, work.conditions[0]))[1] for index in range(len(work.prompts))]
     inputs = [circuits, digest(repr(pairs))]
@@ -130,7 +132,9 @@ def _file_name(stage: str, computation: str, use: int) -> str | None:
 
 
 def _from_version_1(result: Any) -> Any:
-    """It ended a reply at a newline before any text, and did not record a reply's being cut off."""
+    """A result of version 1 in today's form, or None if it must be computed again. That version
+    ended a reply at a newline before any text, and did not record a reply's being cut off.
+    """
     if not isinstance(result, dict) or "generation" not in result:
         return result
     if result.get("verdict") == "forced":
@@ -143,7 +147,9 @@ def _from_version_1(result: Any) -> Any:
 
 
 def _decodes_alike(tokenizer: Tokenizer) -> bool:
-    """Those versions knew `<think>` alone, and stop tokens by their names."""
+    """Whether versions 1 and 2 ended this model's replies as we do. They knew `<think>` alone, and
+    stop tokens by their names.
+    """
     added = tokenizer.hf.get_added_vocab()
     stops = tokenizer.end_tokens | {added[name] for name in _STOP_TOKENS if name in added}
     harmless = {added.get("<|endoftext|>")}
@@ -151,7 +157,9 @@ def _decodes_alike(tokenizer: Tokenizer) -> bool:
 
 
 def _is_forced_alike(prompt: Prompt, version: int) -> bool:
-    """They put a space before every answer that followed none. Version 1 knew no lead."""
+    """Whether that version forced the same answer tokens. Versions 1 and 2 put a space before every
+    answer that followed none, and version 1 knew no lead.
+    """
     lead = prompt.lead.text
     had_space = (prompt.text + lead)[-1].isspace()
     is_spaced_alike = not prompt.forced or had_space != prompt.answer.text.startswith(" ")
@@ -182,7 +190,8 @@ def _still_holds(work: Work, cell: Cell, result: Any, version: int, decodes_alik
 
 
 def _of_todays_heads(work: Work, found: dict[Cell, Any]) -> dict[Cell, Any]:
-    """A ranking could change between two starts of a run, and no result records its heads.
+    """The results that are of today's heads. A ranking could change between two starts of a run,
+    and no old result records its heads.
 
     So each condition's oldest result is computed again, and must come out the same. A steered
     reply says too little for that.
@@ -206,7 +215,9 @@ def _of_todays_heads(work: Work, found: dict[Cell, Any]) -> dict[Cell, Any]:
 
 
 def _places_in(stored: Mapping[str, Trials]) -> Place:
-    """Scored trials are now left out of the held-out ones, and some needles are marked anew."""
+    """A function from a trial to its place in the stored trials. Places have moved, as scored
+    trials are now left out of the held-out ones, and some needles are marked anew.
+    """
     known = {trial for trials in stored.values() for trial in trials}
     held_out = {trial: index for index, trial in enumerate(stored.get("held_out", ()))}
 
@@ -222,7 +233,9 @@ def _places_in(stored: Mapping[str, Trials]) -> Place:
 
 
 def with_todays_needles(stored: Mapping[str, Trials], inputs: TrialInputs) -> dict[str, Trials]:
-    """Where a needle is the answer's sentence, those versions could cut it in the wrong place."""
+    """The stored trials with their needles marked again. Where a needle is the answer's sentence,
+    versions 1 and 2 could cut it in the wrong place.
+    """
     by_answers = defaultdict(list)
     for trial in inputs.source.whole if inputs.source else ():
         by_answers[trial.answers].append(trial)
@@ -312,7 +325,7 @@ class Earlier:
         )
 
     def with_its_defaults(self, options: RetrievalOptions) -> RetrievalOptions:
-        """An option whose default has changed since stays as the run began with it."""
+        """The options, with any default that has changed as the run began with it."""
         if not self._saved:
             return options
         began_with = self._saved.settings
@@ -340,7 +353,7 @@ class Earlier:
         return settings | {name: self._saved.settings.get(name) for name in names}
 
     def with_its_prompts(self, settings: Settings, prompts: list[str]) -> Settings:
-        """The same for `cite`, whose digest also covered where the sentences were cut."""
+        """`with_its_inputs` for `cite`, whose digest also covered where the sentences were cut."""
         if not self._saved:
             return settings
         # A row may now get documents that it had lost, and so only its last line is compared.
@@ -352,7 +365,7 @@ class Earlier:
         return settings | {"prompts": self._saved.settings.get("prompts")}
 
     def with_its_pairs(self, settings: Settings, task: Task) -> Settings:
-        """The same for `circuit --pairs`, which trimmed prompts and put spaces before answers."""
+        """`with_its_inputs` for `circuit --pairs`, which trimmed prompts and spaced answers."""
         as_then = []
         for item in task.items:
             clean, corrupted = (text.strip(" \t") for text in (item.clean, item.corrupted))

@@ -98,7 +98,7 @@ _PRESETS = {"run": _RUN, "paper": _PAPER}
 
 
 def preset_for(command: str) -> Preset:
-    """Any other command runs the one stage of its name."""
+    """A command's preset. All but `run` and `paper` run the one stage of their name."""
     return _PRESETS.get(command, Preset(stages=(command,)))
 
 
@@ -111,7 +111,7 @@ def limits_of(options: AskingOptions, usual_tokens: int | None = None) -> Limits
 def sets_on_grids(
     source: Source, model: Model, asked: Placement, grids: TrialGrids, options: AskingOptions
 ) -> dict[str, Trials]:
-    """Whatever the user `asked` for replaces that part of both grids."""
+    """The paper's three sets of trials. What the user `asked` for replaces part of the grids."""
     room = checked_view(model).n_ctx - _TEMPLATE_AND_REPLY
     if options.thinking:
         room -= options.thinking_budget
@@ -140,7 +140,9 @@ def _on_grid(asked: Placement, grid: TrialGrid, room: int) -> Placement:
 
 
 def step_by_step(trial: Trial, max_new_tokens: int) -> Trial:
-    """A trial with no context to reason about stays as it is."""
+    """The trial as the paper's transfer tasks ask it: reason first, then answer in tags. A trial
+    with no context to reason about stays as it is.
+    """
     if trial.context_span is None or not trial.prompt.endswith("\nAnswer:"):
         return trial
     start, end = trial.context_span

@@ -200,7 +200,7 @@ def run_stages(out: Path, command: str, options: RetrievalOptions) -> None:
 
 
 def _added_earlier(request: RunRequest, folder: Path) -> list[Stage]:
-    """A run's report keeps what an earlier `--also` added to it."""
+    """The stages that an earlier `--also` added, which the report keeps."""
     if len(request.preset.stages) == 1:
         return []
     others = [stage for stage in EXTRAS if stage not in request.stages]
@@ -208,7 +208,7 @@ def _added_earlier(request: RunRequest, folder: Path) -> list[Stage]:
 
 
 def _shown_settings(settings: Mapping[str, Any], options: RetrievalOptions) -> dict[str, Any]:
-    """Files by their names, which say more to a reader than their digests."""
+    """The settings for the report, with files by their names and not their digests."""
     shown = {name: value for name, value in settings.items() if name not in ("scores", "others")}
     for name in ("trials", "facts", "haystack", "lens"):
         if path := getattr(options, name):

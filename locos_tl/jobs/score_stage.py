@@ -62,12 +62,12 @@ class StageInputs:
 
     @property
     def lead(self) -> HeadScores:
-        """LOCOS, or else the first ranking."""
+        """The leading ranking: LOCOS, or else the first."""
         rankings = self.rankings()
         return rankings.get("locos") or next(iter(rankings.values()))
 
     def rankings(self, most: int | None = None) -> dict[str, HeadScores]:
-        """A costly experiment takes the first few of a run's, and all that the user gave."""
+        """The rankings to test: all that the user gave, or the first `most` of a run's."""
         names = [name for name in self.chosen if name in self.scores] or list(self.scores)
         if "score" in self.preset.stages:
             names = names[:most]

@@ -1,4 +1,4 @@
-"""Every analysis of one model, as tables and a report."""
+"""The `sudoku study` command: every analysis of one model, as tables and a report."""
 
 from functools import partial
 from pathlib import Path

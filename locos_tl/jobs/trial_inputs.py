@@ -1,4 +1,4 @@
-"""A command's trials. All that can be checked is, before a model is loaded."""
+"""A command's trials, which are checked as far as possible before a model is loaded."""
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -30,7 +30,7 @@ _OF_FILES = ("format", "subset", "split", "question_type", "answer_prefix", "cal
 
 
 class TrialInputs:
-    """`recorded` stands for the trials in the run's settings, and `sets` makes them."""
+    """A command's trials. `recorded` describes them in the settings, and `sets` makes them."""
 
     def __init__(
         self, options: RetrievalOptions, preset: Preset, use: Use, scored: Set[str]
@@ -132,7 +132,7 @@ class TrialInputs:
         return others
 
     def _divide(self, trials: Trials) -> dict[str, Trials]:
-        """The user's trials are split only where one half has to be held out from the other."""
+        """Split the user's trials, but only if one half must be held out from the other."""
         scored = Trials(trial for trial in trials if is_among(trial, self._scored))
         if self._use != "both":
             return self.without_the_scored({self._use: trials})
@@ -140,7 +140,7 @@ class TrialInputs:
         return self.without_the_scored({"fit": fit, "held_out": held_out})
 
     def without_the_scored(self, sets: dict[str, Trials]) -> dict[str, Trials]:
-        """Heads are not tested on the trials that chose them."""
+        """The trials less those that chose the heads, which cannot test them."""
         trials = sets.get("held_out", ())
         unseen = Trials(trial for trial in trials if not is_among(trial, self._scored))
         if len(unseen) == len(trials):
@@ -155,7 +155,7 @@ class TrialInputs:
         return sets | {"held_out": unseen}
 
     def named(self, sets: Mapping[str, Trials]) -> dict[str, Trials]:
-        """With the names of their files, which a folder's stored trials do not have."""
+        """The sets with the names of their files, which stored trials do not have."""
         names = dict.fromkeys(sets, self._options.trials or self._options.facts)
         names |= {f"{TRANSFER}{index}": x for index, x in enumerate(self._options.transfer or ())}
         return {key: from_source(trials, names[key]) for key, trials in sets.items()}

@@ -14,7 +14,8 @@ def phi(
     *,
     gate: Float[Tensor, "*batch step head d_head"] | None = None,
 ) -> Float[Tensor, "*batch head step key"]:
-    """φ[h, t, j] = α[h, t, j] · u_tᵀ W_O[h] v[h, j], in float32.
+    """What each head writes toward the target from each key, in float32: φ[h, t, j] = α[h, t, j] ·
+    u_tᵀ W_O[h] v[h, j].
 
     `u` goes back through `W_O` first, so no key × d_model tensor is formed. A `gate` that
     multiplies z, as in Qwen3.5, is the same for every key, so φ stays exact.
@@ -41,7 +42,8 @@ def spatial_contrast(
     needle: Bool[Tensor, " key"],
     visible: Bool[Tensor, "step key"],
 ) -> Float[Tensor, "*heads step"]:
-    """Φ⁺ − Φ⁻: the sum over the needle's n keys, less n/(N − n) times the sum over the rest.
+    """The LOCOS score of one step, Φ⁺ − Φ⁻: φ summed over the needle's n keys, less n/(N − n) times
+    its sum over the other keys.
 
     `visible` marks the N keys that exist at each step.
     """

@@ -33,7 +33,7 @@ def resample_counts(n: int, seed: int) -> Float[Tensor, "resample item"]:
 
 
 def numbered_groups(names: Sequence[str]) -> Groups | None:
-    """By sorted name, so that no interval depends on the order of the trials.
+    """A number for each group, by sorted name, so the order of trials changes nothing.
 
     A single group leaves nothing to resample but its trials, each on its own.
     """
@@ -211,6 +211,6 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def jensen_shannon(p: Float[Tensor, " outcome"], q: Float[Tensor, " outcome"]) -> Float[Tensor, ""]:
-    """In nats: 0 for equal distributions, and log 2 for those that share no outcome."""
+    """The Jensen-Shannon divergence in nats: from 0, to log 2 with no shared outcome."""
     entr = torch.special.entr
     return (entr((p + q) / 2) - (entr(p) + entr(q)) / 2).sum()

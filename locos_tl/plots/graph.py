@@ -41,7 +41,7 @@ class Stroke(NamedTuple):
 
 
 def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
-    """`edges` has two nodes, an `input` and a `score` that is a share, strongest first."""
+    """A circuit's picture. `edges` has two nodes, an `input` and a `score`, strongest first."""
     subtitle = f"The {STRONG} strongest are bold. Dashed: negative. Point at a name for its edges"
     figure = blank(title, subtitle, "", "")
     places = places_of(edges)
@@ -57,7 +57,7 @@ def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
 
 
 def places_of(edges: pd.DataFrame) -> Layout:
-    """MLPs stand in a column on the left, beside their layer's heads."""
+    """Where each node is drawn. MLPs stand in a column on the left, beside their layer's heads."""
     by_layer = defaultdict(list)
     for node in dict.fromkeys([*edges["sender"], *edges["receiver"]]):
         by_layer[node.layer].append(node)
@@ -79,7 +79,7 @@ def places_of(edges: pd.DataFrame) -> Layout:
 
 
 def arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
-    """It leaves upward and arrives from below. Between MLPs it swings out of their column."""
+    """An edge's path. It leaves upward and arrives from below, or swings out between two MLPs."""
     a, d = np.array(start), np.array(end)
     rise = d[1] - a[1]
     swing = -min(0.12, 0.02 * rise) if a[0] == d[0] else 0
@@ -148,7 +148,9 @@ def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Layout) -> None:
 
 
 def circuit(edges: pd.DataFrame, head: str, tokens: Sequence[str]) -> go.Figure:
-    """`edges` has a `sender`, a `path` and an `effect`. A dashed edge works against the answer."""
+    """One head's picture, from each edge's `sender`, `path` and `effect`. Negative ones are
+    dashed.
+    """
     subtitle = "Numbers: what the metric loses when that edge is corrupted"
     figure = blank(f"The circuit around {head}", subtitle, "", "")
     ordered = edges.sort_values("path", key=lambda paths: -paths.map(_PORTS), kind="stable")

@@ -39,7 +39,7 @@ _MARKDOWN = {
 
 
 def _packed(values: Values) -> dict[str, object]:
-    """float16, relative to each row's largest value: three digits in a quarter of JSON's size."""
+    """The values as float16, relative to each row's largest: a quarter of their size in JSON."""
     scales = np.maximum(np.abs(values).max(-1, keepdims=True), 1e-30)
     data = b64encode((values / scales).astype("<f2").tobytes()).decode()
     return {"scales": scales.ravel().tolist(), "data": data}
@@ -56,12 +56,12 @@ class Menus(NamedTuple):
 
 
 def as_html_text(text: str) -> Markup:
-    """Escaped, and with a carriage return that a browser does not turn into a newline."""
+    """The text escaped for HTML, with carriage returns that a browser leaves alone."""
     return escape(text).replace("\r", Markup("&#13;"))
 
 
 def in_ascii(html: str) -> str:
-    """A fragment has no charset of its own, and so reads the same under any."""
+    """HTML in ASCII alone. A fragment has no charset of its own, and this suits any."""
     return html.encode("ascii", "xmlcharrefreplace").decode()
 
 
@@ -76,7 +76,8 @@ def token_view_script() -> str:
 def token_view(
     tokens: Sequence[str], needle: Sequence[bool], menus: Menus, note: str, with_script: bool = True
 ) -> str:
-    """Opens on the first measure and head, at the chosen step or else averaged over steps.
+    """Text coloured by a number for each token. It opens on the first measure and head, at the
+    chosen step or else averaged over steps. With scripts off it stays as first drawn.
 
     The colour scale leaves out the first token, which is a sink in most models.
     """
@@ -163,7 +164,9 @@ def _from_markdown(reply: str, spans: Sequence[Span]) -> list[tuple[Markup, list
 def citation_view(
     sources: Sources, reply: str, statements: Sequence[Statement], unit: str, notes: Sequence[str]
 ) -> str:
-    """With scripts off, each statement still has the numbers of its sources, or its mark."""
+    """A reply beside its prompt, in which a statement lights up its sources. With scripts off, each
+    statement still has the numbers of its sources, or its mark.
+    """
     folder = files(__package__)
     source = folder.joinpath("citation_view.html.j2").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)

@@ -102,7 +102,7 @@ def _top_count(scores: HeadScores, k: int | None) -> int:
 
 
 def _have_the_same_heads(rankings: list[HeadScores]) -> bool:
-    """Scores by KV group fit any number of heads that falls into those groups."""
+    """Whether the rankings can be compared. Scores by KV group fit any heads in those groups."""
     kinds = {(len(scores.values), scores.unit == DELTANET_HEAD) for scores in rankings}
     heads = {scores.values.shape[1] for scores in rankings if scores.unit != KV_GROUP}
     groups = {scores.values.shape[1] for scores in rankings if scores.unit == KV_GROUP}

@@ -92,7 +92,7 @@ def from_json(data: Any, path: Path) -> Ranking:
 
 
 def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> Lists:
-    """By the keys, whatever their order. Every head must be there once."""
+    """The heads' values in the order of their keys. Every head must be there once."""
     found: dict[Head, list[float]] = {}
     for key, value in entries:
         with located(path):
@@ -118,7 +118,7 @@ def _grid(entries: Iterable[tuple[Any, Any]], path: Path) -> Lists:
 
 
 def _unscored_layers(lists: Lists, path: Path) -> ScoresMeta:
-    """A whole layer of empty lists has no heads, as in a hybrid model."""
+    """The `meta` that names the layers whose lists are all empty, as in a hybrid model."""
     for layer, heads in enumerate(lists):
         if any(heads) and not all(heads):
             raise InputError(
@@ -139,7 +139,7 @@ def is_duo(text: str) -> bool:
 
 
 def from_duo(text: str, path: Path) -> Ranking:
-    """Layers × KV heads, clipped to [0, 1] as DuoAttention uses them."""
+    """DuoAttention's table of layers × KV heads, clipped to [0, 1] as it uses them."""
     rows = [
         (number, _cells(line)) for number, line in enumerate(text.split("\n"), 1) if line.strip()
     ]
@@ -233,7 +233,7 @@ def _clipped(values: Grid) -> tuple[Grid, list[str]]:
 def _per_trial(
     scores: Ranking,
 ) -> tuple[Float[Tensor, "trial layer head"], Float[Tensor, " trial"]]:
-    """Scores with no trials count as one trial."""
+    """Each trial's scores. Scores with no trials count as one trial."""
     if scores.sample is None:
         return scores.values[None], torch.ones(1)
     return scores.sample.per_trial, scores.sample.weights
@@ -278,7 +278,7 @@ def write_wu(path: Path, scores: Ranking) -> list[str]:
 
 
 def write_headkv(path: Path, scores: Ranking) -> list[str]:
-    """One line, layer-major and complete: HeadKV reshapes by the order of the keys."""
+    """Write one line, layer-major and complete: HeadKV reshapes by the order of the keys."""
     clipped, notes = _clipped(scores.values)
     write_text(path, json.dumps(_by_head(clipped[None])) + "\n")
     n_trials = len(_per_trial(scores)[0])
@@ -288,7 +288,7 @@ def write_headkv(path: Path, scores: Ranking) -> list[str]:
 
 
 def _as_gates(values: Grid) -> tuple[Grid, list[str]]:
-    """From 0 to 1, in the same order: DuoAttention keeps the groups above a quantile."""
+    """The scores from 0 to 1, in the same order: DuoAttention keeps those above a quantile."""
     if values.min() < 0:
         _, ranks = values.unique(return_inverse=True)
         note = "Wrote ranks from 0 to 1, as the format has no negative scores."

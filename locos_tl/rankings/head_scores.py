@@ -52,7 +52,7 @@ class HeadScores(Ranking, Result):
 
     @property
     def per_trial(self) -> Float[Tensor, "trial layer head"] | None:
-        """Each scored trial's own mean; None without trials."""
+        """Each scored trial's own scores, as trial × layer × head; None without trials."""
         return self.sample.per_trial if self.sample else None
 
     @property
@@ -62,19 +62,21 @@ class HeadScores(Ranking, Result):
 
     @property
     def weighting(self) -> str:
-        """Either "steps", which pools all answer steps, or "trials", which counts each once."""
+        """How scores are averaged: "steps" pools all answer steps, "trials" counts each once."""
         return self.sample.weighting if self.sample else "trials"
 
     @property
     def trials(self) -> pd.DataFrame:
-        """Every trial's generation and verdict, scored or not."""
+        """A table of every trial's generation and verdict, scored or not."""
         records = list(self.sample.records) if self.sample else []
         known = (*_TRIAL_COLUMNS, *_HIDDEN_COLUMNS)
         more = [key for record in records[:1] for key in record if key not in known]
         return pd.DataFrame(records, columns=_TRIAL_COLUMNS + more)
 
     def reweight(self, weighting: str) -> HeadScores:
-        """The same trials, weighted by "steps" as in the paper or by "trials" as in its files."""
+        """New scores from the same trials: by "steps" as in the paper, or "trials" as in its
+        files.
+        """
         if self.sample is None:
             raise InputError("These scores have no per-trial values to reweight.")
         return from_sample(replace(self.sample, weighting=weighting), self.method, self.meta)
@@ -87,7 +89,7 @@ class HeadScores(Ranking, Result):
     # KV groups
 
     def by_kv_group(self, kv_heads: int | None = None, *, pool: str = "mean") -> HeadScores:
-        """Layer × KV head: the "mean" or the "max" of the heads that share each.
+        """Scores as layer × KV head: the "mean" or the "max" of each group's heads.
 
         `kv_heads` is needed only if the scores do not record it.
         """
@@ -173,7 +175,9 @@ class HeadScores(Ranking, Result):
         return statistics.bootstrap_interval(per_trial, sample.weights, seed, sample.groups)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a head, best first: `layer, head, score, low, high`, a 95% interval over trials."""
+        """A table with a row for each head, best first: `layer, head, score, low, high`, a 95%
+        interval over trials.
+        """
         layers, heads = map(list, zip(*self.order, strict=True))
         low, high = self._interval(lambda x: x)
         return pd.DataFrame(
@@ -187,7 +191,9 @@ class HeadScores(Ranking, Result):
         )
 
     def layer_profile(self) -> pd.DataFrame:
-        """A row a layer: its heads' mean `score`, that mean's `low` and `high`, and the `max`."""
+        """A table with a row for each layer: its heads' mean `score`, that mean's `low` and `high`,
+        and the `max`.
+        """
         low, high = self._interval(lambda x: x.mean(-1))
         frame = pd.DataFrame(
             {
@@ -293,7 +299,7 @@ class HeadScores(Ranking, Result):
 
 
 def _with_blank_rows(scores: HeadScores) -> pd.DataFrame:
-    """So that a table keeps the model's shape."""
+    """The table with blank rows for layers without heads, so it keeps the model's shape."""
     frame = scores.to_frame()
     blanks = product(scores.meta.get("headless_layers", []), range(scores.values.shape[1]))
     rows = pd.DataFrame(list(blanks), columns=frame.columns[:2])
@@ -313,7 +319,7 @@ def from_sample(sample: Sample, method: str, meta: Mapping[str, Any]) -> HeadSco
 
 
 def load_several(paths: list[Path]) -> dict[str, HeadScores]:
-    """By method name, or by path where two files hold the same method."""
+    """Scores from several files, named by method, or by path where two methods are the same."""
     loaded = [HeadScores.load(path) for path in paths]
     methods = [scores.method for scores in loaded]
     return {
@@ -323,7 +329,7 @@ def load_several(paths: list[Path]) -> dict[str, HeadScores]:
 
 
 def without_layers(scores: HeadScores, headless: list[int]) -> HeadScores:
-    """Other tools' files do not say which layers have no heads, so we may have to."""
+    """The scores, with some layers marked as headless. Other tools' files do not mark them."""
     known = copy(scores)
     if unscored := set(scores.meta.get("headless_layers", [])) - set(headless):
         raise InputError(
@@ -347,7 +353,7 @@ def _origin_of(scores: HeadScores) -> str:
 
 
 def require_fit(view: ModelView, name: str, scores: HeadScores) -> list[str]:
-    """Refuse a stranger's scores. Returns a note if they are those of a changed model."""
+    """Refuse scores from another model. Returns a note if the model has only been changed."""
     now = describe(view)
     if scores.unit == DELTANET_HEAD:
         raise InputError(
@@ -366,7 +372,7 @@ def require_fit(view: ModelView, name: str, scores: HeadScores) -> list[str]:
 
 
 def warn_of_changes(now: ModelInfo, then: ModelInfo, what: str) -> list[str]:
-    """A base model's heads on its fine-tune are a fair experiment, but not by accident."""
+    """Warn if a result was made with a related model, such as the base of a fine-tune."""
     changed = changed_parts(then, now)
     if not changed:
         return []

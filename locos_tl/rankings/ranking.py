@@ -61,7 +61,7 @@ class TrialRecord(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """`records` covers every trial; `per_trial` those whose record has answer steps."""
+    """The trials behind some scores. `records` has all, `per_trial` those with answer steps."""
 
     per_trial: Float[Tensor, "trial layer head"]
     records: Sequence[TrialRecord]
@@ -92,7 +92,7 @@ class Sample:
 
     @cached_property
     def groups(self) -> Groups | None:
-        """Where a file records no groups, a trial's first tie, its needle, stands in for one."""
+        """Each scored trial's group. Where a file records none, a trial's needle stands in."""
         names = [record.get("group") or record.get("ties", [""])[0] for record in self.scored]
         return numbered_groups(names)
 

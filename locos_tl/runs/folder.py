@@ -41,7 +41,7 @@ class SavedRun:
 
 
 def saved_run(folder: Path) -> SavedRun | None:
-    """The run that a folder belongs to. One that ended before it had any result has no claim."""
+    """The run that a folder belongs to. A run that ended with no result does not count."""
     run = _last_run(folder)
     if run is None:
         return None
@@ -65,7 +65,7 @@ def _last_run(folder: Path) -> SavedRun | None:
 
 
 def require_same(folder: Path, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
-    """A setting that an older run does not record counts as None."""
+    """Refuse settings that differ from the folder's. One that it does not record is None."""
     here = json.loads(json.dumps(here))
     changed = [name for name in here if there.get(name) != here[name]]
     if changed:
@@ -80,7 +80,7 @@ def _refuse(folder: Path, changes: list[str]) -> None:
 
 
 class RunFolder:
-    """Checks the folder on creation, and writes nothing until `claimed`.
+    """A command's `--out` folder. It is checked at once, and not written until `claimed`.
 
     `defaults` stand in for settings that were added after the folder's run began.
     """
@@ -147,7 +147,7 @@ class RunFolder:
                 raise
 
     def _new_run(self, inputs: dict[str, str], model: ModelInfo) -> SavedRun:
-        """After a run that failed, it takes over that one's work if only the input files differ."""
+        """The record of a new run. It takes over a failed run's work if only input files differ."""
         settings = json.loads(json.dumps(dict(self._settings)))
         run = SavedRun(VERSION, settings, inputs, None)
         last = _last_run(self.path)
@@ -166,7 +166,7 @@ class RunFolder:
 
 @dataclass(frozen=True)
 class Section:
-    """Items are paragraphs, results, figures, tables, `Markup`, or sections, which are folded."""
+    """A part of a report. Items are paragraphs, results, figures, tables, `Markup`, or sections."""
 
     title: str
     items: Sequence[Any]

@@ -33,7 +33,7 @@ class Journal:
         self.suffix = suffix
 
     def read(self, name: str) -> dict[str, Any]:
-        """What any process has saved."""
+        """The results that any process has saved, by key."""
         paths = sorted(self.folder.glob(f"{name}.*{self.suffix}"))
         return {key: result for path in paths for key, result in entries(path)}
 
@@ -50,7 +50,7 @@ class Journal:
 
 
 def entries(path: Path) -> Iterator[tuple[str, Any]]:
-    """A last line that a kill cut short is not a result."""
+    """The keys and results in a journal's file, but for a last line that a kill cut short."""
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
             key, result = json.loads(line)
@@ -95,7 +95,7 @@ def my_share(items: list[int]) -> list[int]:
 
 
 def merged_over_ranks(mine: dict[Any, Any]) -> dict[Any, Any]:
-    """What all the processes have, in each of them."""
+    """The entries of all processes together, which each of them gets."""
     if not ranks():
         return mine
     from accelerate.utils import gather_object
@@ -146,12 +146,12 @@ def remembered(name: str, inputs: Any, compute: Callable[[], Any]) -> Any:
 
 
 def key_of(prompt: Prompt, inputs: Any) -> str:
-    """What a result is saved under."""
+    """The key that a result is saved under."""
     return f"{prompt.digest}/{digest(repr(inputs))}"
 
 
 class Ledger:
-    """Outside `resumable` it starts empty, and saves nothing."""
+    """The results of one computation so far. Outside `resumable` it saves nothing."""
 
     def __init__(self, work: Work, save: Callable[[Any], bool]) -> None:
         self.results: dict[Cell, Any] = {}
@@ -192,7 +192,7 @@ class Ledger:
         self._fresh.update(results)
 
     def complete(self) -> dict[int, dict[str, Any]]:
-        """A prompt that lacks one condition leaves them all, which keeps them paired."""
+        """The results of the prompts that have every condition, which keeps conditions paired."""
         if self.shared:
             self.results.update(merged_over_ranks(self._fresh))
         conditions = self.work.conditions

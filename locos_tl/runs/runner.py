@@ -86,7 +86,7 @@ class Runner:
         inputs: Callable[[int], Any],
         **options: Any,
     ) -> dict[int, Any]:
-        """`map_cells` with one condition, where `compute` gets one prompt's index."""
+        """Run every prompt once. `compute` gets one prompt's index."""
 
         def one_by_one(indices: list[int], batching: Batching) -> Iterator[tuple[int, Any]]:
             return ((index, compute(index, batching)) for index in indices)
@@ -101,7 +101,7 @@ class Runner:
         inputs: Callable[[int], Any],
         **options: Any,
     ) -> dict[int, Any]:
-        """The same, where `compute` gets a batch of indices and yields each with its result."""
+        """Run every prompt once, in batches. `compute` yields each index with its result."""
 
         def together(cells: list[Cell], batching: Batching) -> Iterator[dict[Cell, Any]]:
             for index, result in compute([index for index, _ in cells], batching):

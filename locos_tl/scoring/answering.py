@@ -33,7 +33,7 @@ _NO_TOKEN = -1  # as the target of the step that stops a reply
 
 @dataclass(frozen=True)
 class StepsToCapture:
-    """What is to be captured."""
+    """The settings that decide which steps of a reply are captured."""
 
     teacher_force: bool = False  # the expected answer, without asking the model
     every_trial: bool = False  # the expected answer too, where the model does not give it
@@ -59,7 +59,7 @@ class _Recorded(NamedTuple):
 
 
 class AnswerRecorder:
-    """Answers batches of prompts."""
+    """A reader of prompts in batches, which judges each reply and captures its answer steps."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class AnswerRecorder:
                 self._carried_pin = view.pin
 
     def _alone(self, prompt: TrialPrompt, batching: Batching) -> Outcome:
-        """Under a hook of the user's, where no pass can serve two steps."""
+        """Answer one prompt under a user's hook, where no pass can serve two steps."""
         reply = prompt.reply(self.tokenizer, self.limits)
         [cached] = prefill(self.tokenizer.view, batching, [prompt.tokens[:-1]])
         if not self.wanted.teacher_force:

@@ -36,7 +36,8 @@ _LONGEST_LABEL = 40  # characters, in a menu
 
 
 class Attribution(Result):
-    """What every head writes toward the answer from every token. A notebook shows `to_html`.
+    """The result of `attribute`: what every head writes toward the answer from every token. A
+    notebook shows `to_html`.
 
     `to_frame` and `plot` sum over `heads` (all by default) and average over the answer's steps,
     unless given one `step`.
@@ -107,7 +108,9 @@ class Attribution(Result):
         return f"φ toward {self._toward(step)}, summed over {named}{self._forcing}"
 
     def to_frame(self, *, heads: Heads = None, step: int | None = None) -> pd.DataFrame:
-        """A row a token: `position, token, needle, phi, attention`, and its `start` and `end`."""
+        """A table with a row for each token: `position, token, needle, phi, attention`, and its
+        `start` and `end`.
+        """
         heads = self._checked(heads, step)
         return pd.DataFrame(
             {
@@ -123,7 +126,7 @@ class Attribution(Result):
 
     @with_origin
     def plot(self, *, heads: Heads = None, step: int | None = None) -> Figure:
-        """φ along the prompt."""
+        """A bar chart of φ along the prompt."""
         heads = self._checked(heads, step)
         values = self._per_token(self.phi, heads, step)
         caption = self._caption(heads, step)
@@ -138,7 +141,7 @@ class Attribution(Result):
         return self._view(self._checked(heads, step), step, embedded=False)
 
     def embedded(self, head: Head | None) -> str:
-        """The same view for the explorer, which has the script, and its own choice of heads."""
+        """The view for the explorer, which has the script and its own choice of heads."""
         return self._view([head] if head else None, None, embedded=True)
 
     def _view(self, asked: list[Head] | None, step: int | None, embedded: bool) -> str:
@@ -180,7 +183,7 @@ class Attribution(Result):
         return token_view(self.tokens, self.needle.tolist(), menus, note, not embedded)
 
     def save(self, path: PathLike, *, heads: Heads = None, step: int | None = None) -> None:
-        """Write that view as a page of its own."""
+        """Write the view of `to_html` as a page of its own."""
         require_suffix(path, "a web page", (".html", ".htm"), "to_frame() gives a table")
         write_text(path, page("What heads write", [self.to_html(heads=heads, step=step)]))
 
@@ -201,7 +204,7 @@ def attribute(
     max_new_tokens: int = MAX_NEW_TOKENS,
     thinking_budget: int = THINKING_BUDGET,
 ) -> Attribution:
-    """Per-token φ for one trial, at the steps that `score_heads` would score.
+    """Each head's φ from each token of one trial, at the steps that `score_heads` would score.
 
     If the model does not give the answer, the answer is teacher-forced and the result says so.
     """

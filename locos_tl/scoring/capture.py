@@ -110,7 +110,7 @@ class Capture:
 
     @cached_property
     def pattern(self) -> PerKey:
-        """Attention at the steps."""
+        """The attention weights at the answer's steps."""
         return self._joined(lambda one: one.rows.pattern)
 
     @property
@@ -120,7 +120,7 @@ class Capture:
 
     @property
     def other_targets(self) -> Int[Tensor, " other"]:
-        """The reply's token at each of those."""
+        """The reply's token at each step of `other_pattern`."""
         return self._recorded_others()[1]
 
     def _recorded_others(self) -> tuple[PerKey, Int[Tensor, " other"]]:
@@ -133,7 +133,7 @@ class Capture:
 
     @property
     def unembedding(self) -> Float[Tensor, "step d_model"]:
-        """u: each target's raw row of W_U."""
+        """The direction u of each target token: its raw row of W_U."""
         return self.view.unembedding(self.targets)
 
     @cached_property
@@ -143,7 +143,7 @@ class Capture:
 
     @cached_property
     def phi_logit(self) -> PerKey:
-        """The same in logit units: through the norms on the way, their scales frozen."""
+        """φ in logit units: taken through the norms on the way, with their scales frozen."""
         return self._joined(lambda one: one.phi_toward(one.rows.through_norms(one.unembedding)))
 
     def phi_toward(self, directions: Sequence[Float[Tensor, "step d_model"]]) -> PerKey:
@@ -152,7 +152,7 @@ class Capture:
 
     @cached_property
     def phi_total(self) -> PerKey:
-        """Through every later path, to first order, toward the logit less the mean logit."""
+        """φ through every later path, to first order, toward the logit less the mean logit."""
         total = torch.zeros_like(self.pattern)
         for one in self.passes:  # a step's write also reaches the later steps
             part = one.phi_total()

@@ -136,7 +136,7 @@ DEFAULT_METHODS = ("locos", "locos_logit", "attention", "dla", "wu", "headkv")
 
 
 def wu_at_every_step(c: Capture) -> PerTrial:
-    """Copies at all of the reply's steps, over the needle's length."""
+    """Wu et al.'s count of copies at all of the reply's steps, over the needle's length."""
     pattern = torch.cat([c.pattern, c.other_pattern], dim=2)
     targets = torch.cat([c.targets, c.other_targets])
     return _copies(c, pattern, targets).sum(-1) / c.needle.sum()

@@ -79,7 +79,9 @@ def _load_lens(path: Path) -> tuple[Weights, Biases, dict[str, Any]]:
 
 
 def _tensors_only(path: Path) -> Any:
-    """No code in the file can run. NumPy's numbers are allowed, as some files keep their losses."""
+    """A PyTorch file, read so that no code in it can run. NumPy's numbers are allowed, as some
+    files keep their losses.
+    """
     numbers: list[Any] = [np.float64(0), np.float32(0), np.int64(0)]
     allowed: list[Any] = [np.dtype, *(type(number.dtype) for number in numbers)]
     scalar = numbers[0].__reduce__()[0]
@@ -137,7 +139,7 @@ def _sample_residuals(view: ModelView, text: Any, limit: int) -> Residuals:
 def _fit_translators(
     view: ModelView, residuals: Residuals, steps: int, seed: int, progress: bool
 ) -> Fitted:
-    """Translators learn nothing from each other, so only some are on the device at a time."""
+    """Fit all translators. They are independent, so only some are on the device at a time."""
     size = max(1, view.budget // (_BYTES_A_WEIGHT * residuals.shape[2] ** 2))
     parts = [
         _fit_some(view, torch.cat([inputs, residuals[-1:]]), steps, seed, progress)
@@ -268,7 +270,7 @@ def _fitted(
 
 
 def require_lens_fit(view: ModelView, lens: TunedLens) -> None:
-    """Refuse a stranger's lens, and warn of one that was fitted before the model changed."""
+    """Refuse another model's lens, and warn of one fitted before the model changed."""
     then = cast(ModelInfo, lens.meta)
     strange = "fingerprint" in then and not (
         then.get("weights") == describe(view)["weights"] and is_related(then, describe(view))
@@ -281,7 +283,9 @@ def require_lens_fit(view: ModelView, lens: TunedLens) -> None:
 
 
 def as_the_authors_read_it(lens: TunedLens, c: Capture) -> PerStep:
-    """The LOCOS authors' code takes translator l for layer l, and adds its bias at every key."""
+    """φ through a lens as the LOCOS authors' code has it: with translator l for layer l, and its
+    bias added at every key.
+    """
     require_lens_fit(c.view, lens)
     u = c.unembedding.cpu()
     phi = c.phi_toward(list(u + u @ lens.weights))

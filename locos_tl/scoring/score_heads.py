@@ -61,17 +61,17 @@ class Scores(Result, Mapping[str, HeadScores]):
 
     @property
     def trials(self) -> pd.DataFrame:
-        """Every trial's generation and verdict, scored or not."""
+        """A table of every trial's generation and verdict, scored or not."""
         return next(iter(self.values())).trials
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each method and head: `method, layer, head, score, low, high`."""
+        """A table with a row for each method and head: `method, layer, head, score, low, high`."""
         frames = {method: scores.to_frame() for method, scores in self.items()}
         return pd.concat(frames, names=["method"]).reset_index("method").reset_index(drop=True)
 
     @with_origin
     def plot(self, x: str | None = None, y: str | None = None) -> Figure:
-        """One method against another, a dot a head: by default LOCOS against attention."""
+        """A scatter plot of the heads under two methods: by default LOCOS against attention."""
         names = sorted(self, key=lambda name: (name != "locos", name != "attention"))
         y = y or next((name for name in names if name != x), names[0])
         x = x or next((name for name in names if name != y), None)

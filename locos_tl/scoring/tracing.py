@@ -49,7 +49,7 @@ class ReplyWrites(NamedTuple):
 def sum_by_span(
     values: Float[Tensor, "*rows token"], encoded: Encoded, spans: Sequence[Span]
 ) -> Float[Tensor, "*rows span"]:
-    """Over the tokens that overlap each span, as a difference of running sums."""
+    """The sum over the tokens that overlap each span, as a difference of running sums."""
     ranges = [encoded.tokens_in(span) for span in spans]
     so_far = pad(values.cpu().double().cumsum(-1), (1, 0))
     return (so_far[..., [x.stop for x in ranges]] - so_far[..., [x.start for x in ranges]]).float()
@@ -64,7 +64,8 @@ class Tracer:
     heads: Bool[Tensor, "layer head"]  # whose writes count
 
     def direct(self, cached: Batch, sources: Sequence[int] = ()) -> ReplyWrites:
-        """`cached` must have read all of the prompt but its last token, and reads on.
+        """φ along the direct path. `cached` has read the prompt but for its last token, and reads
+        on.
 
         `sources` are positions. The first never counts: it is the attention sink, whose write
         says nothing about its text.
@@ -135,7 +136,9 @@ class Tracer:
     def _passes(
         self, cached: Batch, steps: range, layers: list[int], at_once: bool = False
     ) -> Iterator[tuple[range, Rows, Float[Tensor, "step d_vocab"]]]:
-        """Some steps at a time. Under a hook of the user's that is one, unless all go `at_once`."""
+        """The recorded passes, some steps at a time. Under a user's hook one step, unless
+        `at_once`.
+        """
         view = cached.view
         n_keys = len(self.prompt) + steps.stop
         size = max(1, _PATTERN_CELLS // max(view.n_layers * view.n_heads * n_keys, view.d_vocab))

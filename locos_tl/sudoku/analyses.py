@@ -51,7 +51,7 @@ class Analyses:
 def analyse(
     probes: BoardProbes, puzzles: list[str], keep: Keeper, *, margin: float, n: int, seed: int
 ) -> Analyses:
-    """Of the model that the probes were fitted to."""
+    """Run every analysis on the model that the probes were fitted to."""
     model: Model = probes.model
     return Analyses(
         keep("accuracy", evaluate(model, puzzles)),

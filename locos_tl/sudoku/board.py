@@ -110,7 +110,7 @@ def board_of(size: int, device: torch.device | str = "cpu") -> Board:
 
 
 def as_text(grids: Int[Tensor, "batch cell"]) -> list[str]:
-    """Row by row, with `.` for a blank."""
+    """Each grid as text, row by row, with `.` for a blank."""
     return ["".join(str(digit or ".") for digit in grid) for grid in grids.tolist()]
 
 
@@ -124,7 +124,9 @@ class BoardStates(NamedTuple):
 
 
 def states(board: Board, traces: Int[Tensor, "batch pos"]) -> BoardStates:
-    """A placement stands until the stack falls below the depth at which it was made."""
+    """The board after each token of a trace that may backtrack. A placement stands until the stack
+    falls below the depth at which it was made.
+    """
     depth = (traces == board.push).cumsum(1) - (traces == board.pop).cumsum(1)
     positions = torch.arange(traces.shape[1], device=traces.device)
     has_come: Bool[Tensor, "now made"] = positions[:, None] >= positions

@@ -41,7 +41,7 @@ class HeadRoles(Result):
         self._frame = frame
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a head.
+        """A table with a row for each head.
 
         `unit` is the one it attends to most, and `focus` that unit's share over an even share;
         `digit_focus` is the same for its favourite digit. `same_digit` is what attending to a token
@@ -60,7 +60,7 @@ class HeadRoles(Result):
         )
 
     def plot(self) -> Figure:
-        """Each head's attention by cell, over an even share."""
+        """A board for each head, with its attention to each cell divided by an even share."""
         board = self._board
         by_cell = self.attention.unflatten(-1, (-1, board.size)).sum(-1) * board.n_cells
         panels = {
@@ -113,7 +113,7 @@ def _observe(view: ModelView, data: PuzzleSample) -> tuple[Tensor, Tensor, Tenso
 
 @borrows_model
 def analyse_heads(model: Model, *, n: int = 1000, seed: int = 0) -> HeadRoles:
-    """Attention and writes on n puzzles, and mean ablation of each head on n/4 others."""
+    """Measure each head's attention and writes on n puzzles, and mean-ablate it on n/4 others."""
     view = checked_view(model)
     data = sample(model, n, "heads", seed)
     board = data.board

@@ -37,13 +37,14 @@ class Lens(Result):
         self._by_cell = by_cell
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a component, in order. `first, low, high`: how often the right digit leads its
-        cell once that component has written. `digit` and `cell`: what the component adds to that
-        digit's logit over the cell's mean, and to the cell's mean over the board's."""
+        """A table with a row for each component, in order. `first, low, high`: how often the right
+        digit leads its cell once that component has written. `digit` and `cell`: what the component
+        adds to that digit's logit over the cell's mean, and to the cell's mean over the board's.
+        """
         return self._frame.copy()
 
     def plot(self) -> Figure:
-        """How often the right digit leads, component by component."""
+        """A figure of how often the right digit leads, component by component."""
         rows = self._frame.assign(series="")[["series", "component", "first", "low", "high"]]
         title = "Logit lens on naked singles"
         subtitle = "The line is chance"
@@ -56,7 +57,7 @@ class Lens(Result):
         )
 
     def plot_board(self) -> Figure:
-        """The same by cell, after the first attention and before and after the last MLP."""
+        """Boards of how often it leads: after the first attention, and around the last MLP."""
         names = self._frame["component"].tolist()
         panels = {names[i]: self._by_cell[i].numpy() for i in (1, -2, -1)}
         return boards(panels, self._board.box, "Right digit first, by cell", "share", top=1)
@@ -152,7 +153,7 @@ class Neurons(Result):
         self._best = best
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each cell that has such `neurons`, with their best `margin`.
+        """A table with a row for each cell that has such `neurons`, with their best `margin`.
 
         `logits_cell` and `logits_elsewhere`: what they add, when the cell is a naked single, to
         its placements and to the others. `drop_cell` and `drop_elsewhere`: the probability that a
@@ -161,7 +162,8 @@ class Neurons(Result):
         return self._frame.copy()
 
     def best(self) -> pd.DataFrame:
-        """`cell, neuron, d_prime, drop_cell, drop_elsewhere`: each cell's most selective neuron.
+        """A table of `cell, neuron, d_prime, drop_cell, drop_elsewhere`: each cell's most selective
+        neuron.
 
         d′ is the margin in standard deviations, so it does not depend on the scale of the
         activations: 1 is an AUROC of about 0.76, and 3 of 0.98. The neuron is chosen on some
@@ -170,7 +172,7 @@ class Neurons(Result):
         return self._best.copy()
 
     def plot_best(self) -> Figure:
-        """Those d′, by cell."""
+        """A board with the d′ of each cell's most selective neuron."""
         d_primes = self._best.set_index("cell")["d_prime"].reindex(self._board.cell_names)
         title = "The most selective naked-single neuron of each cell"
         top = max(3, d_primes.max())
@@ -189,7 +191,7 @@ class Neurons(Result):
         ]
 
     def plot(self) -> Figure:
-        """Each cell's best margin."""
+        """A board with each cell's best margin."""
         best = self.margins.nan_to_num(-torch.inf).amax(-1).nan_to_num(neginf=torch.nan)
         title = f"The best naked-single neuron of each cell (the bar is {self._margin:g})"
         return boards(
@@ -218,7 +220,7 @@ class Neurons(Result):
 
 @borrows_model
 def find_neurons(model: Model, *, margin: float = 3.0, n: int = 1000, seed: int = 0) -> Neurons:
-    """Find the neurons on n puzzles, and ablate each cell's on n/4 others."""
+    """Find naked-single neurons on n puzzles, and ablate each cell's on n/4 others."""
     if not isinstance(margin, Real) or not margin >= 0:
         raise InputError(f"margin must be a number of at least 0, not {margin!r}.")
     view = checked_view(model)

@@ -1,4 +1,4 @@
-"""Does the model use the unit directions? Make it believe that a placement is made already."""
+"""Patching along the probes' directions, to make the model believe that a placement is made."""
 
 import pandas as pd
 import torch
@@ -38,7 +38,9 @@ class UnitPatching(Result):
         self._next = data.traces[data.later(1)]
 
     def to_frame(self) -> pd.DataFrame:
-        """`patch, layer, change, low, high`: the mean change in logits, with a 95% interval."""
+        """A table of `patch, layer, change, low, high`: the mean change in logits, with a 95%
+        interval.
+        """
         own = self._changes[:, :, torch.arange(len(self._next)), self._next].permute(2, 0, 1)
         table = torch.cat([own.mean(0)[None], bootstrap_interval(own, None, 0)])
         rows = [

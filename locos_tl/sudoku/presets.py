@@ -21,7 +21,7 @@ BUNDLED = ("small", "search")
 
 @dataclass(frozen=True)
 class Shape:
-    """Pre-LayerNorm blocks with GELU, and an unembedding of its own."""
+    """The sizes of a model of pre-LayerNorm blocks with GELU, and an unembedding of its own."""
 
     n_layers: int
     n_heads: int

@@ -47,7 +47,8 @@ class AfterPop(Result):
         self._n_puzzles = n_puzzles
 
     def to_frame(self) -> pd.DataFrame:
-        """`model, moment, layer, undone, low, high, kept`, with a 95% interval over puzzles.
+        """A table of `model, moment, layer, undone, low, high, kept`, with a 95% interval over
+        puzzles.
 
         A pop takes digits out of units. `undone` is the share of those that the probes read as
         gone, and `kept` the share of the digits that stay which they read as there. A model that
@@ -56,7 +57,7 @@ class AfterPop(Result):
         return self._frame.copy()
 
     def plot(self) -> Figure:
-        """`undone` by layer. The untrained model's is grey."""
+        """A figure of `undone` by layer. The untrained model's is grey."""
         frame = self._frame.query("model == 'trained' or moment == 'at the pop'")
         series = frame["moment"] + frame["model"].map({"trained": "", "untrained": ", untrained"})
         return figures.curves(
@@ -95,7 +96,7 @@ class AfterPop(Result):
 
 
 def after_pop(board: Board, readers: Mapping[str, Reader], n: int, seed: int) -> AfterPop:
-    """`readers` are named "trained" and "untrained"."""
+    """Test probes around a trace's first pop. `readers` are named "trained" and "untrained"."""
     n_ctx = min(reader.model.cfg.n_ctx for reader in readers.values())
     traces, pops = _up_to_the_first_pop(board, n, n_ctx, seed)
     placed = states(board, traces).placed
@@ -237,7 +238,9 @@ class BoardProbes(Result):
         return self.layer if layer is None else layer
 
     def to_frame(self) -> pd.DataFrame:
-        """`model, kind, layer, exact_match, low, high` on held-out puzzles, with 95% intervals."""
+        """A table of `model, kind, layer, exact_match, low, high` on held-out puzzles, with 95%
+        intervals.
+        """
         rows = [
             (name, *key, *_with_interval(exact))
             for name, fitted in self._fitted.items()
@@ -255,7 +258,9 @@ class BoardProbes(Result):
         return pd.DataFrame(table).rename_axis(index="fitted on layer", columns="read at layer")
 
     def across_positions(self, layer: int | None = None) -> pd.DataFrame:
-        """`kind, placements, exact_match, low, high`: the same probes, later in the trace."""
+        """A table of `kind, placements, exact_match, low, high`: the same probes, later in the
+        trace.
+        """
         layer = self._checked("unit", layer)
         test = self._test
         x = test.read(self.model, [residual(layer)], test.solving)[residual(layer)]
@@ -280,7 +285,9 @@ class BoardProbes(Result):
         return after_pop(self._board, readers, n, whole_number("seed", seed))
 
     def similarity(self, layer: int | None = None) -> pd.DataFrame:
-        """`shared_units, cosine`: how alike two cells' candidate directions for one digit are."""
+        """A table of `shared_units, cosine`: how alike two cells' candidate directions for one
+        digit are.
+        """
         board = self._board
         weight = self.probes["candidates", self._checked("unit", layer)].weight
         directions = normalize(weight, dim=0).unflatten(1, (-1, board.size))
@@ -311,7 +318,7 @@ class BoardProbes(Result):
         )
 
     def plot_board(self, puzzle: int = 0, digit: int = 1, layer: int | None = None) -> Figure:
-        """Where the unit probes believe a digit to be, for one held-out puzzle."""
+        """A board of where the unit probes place a digit, for one held-out puzzle."""
         board = self._board
         layer = self._checked("unit", layer)
         n_puzzles = len(self._own.placed)

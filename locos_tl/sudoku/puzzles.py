@@ -104,7 +104,7 @@ def reshuffle(
 def puzzles_in_range(
     board: Board, count: int, generator: Generator, *, clues: tuple[int, int], backtracking: bool
 ) -> Int[Tensor, "batch cell"]:
-    """At least `count`. Their clues lean toward the fewest, where most is to be learnt."""
+    """At least `count` puzzles. They lean toward few clues, where most is to be learnt."""
     lean = torch.rand(math.ceil(count / _VARIANTS), generator=generator) ** 2.5
     wanted = clues[0] + (lean * (clues[1] - clues[0] + 1)).long()
     return dig(board, wanted, backtracking, generator).repeat(_VARIANTS, 1)
@@ -305,7 +305,7 @@ def read_puzzles(path: PathLike, *, size: int | None = None) -> list[str]:
 
 
 def read_arguments(arguments: Sequence[str], size: int) -> list[str]:
-    """Each is a file, unless there is none of its name and it is written like a puzzle."""
+    """Puzzles from the command line. An argument is a file, or else written like a puzzle."""
     puzzles = []
     for where, text in numbered(arguments):
         inline = not os.path.exists(text) and re.match(r"[\d.]{4}[^/\\]*$", text)  # noqa: PTH110

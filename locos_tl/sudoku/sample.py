@@ -26,7 +26,7 @@ FINAL_SCALE = "ln_final.hook_scale"
 
 @dataclass(frozen=True)
 class PuzzleSample:
-    """Every trace has a token for each cell and `clues_end`; the last, `success`, is left off."""
+    """Traces of equal length: a token for each cell, and `clues_end`. `success` is left off."""
 
     board: Board
     traces: Int[Tensor, "batch pos"]
@@ -34,7 +34,7 @@ class PuzzleSample:
 
     @cached_property
     def start(self) -> Int[Tensor, " batch"]:
-        """Where `clues_end` is."""
+        """The position of `clues_end`."""
         return (self.traces == self.board.clues_end).byte().argmax(-1)
 
     def later(self, placements: int) -> Bool[Tensor, "batch pos"]:
@@ -86,7 +86,7 @@ class PuzzleSample:
 
 
 def sample(model: Model, n: int, purpose: str, seed: int) -> PuzzleSample:
-    """Each purpose has puzzles of its own."""
+    """The traces of some new puzzles. Each purpose has puzzles of its own."""
     view = checked_view(model)
     board = board_for(view)
     source = stream(purpose, whole_number("seed", seed))

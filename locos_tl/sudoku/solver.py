@@ -25,7 +25,7 @@ _MISSES_A_DEAD_END = 0.5  # the chance, at each step, when it writes a trace
 
 
 class Found(NamedTuple):
-    """A board that is neither solved nor impossible ran out of steps."""
+    """The result of a search. A board that is neither solved nor impossible ran out of steps."""
 
     placed: Placed
     solved: Bool[Tensor, " batch"]

@@ -30,7 +30,7 @@ _BATCH = 256
 
 
 def _folder(path: PathLike | None) -> Path:
-    """A model of the user's, whole or half trained, comes before a bundled one of its name."""
+    """A model's folder. The user's own, whole or half trained, comes before a bundled one."""
     if path is None:
         return bundled_folder("small")
     folder = Path(path).expanduser()
@@ -52,7 +52,7 @@ def recipe_in(path: PathLike | None) -> Recipe:
 
 
 def load_model(path: PathLike | None = None, *, device: str | None = None) -> Model:
-    """A Sudoku model, as a `TransformerBridge`.
+    """Load a Sudoku model, bundled or from a folder, as a `TransformerBridge`.
 
     Args:
         path: A folder from `train`, or a bundled 6×6 model: "small" (the default), which places
@@ -63,7 +63,7 @@ def load_model(path: PathLike | None = None, *, device: str | None = None) -> Mo
 
 
 def board_for(view: ModelView) -> Board:
-    """Any model whose vocabulary is a board's will do."""
+    """The board whose vocabulary the model has."""
     for size in BOXES:
         if board_of(size).d_vocab == view.model.cfg.d_vocab:
             return board_of(size)
@@ -73,7 +73,7 @@ def board_for(view: ModelView) -> Board:
 
 
 def _complete(view: ModelView, board: Board, grids: Int[Tensor, "batch cell"]) -> list[str]:
-    """Puzzles with as many clues decode together, with no padding."""
+    """The grid that the model leaves for each puzzle. Those with as many clues decode together."""
     prompts = [_prompt(board, grid) for grid in grids]
     lengths = grids.count_nonzero(-1)
     finished = torch.zeros_like(grids)
@@ -85,7 +85,7 @@ def _complete(view: ModelView, board: Board, grids: Int[Tensor, "batch cell"]) -
 
 
 def _prompt(board: Board, grid: Int[Tensor, " cell"]) -> list[int]:
-    """The clues are shuffled as in training, by the puzzle's own text."""
+    """A puzzle's clues as tokens, shuffled as in training. Its own text is the seed."""
     clues = board.placed(grid).nonzero()[:, 0]
     [text] = as_text(grid[None])
     order = torch.randperm(len(clues), generator=stream(text))
@@ -146,7 +146,9 @@ class Accuracy(Result):
         self.puzzles = puzzles
 
     def to_frame(self) -> pd.DataFrame:
-        """`measure, accuracy, low, high`, for "grids" and for blank "cells": 95% intervals."""
+        """A table of `measure, accuracy, low, high`, for "grids" and for blank "cells": 95%
+        intervals.
+        """
         solved = torch.tensor(self.puzzles["solved"].tolist()).double()
         blanks = torch.tensor(self.puzzles["blanks"].tolist()).double()
         right = torch.tensor(self.puzzles["right"].tolist()).double()

@@ -229,7 +229,7 @@ def take_step(
 
 
 def _precision(device: torch.device) -> torch.autocast:
-    """Products in bfloat16, where the hardware has instructions for them."""
+    """A block with products in bfloat16, where the hardware has instructions for them."""
     if device.type == "cuda":
         return torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_bf16_supported())
     can_say = hasattr(torch.cpu, "get_capabilities")  # an older PyTorch cannot
@@ -240,7 +240,7 @@ def _precision(device: torch.device) -> torch.autocast:
 def _parts_by_length(
     board: Board, traces: Int[Tensor, "batch pos"]
 ) -> Iterator[Int[Tensor, "part shorter"]]:
-    """On a CPU, short traces are not padded to the length of the longest."""
+    """The batch in parts of similar length, so that a CPU computes little padding."""
     lengths, order = (traces != board.pad).sum(-1).sort(stable=True)
     n_parts = _CPU_PARTS if board.device.type == "cpu" else 1
     for rows, their_lengths in zip(order.chunk(n_parts), lengths.chunk(n_parts), strict=True):
@@ -269,7 +269,7 @@ def _summed_loss(
 
 
 def _singles(board: Board, state: BoardStates) -> Float[Tensor, "state d_vocab"]:
-    """Every single alike, or `success`."""
+    """The target in which every single is equally likely, or else `success`."""
     position = board.position(state.placed)
     moves = pad(position.singles, (0, board.d_vocab - board.n_placements))
     moves[:, board.success] = position.solved

@@ -52,7 +52,7 @@ def raw_auroc(
 
 
 def length_bins(lengths: Column) -> Iterator[Int[Tensor, " member"]]:
-    """Up to and including each distinct decile, so that equal lengths stay together."""
+    """Bins of length, up to and including each distinct decile, so equal lengths stay together."""
     edges = torch.from_numpy(
         np.unique(np.quantile(lengths.numpy(), np.arange(1, 10) / 10).round(9))
     )
@@ -107,7 +107,7 @@ def resamples(groups: Any, seed: int) -> Weights:
 
 
 def auroc_interval(values: Float[Tensor, " resample"], n_groups: int) -> tuple[float, float]:
-    """From the AUROC and its resamples. Classes that do not overlap leave a bootstrap no width."""
+    """The AUROC's interval. Classes that do not overlap leave a bootstrap no width."""
     bounds = interval(values[1:])
     if values[0] in (0, 1):
         bounds = allow_for_unseen(bounds, values[0], n_groups)
@@ -221,7 +221,7 @@ def _polarity(signs: Tensor) -> str:
 
 
 class Detection(Result):
-    """Raw and length-controlled AUROC of every method.
+    """The result of `evaluate`: every method's AUROC, raw and with length controlled.
 
     Attributes:
         examples: A row a response: `question, hallucinated, length` in tokens, and each method's
@@ -293,7 +293,8 @@ class Detection(Result):
         return torch.from_numpy(scores)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a method: `auroc, low, high, polarity`, and the same with the prefix `lc_`.
+        """A table with a row for each method: `auroc, low, high, polarity`, and the same with the
+        prefix `lc_`.
 
         The polarity says whether hallucinations score "higher" or "lower" in the training folds,
         or that these disagree ("mixed"). The 95% intervals resample questions.

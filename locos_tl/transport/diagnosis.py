@@ -51,7 +51,8 @@ MAX_TOKENS = 8192  # a pattern is tokens × tokens for every head of a layer: 2.
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Measures(Result):
-    """Every attribute has the shape of the batch, on the CPU. M is D_Q^-½ A D_K^-½.
+    """The transport measures of a batch of patterns A. Every attribute has the batch's shape, on
+    the CPU. M is D_Q^-½ A D_K^-½.
 
     Attributes:
         sigma2: M's second singular value.
@@ -78,21 +79,21 @@ class Measures(Result):
 
     @property
     def gap(self) -> Float[Tensor, "*batch"]:
-        """1 − σ₂."""
+        """The spectral gap, 1 − σ₂."""
         return 1 - self.sigma2
 
     @property
     def cheeger_low(self) -> Float[Tensor, "*batch"]:
-        """No cut has a conductance below gap / 2."""
+        """Cheeger's lower bound: no cut has a conductance below gap / 2."""
         return self.gap / 2
 
     @property
     def cheeger_high(self) -> Float[Tensor, "*batch"]:
-        """The sweep cut's is at most √(2 gap)."""
+        """Cheeger's upper bound: the sweep cut's conductance is at most √(2 gap)."""
         return (2 * self.gap).sqrt()
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a pattern, in the order of the batch."""
+        """A table with a row for each pattern, in the order of the batch."""
         names = (*NAMES, "cheeger_low", "cheeger_high", "degenerate")
         return pd.DataFrame({name: getattr(self, name).flatten().tolist() for name in names})
 
@@ -123,12 +124,12 @@ class PatternMeasures(Measures):
 
     @property
     def symmetric(self) -> Float[Tensor, "*batch query key"]:
-        """(M + Mᵀ) / 2."""
+        """The symmetric part, (M + Mᵀ) / 2."""
         return self._part(1)
 
     @property
     def antisymmetric(self) -> Float[Tensor, "*batch query key"]:
-        """(M − Mᵀ) / 2: the only thing here that tells a pattern from its transpose."""
+        """The antisymmetric part, (M − Mᵀ) / 2. It alone tells a pattern from its transpose."""
         return self._part(-1)
 
 
@@ -216,7 +217,7 @@ def _asymmetry(M: Float[Tensor, "batch query key"], stretch: bool) -> Float[Tens
 
 
 def _norm(x: Float[Tensor, "batch query key"]) -> Float[Tensor, " batch"]:
-    """Frobenius, by rows first: one long float32 sum would lose digits."""
+    """The Frobenius norm, summed by rows first: one long float32 sum would lose digits."""
     return x.norm(dim=-1).double().norm(dim=-1)
 
 
@@ -238,7 +239,7 @@ class Diagnosis(Measures):
         return HeadScores(values, method=name, meta=self.meta)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a head: `layer, head`, and every measure."""
+        """A table with a row for each head: `layer, head`, and every measure."""
         layer, head = torch.cartesian_prod(*map(torch.arange, self.sigma2.shape)).T.tolist()
         frame = pd.DataFrame({"layer": layer, "head": head}).join(super().to_frame())
         return frame[~frame["layer"].isin(self._headless)].reset_index(drop=True)
@@ -284,7 +285,7 @@ class Diagnosis(Measures):
         )
 
     def contrast(self, heads: Heads) -> pd.DataFrame:
-        """Some heads, such as `scores["locos"].top(20)`, against the rest.
+        """A table that sets some heads, such as `scores["locos"].top(20)`, against the rest.
 
         A row a measure: the medians `chosen` and `rest`, and `higher`, the chance that a chosen
         head exceeds another. It describes this one text, and heads are not independent samples.

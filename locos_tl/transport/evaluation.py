@@ -56,8 +56,10 @@ def lap_eigvals(A: Patterns) -> Float[Tensor, " feature"]:
 
 
 def eigentrack(Z: Hidden, response: int) -> Float[Tensor, " 12"]:
-    """Of covariances over windows that end in the response: three leading log eigenvalues, their
-    two gaps and the spectrum's entropy. Each gives its mean and its deviation over the windows."""
+    """Features of covariances over windows that end in the response: three leading log eigenvalues,
+    their two gaps and the spectrum's entropy. Each gives its mean and its deviation over the
+    windows.
+    """
     rows = []
     stride = max(1, math.ceil(response / _WINDOWS))
     for end in range(len(Z), len(Z) - response, -stride):

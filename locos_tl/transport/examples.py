@@ -42,7 +42,7 @@ class Example(NamedTuple):
 
 
 def read_examples(source: Any, options: ReadOptions, n: int | None, seed: int) -> list[Example]:
-    """In order. `n` keeps a seeded sample of the questions."""
+    """Read labelled responses, in order. `n` keeps a seeded sample of the questions."""
     if isinstance(source, list) and source and all(isinstance(x, Example) for x in source):
         return source  # a command reads them before it loads the model
     name, rows, _ = open_rows(source, _EXPECTED, options)
@@ -78,7 +78,7 @@ def _examples(where: str, fields: Fields, remarks: Remarks) -> Iterator[Example]
 
 
 def _prompt(context: str, request: str) -> str:
-    """With no needle to keep out of the sink, it needs no lead-in."""
+    """A row's prompt. With no needle to keep out of the sink, it needs no lead-in."""
     return assemble(context, request, lead_in="").text if context else request
 
 

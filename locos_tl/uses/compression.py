@@ -65,11 +65,13 @@ class Compression(Result):
 
     @property
     def nbytes(self) -> int:
-        """The keys and values held at the end of the last call; 0 before the first."""
+        """The bytes of keys and values held at the end of the last call; 0 before the first."""
         return self._cache.nbytes
 
     def to_frame(self) -> pd.DataFrame:
-        """`layer, kv_head, entries`: what each KV group held then, over all rows of the batch."""
+        """A table of `layer, kv_head, entries`: what each KV group held at the end of the last
+        call, over all rows of the batch.
+        """
         rows = [
             (layer, kv_head, entries)
             for layer, groups in self._cache.held.items()
@@ -79,7 +81,7 @@ class Compression(Result):
 
     @with_origin
     def plot(self) -> Figure:
-        """Which groups got the budget."""
+        """A map of how many entries each KV group holds."""
         table = self.to_frame().pivot(index="kv_head", columns="layer", values="entries")
         table = table.astype(float).rename_axis(index="KV group")
         return figures.matrix(table, "The entries that each KV group holds", "", "entries")
@@ -105,7 +107,7 @@ def compress(
     recent: int = RECENT,
     reread: bool = True,
 ) -> Compression:
-    """Inside the block, the KV cache keeps only the tokens that heads write most from.
+    """A smaller KV cache for a `with` block. It keeps the tokens that heads write most from.
 
     Args:
         model: One from `load`, for `locos_tl.generate`; or a plain `transformers` model, for its
@@ -186,7 +188,7 @@ def checked_shares(keep: Sequence[float], sink: int, recent: int) -> list[float]
 def _points(
     shares: list[float], controls: Sequence[str], later: bool, sink: int, recent: int
 ) -> dict[Point, _Condition]:
-    """By line and share. With the whole cache, all lines are one condition."""
+    """The condition for each line and share. With the whole cache, all lines are one condition."""
     rules: dict[str, type[Rule]] = {"compress": Rule}
     for name in [controls] if isinstance(controls, str) else controls:
         one_of("control", name, _CONTROLS)

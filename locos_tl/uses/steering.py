@@ -64,7 +64,7 @@ def is_one_part(context: Context) -> bool:
 
 
 def context_spans(prompt: str, context: Context, what: str = "context") -> list[Span]:
-    """Each part must be in the prompt exactly once."""
+    """Where the parts of the context are. Each must be in the prompt exactly once."""
     parts = as_list(context)
     if is_span(parts):
         parts = [parts]
@@ -102,7 +102,7 @@ class Steering:
         return self.method != "attend" and self.strength != 0
 
     def contrast(self, own: Logits, rival: Logits) -> Logits:
-        """(1 + a) log p − a log p′."""
+        """The contrasted prediction, (1 + a) log p − a log p′."""
         own = own.log_softmax(-1)
         rival = rival.log_softmax(-1)
         a: Tensor | float = self.strength
@@ -130,7 +130,7 @@ class _Rival(NamedTuple):
         return (self.reply.tokens or self.prompt)[-1]
 
     def add(self, token: int) -> None:
-        """The reply has taken it."""
+        """Follow the token that the reply has taken."""
 
 
 class Steerer:
@@ -199,7 +199,7 @@ class Steerer:
     def _read(
         self, batching: Batching, prompts: list[list[int]], nudges: list[Nudge], room: int
     ) -> Decodable:
-        """A row for each prompt, up to its last token. From there on, it is nudged."""
+        """A table with a row for each prompt, up to its last token. From there on, it is nudged."""
         view = self.view
         intervention = Nudges(view, self._keys)
         if view.small_cache is not None:
@@ -239,7 +239,7 @@ def generate(
     end_at: ReplyEnd = "stop token",
     chunk_size: int | None = None,
 ) -> str:
-    """The greedy reply alone, without any thinking block.
+    """The model's greedy reply to a prompt, without any thinking block, and steered if you wish.
 
     With a `context` it is steered toward that context, and away from memory.
 

@@ -211,7 +211,7 @@ def _runs(tokens: Sequence[int], length: int) -> list[tuple[int, ...]]:
 
 
 def repeated_share(tokens: Sequence[int]) -> float:
-    """Of a reply's runs of four tokens, the share that it has said before."""
+    """The share of a reply's runs of four tokens that it has said before."""
     runs = _runs(tokens, 4)
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 

@@ -74,7 +74,7 @@ def _verified(view: ModelView) -> Graph:
 
 
 def _with_its_norm(view: ModelView, group: Receivers, seen: Seen, inputs: Seen) -> Receivers:
-    """Of no norm and every form of the block's norms, the one that explains their input."""
+    """The receivers with the norm that explains their input: one of the block's, or none."""
 
     def less_the_first(x: Tensor) -> Tensor:  # a bias cancels
         return x - x[:, :1]

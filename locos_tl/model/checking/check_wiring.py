@@ -52,7 +52,7 @@ _PROBE_TOKENS = 12
 def verified_shortcuts(
     view: ModelView, gives_the_same: Callable[[Shortcuts], bool]
 ) -> tuple[Shortcuts, list[str]]:
-    """Those that hold, and a sentence on each that is broken rather than unfit for the model."""
+    """The shortcuts that give the model's own numbers, and a note on each that is broken."""
 
     def trouble_with(chosen: Shortcuts) -> str | None:
         """None if they hold, and no text if they are merely unfit."""
@@ -102,7 +102,9 @@ def has_learned_sinks(view: ModelView) -> bool:
 
 
 def _kernels_agree(view: ModelView) -> bool:
-    """For a whole prompt, its second piece and one more token; each with and without a window."""
+    """Whether our attention kernels match a plain softmax: for a whole prompt, its second piece and
+    one more token, each with and without a window.
+    """
     like = view.W_O(view.attention_layers[0])
     group = min(2, view.n_heads // view.n_kv_heads)
     noise = torch.randn(1, _KEYS, group + 2, view.d_head, generator=seeded(0)).to(like.dtype)
@@ -140,8 +142,9 @@ def require_hooks(view: ModelView) -> None:
 
 
 def stirred(x: Tensor, hook: Any) -> Tensor:
-    """Noise in every direction. Hand-set weights may ignore the probe's tokens, or have no keys,
-    and would then fit every form of norm and no ablation."""
+    """A hook that adds noise in every direction. Hand-set weights may ignore the probe's tokens, or
+    have no keys, and would then fit every form of norm and no ablation.
+    """
     size = float(x.float().square().mean().sqrt()) or 1.0
     return x + size / 4 * torch.randn(x.shape, generator=seeded(1)).to(x)
 
@@ -219,7 +222,9 @@ class WiringCheck:
         return replace(wiring, shortcuts=shortcuts)
 
     def warn_of_rounding(self) -> None:
-        """Large attention scores, such as Pythia's, leave too few digits for their differences."""
+        """Warn if attention scores are so large, as in Pythia, that their differences lose
+        digits.
+        """
         scores = (x.amax(-1) for name, x in self.seen.items() if name.endswith("attn_scores"))
         largest = max((float(x.abs().max()) for x in scores), default=0.0)
         if largest * torch.finfo(self.view.dtype).eps > 4:
@@ -305,7 +310,7 @@ class WiringCheck:
         return norm
 
     def _residual(self, layer: int) -> None:
-        """A block must hand on its input and its parts' writes, unchanged."""
+        """Check that a block hands on its input and its parts' writes, unchanged."""
         total = self.seen[block_hook(layer, "resid_pre")]
         for name in _write_hooks(self.view, layer):
             is_scaled = name.endswith(("hook_attn_out", "hook_mlp_out"))
@@ -336,7 +341,7 @@ class WiringCheck:
     def _best_norm(
         self, paths: list[str], x: Tensor, distance: Callable[[Tensor], float]
     ) -> tuple[float, Norm | None]:
-        """Of no norm and every form of the norms at `paths`, the one that explains the output."""
+        """The norm that explains the output: any form of those at `paths`, or none."""
         best: tuple[float, Norm | None] = (distance(x), None)
         for path, centres, offset in product(paths, (False, True), (0.0, 1.0)):
             scale = self.seen.get(f"{path}.hook_scale")

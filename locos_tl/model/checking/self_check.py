@@ -71,7 +71,7 @@ def _checked_wiring(view: ModelView) -> Wiring:
 
 @contextmanager
 def small_windows(config: Any, root: torch.nn.Module) -> Iterator[None]:
-    """A sliding window that a short probe runs past.
+    """A block in which any sliding window is so small that a short probe runs past it.
 
     Masks take the window from the config, and FlashAttention takes it from the layer.
     """
@@ -84,7 +84,7 @@ def small_windows(config: Any, root: torch.nn.Module) -> Iterator[None]:
 
 
 def _require_weights(view: ModelView) -> None:
-    """Of a bridge that the user made."""
+    """Refuse a bridge of the user's whose weights we cannot read."""
     weights = torch.nn.Module.named_parameters(view.backend.root)
     for name, weight in weights:
         is_packed = weight.itemsize == 1 or not weight.is_floating_point()
@@ -96,7 +96,7 @@ def _require_weights(view: ModelView) -> None:
 
 
 def require_same_logits(view: ModelView, tokens: Tensor, want: Tensor) -> None:
-    """The bridge computes attention itself, and so can differ from the checkpoint that it wraps."""
+    """Refuse a bridge that differs from its checkpoint. It computes attention itself."""
     with view.inference(), exact_products():
         got = view.model(tokens, attention_mask=torch.ones_like(tokens)).float().cpu()
     centre = want.float().mean(-1, keepdim=True)

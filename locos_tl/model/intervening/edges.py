@@ -292,14 +292,14 @@ class HeadInputs:
     # What it writes
 
     def _normed(self, z: Z) -> Float[Tensor, "column d_model"]:
-        """Its part of the final norm's output, with each norm's scale as in the clean run."""
+        """The head's part of the final norm's output, with norms scaled as in the clean run."""
         columns = self._readout.columns
         which = torch.tensor([self.head.head])
         [write] = head_writes(self.view, self.head.layer, z[columns], self._z[columns], which)
         return through_norm(self.view, self.view.wiring.final_norm, write, self._final[columns])
 
     def logits(self, keys: list[int] | None, steps: int) -> Float[Tensor, " d_vocab"]:
-        """What its output from those keys, or all of it, adds to the logits at the last `steps`."""
+        """What the head's output from those keys, or all, adds to the last `steps` logits."""
         normed = self._normed(self._z)
         if keys is not None:
             positions = torch.arange(len(self._stream)) + self._replay.prefix.width
@@ -323,7 +323,7 @@ class HeadInputs:
         return [self._loss(path, self._whole_change) for path in PATHS]
 
     def swapped(self, edges: list[tuple[int, str]]) -> list[float]:
-        """The same for single edges, each a sender's number and a path."""
+        """What the metric loses if single edges are corrupted, each a sender and a path."""
         changes = self._changes()
         return [self._loss(path, changes[sender]) for sender, path in edges]
 

@@ -53,7 +53,7 @@ class Receivers(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """Get one from `checked_graph`. An edge is a cell of a table of receivers × senders."""
+    """A model's senders and receivers, from `checked_graph`. An edge is a cell in their table."""
 
     senders: list[Senders]
     receivers: list[Receivers]
@@ -62,7 +62,7 @@ class Graph:
 
     @cached_property
     def edges(self) -> Bool[Tensor, "receiver sender"]:
-        """True where there is one."""
+        """A receiver × sender mask that is true where there is an edge."""
         exists = torch.zeros(len(self.receiver_nodes), len(self.sender_nodes), dtype=torch.bool)
         for group in self.receivers:
             exists[list(group.numbers), : group.n_senders] = True
@@ -87,7 +87,7 @@ def through_norm(
     x: Float[Tensor, "*row d_model"],
     scale_of: Float[Tensor, "*row d_model"] | None = None,
 ) -> Float[Tensor, "*row d_model"]:
-    """A norm but for its bias, which no difference has. With another's scale it is linear."""
+    """A norm without its bias, which cancels in a difference. With a given scale it is linear."""
     if norm is None:
         return x
 
@@ -103,7 +103,7 @@ def through_norm(
 def writes(
     view: ModelView, senders: Senders, seen: Seen, which: Int[Tensor, " sender"] | None = None
 ) -> Float[Tensor, "sender row d_model"]:
-    """What each of them adds to the residual stream, or `which` of them."""
+    """What each of these senders adds to the residual stream, or only `which` of them."""
     if senders.are_heads:
         z = seen[senders.hooks[0]]
         return head_writes(view, senders.layer, z, z, which)
@@ -119,8 +119,10 @@ def head_writes(
     scale_of: Float[Tensor, "row head d_head"],
     which: Int[Tensor, " sender"] | None = None,
 ) -> Float[Tensor, "sender row d_model"]:
-    """A norm after attention divides all heads by one scale, here that of the z `scale_of`. Each
-    head then takes an equal share of the bias b_O too, so that the writes add up to the layer's."""
+    """What each head adds to the residual stream. A norm after attention divides all heads by one
+    scale, here that of the z `scale_of`. Each head then takes an equal share of the bias b_O too,
+    so that the writes add up to the layer's.
+    """
     heads: Any = slice(None) if which is None else which
     W_O = view.W_O(layer)[heads].to(z)
     output = einsum(z[:, heads], W_O, "row head d, head d model -> head row model")
@@ -137,7 +139,7 @@ def taken_in(
     normed: Float[Tensor, "receiver row d_model"],
     which: Int[Tensor, " receiver"] | None = None,
 ) -> Float[Tensor, "receiver row width"]:
-    """Their input from their copies of the stream after its norm, but for any bias."""
+    """The receivers' input, without any bias, from their normed copies of the stream."""
     if not receivers.input:
         return normed
     attention = view.model.blocks[receivers.layer].attn
@@ -153,7 +155,7 @@ def taken_in(
 def by_receiver(
     receivers: Receivers, x: Float[Tensor, "row *rest"]
 ) -> Float[Tensor, "receiver row width"]:
-    """What one of their hooks holds."""
+    """The activation at one of the receivers' hooks, with an axis for the receivers."""
     return x.reshape(len(x), len(receivers.numbers), -1).transpose(0, 1)
 
 

@@ -22,7 +22,7 @@ HeadSet = Collection[tuple[int, int]]
 def without_gates(
     x: Float[Tensor, "batch pos slot d_head"], n_heads: int
 ) -> Float[Tensor, "batch pos head d_head"]:
-    """A view. In a gated model, `hook_q` holds each head's query and then its gate."""
+    """A view of the queries alone. In a gated model, `hook_q` also holds each head's gate."""
     return x[:, :, :: x.shape[2] // n_heads]
 
 
@@ -153,7 +153,7 @@ class Nudges:
 
 
 class Intervention(Protocol):
-    """Each row of a batch says what is done to it, such as which heads are ablated."""
+    """The edits of a batch. Each row says what is done to it, such as which heads are ablated."""
 
     def hooks(self, rows: Sequence[Any]) -> list[Hook]: ...
 

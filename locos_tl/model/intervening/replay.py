@@ -31,14 +31,16 @@ Activations = dict[Site, Float[Tensor, "pos *rest"]]
 
 
 class Readout(NamedTuple):
-    """`measure` gets the logits at `columns`, or else the final norm's output, which costs less."""
+    """How a pass is measured. `measure` gets the logits at `columns`, or else the final norm's
+    output, which costs less.
+    """
 
     columns: list[int]
     measure: Callable[[Float[Tensor, "batch column d_out"]], Float[Tensor, "batch step"]]
     needs_logits: bool = False
 
     def after(self, count: int) -> "Readout":
-        """For a pass that leaves out the first `count` tokens."""
+        """The same readout for a pass that leaves out the first `count` tokens."""
         return self._replace(columns=[column - count for column in self.columns])
 
 
@@ -48,7 +50,7 @@ def along(
     directions: Float[Tensor, "step d_model"],
     bias: Float[Tensor, " step"] | None = None,
 ) -> Readout:
-    """A difference of logits at each step, before any soft-cap."""
+    """The readout of a difference of logits at each step, before any soft-cap."""
 
     def measure(normed: Float[Tensor, "*batch step d_model"]) -> Float[Tensor, "*batch step"]:
         scale = view.wiring.logit_scale
@@ -239,7 +241,9 @@ class Replay:
     def _direct_effects_by_freezing(
         self, change: Float[Tensor, "layer step head d_head"]
     ) -> Float[Tensor, "layer head step"]:
-        """A pass for each head, as a hook of the user's may lie on the way to the logits."""
+        """The direct effects from a pass for each head, as a user's hook may lie on the way to the
+        logits.
+        """
         clean = self.record(["z", "mixer", "MLP", "experts"])
         variants = []
         for layer, head in self.view.heads:

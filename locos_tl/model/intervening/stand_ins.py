@@ -115,7 +115,7 @@ class Padding:
         self._is_token = None if is_token.all() else is_token.cpu()
 
     def _before_the_last_pads(self, embeddings: Tensor) -> Bool[Tensor, "batch pos"]:
-        """The longest row has no padding, so pad tokens at its end are text."""
+        """The tokens before each row's last pads. In the longest row, pad tokens are text."""
         pad = getattr(self._model.tokenizer, "pad_token_id", None)
         rows, width, _ = embeddings.shape
         if pad is None or rows == 1:

@@ -77,7 +77,7 @@ def _copy_weights(layer: torch.nn.Module) -> None:
 
 
 def read_checkpoint(name: str, revision: str | None, place: Destination) -> tuple[Any, Any]:
-    """No code from the Hub is run."""
+    """A checkpoint's `transformers` model and tokenizer. No code from the Hub is run."""
     if not _has_file(name, revision, ADAPTER_CONFIG):
         checkpoint = _text_model(name, revision, place)
         _record_origin(checkpoint, name, revision, "config.json")
@@ -112,7 +112,7 @@ def _has_file(name: str, revision: str | None, file: str) -> bool:
 
 
 def _text_model(name: str, revision: str | None, place: Destination) -> Any:
-    """The bridge is never shown a multimodal model: it would pip-install torchvision for one."""
+    """The text part of a model. For a multimodal one, the bridge would install torchvision."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     source = {"revision": revision, "trust_remote_code": False}
@@ -166,7 +166,7 @@ def _peft(name: str) -> Any:
 
 
 def _merged(base: Any, adapter: Any, name: str, revision: str | None) -> Any:
-    """An adapter of a multimodal model is cut down to its text model's part, under those names."""
+    """The model with an adapter merged in. Of a multimodal adapter, only the text part is used."""
     peft = _peft(name)
     keys = [
         key.removeprefix(_ADAPTED) for key in peft.load_peft_weights(name, "cpu", revision=revision)

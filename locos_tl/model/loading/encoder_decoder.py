@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     decoder: list[int]
 
     def shape(self, attention: str) -> tuple[int, int]:
-        """Queries × keys."""
+        """The shape of a pattern: queries × keys."""
         queries = self.encoder if attention == "encoder" else self.decoder
         keys = self.decoder if attention == "decoder" else self.encoder
         return len(queries), len(keys)
@@ -63,7 +63,7 @@ class Seq2Seq:
         }
 
     def encode(self, prompt: str, response: str) -> Inputs:
-        """As in training: the decoder reads its start token, then the response without its end."""
+        """The inputs as in training: the decoder reads its start token, then the response."""
         tokenizer = self.model.tokenizer
         encoder = tokenizer(prompt, verbose=False)["input_ids"]
         labels = tokenizer(text_target=response, verbose=False)["input_ids"]
@@ -115,7 +115,7 @@ class Seq2Seq:
 
 @torch.no_grad()
 def own_patterns(checkpoint: Any) -> dict[str, Float[Tensor, "layer head query key"]]:
-    """On a few tokens, from before TransformerLens has touched the model."""
+    """The model's attention on a few tokens, from before TransformerLens has touched it."""
     tokens, options = _PROBE.tensors(checkpoint.device)
     output = checkpoint(tokens, **options, output_attentions=True)
     return {

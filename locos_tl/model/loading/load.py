@@ -77,7 +77,7 @@ def load(
 
 
 def _announce(name: str, checkpoint: Any) -> None:
-    """Beside the loading bars of `transformers`, and silenced with them."""
+    """Say where the model runs. It is silenced together with the bars of `transformers`."""
     from transformers import logging
 
     if logging.is_progress_bar_enabled():
@@ -87,7 +87,7 @@ def _announce(name: str, checkpoint: Any) -> None:
 
 
 def checked_bridge(name: str, checkpoint: Any, tokenizer: Any) -> Model:
-    """Around a checkpoint that is in its place already. It is changed for good."""
+    """A checked bridge around a model that is on its device. The model is changed for good."""
     require_unquantised(name, checkpoint.config)
     device_map = getattr(checkpoint, "hf_device_map", {})
     require_resident(device_map)
@@ -206,7 +206,7 @@ def as_model(model: Any, tokenizer: Any) -> Model:
 
 
 def _state(model: Any, tokenizer: Any) -> Any:
-    """A twin is made anew when any of this changes."""
+    """What a twin depends on. It is made anew when any of this changes."""
     places = [(weight.data_ptr(), weight.dtype) for weight in model.parameters()]
     hooks = [list(internals.added_hooks(module)) for module in model.modules()]
     adapters = [internals.adapter_state(module) for module in model.modules()]

@@ -47,7 +47,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Some query positions of one sequence."""
+    """What all layers read at some query positions of one sequence."""
 
     view: ModelView
     positions: list[int]
@@ -94,7 +94,9 @@ class Rows:
         return self._after(view.wiring.final_norm, total * view.wiring.write_scale)
 
     def _after(self, norm: Norm | None, x: Directions) -> Directions:
-        """Through a norm whose scale is frozen."""
+        """Directions that read before a norm, with its scale frozen, what the given ones read
+        after.
+        """
         if norm is None:
             return x
         if norm.centres:
@@ -345,7 +347,7 @@ def layer_phi(
     positions: list[int],
     u: Float[Tensor, "step d_model"],
 ) -> Float[Tensor, "head step key"]:
-    """From the mixer's inputs. The norm and the gate after its read-out are frozen."""
+    """φ in one DeltaNet layer, from its inputs. The norm and gate after its read-out are frozen."""
     seen = _record(view, layer, inputs)
     mixer = view.module(view.mixers[layer]).original_component
     n_heads, d_value = seen["v"].shape[1:]
@@ -372,7 +374,7 @@ def layer_phi(
 
 
 def _record(view: ModelView, layer: int, inputs: Float[Tensor, "key d_model"]) -> dict[str, Tensor]:
-    """Given no cache, the bridge shows the mixer's parts at its hook points."""
+    """The parts of a mixer's pass. The bridge shows them at its hooks only if given no cache."""
     path = view.mixers[layer]
     names = {part: f"{path}.hook_{part}" for part in (*_PARTS, "out")}
     seen: dict[str, list[Tensor]] = {}

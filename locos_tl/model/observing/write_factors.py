@@ -62,7 +62,9 @@ def is_edited(view: ModelView, layer: int, write: Write) -> bool:
 def measured_factors(
     view: ModelView, layer: int, write: Write, nudged: Write
 ) -> Float[Tensor, "2 head row"]:
-    """Up to z, and up to the residual stream: from two passes whose heads read different things."""
+    """The hooks' factors up to z, and up to the residual stream. They are measured from two passes
+    whose heads read different things.
+    """
     factors, fits = _multiples(view, nudged.z - write.z, nudged.read - write.read, write.size)
     edited = _edited_heads(view, write)
     _require_heads_to_fit(layer, fits | ~edited)
@@ -76,7 +78,9 @@ def measured_factors(
 def apparent_factors(
     view: ModelView, layer: int, write: Write, all_z: Z | None, all_outputs: Output | None
 ) -> Factors:
-    """From one pass that cannot be repeated. It shows a multiple, or one constant everywhere."""
+    """The hooks' factors as one pass shows them, where it cannot be repeated. One pass can show a
+    multiple, or one constant everywhere.
+    """
     factors, fits = _multiples(view, write.z, write.read, write.size)
     edited = _edited_heads(view, write)
     if all_z is not None and len(all_z) > 1:
@@ -124,7 +128,7 @@ def _multiples(
 def _output_factors(
     view: ModelView, layer: int, write: Write, nudged: Write, row: int
 ) -> Float[Tensor, " head"]:
-    """One for each head; but one for all where a norm after attention mixes their writes."""
+    """A factor for each head; or one for all, where a norm after attention mixes their writes."""
     assert write.output is not None and nudged.output is not None
     change = (nudged.output - write.output)[row].cpu()
     if view.wiring.attention_norms[layer] is None:

@@ -38,7 +38,7 @@ class Batching:
                 whole_number(name, getattr(self, name), 1)
 
     def suited_to(self, view: ModelView) -> Batching:
-        """Under a hook of the user's, nothing is batched or shared."""
+        """This batching for a model: under a user's hook, nothing is batched or shared."""
         return replace(self, batch_size=1, share=False) if view.reads_whole else self
 
 

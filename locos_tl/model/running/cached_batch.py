@@ -100,7 +100,7 @@ class CachedBatch(Batch):
         )
 
     def beside(self, others: Sequence[CachedBatch], room: int) -> CachedBatch:
-        """Shorter rows are padded on the left."""
+        """These single rows as one batch. Shorter rows are padded on the left."""
         if not others and self.room >= room:  # no copy is needed, and the room changes its owner
             heir = replace(self.row(0), residuals={}, room=self.room)
             self.room = 0
@@ -124,7 +124,7 @@ class CachedBatch(Batch):
         )
 
     def drop_rows(self, dropped: Collection[int]) -> list[int]:
-        """The last rows move into the gaps.
+        """Remove some rows. The last rows move into the gaps.
 
         This alone does change tensors, so it is for a `stacked` batch that has given out no row.
         """

@@ -137,7 +137,7 @@ class Decodable(Protocol):
         """Read one more token in each row, and give the logits of the next."""
 
     def drop_rows(self, dropped: Collection[int]) -> list[int]:
-        """Returns where each row that is left was before."""
+        """Remove some rows, and return where each row that is left was before."""
 
 
 class Growing(Protocol):

@@ -53,7 +53,7 @@ def stacked_states(parts: Sequence[States]) -> States:
 def reading(
     view: ModelView, real: Bool[Tensor, "batch pos"], states: States | None
 ) -> Iterator[None]:
-    """For one step, which updates `states`. With none, each mixer reads all its inputs again."""
+    """A block for one step, which updates `states`. With none, mixers read all inputs again."""
     with ExitStack() as stack:
         for layer, path in view.mixers.items():
             forward = partial(_step, view, layer, real.cumsum(-1) > 0, states)

@@ -77,7 +77,7 @@ class WholeBatch(Batch):
         gradients: bool = False,
         **options: Any,
     ) -> Float[Tensor, "batch column d_out"]:
-        """Plain logits take a pass for each column. All else takes one pass, of a single row."""
+        """Read on. Plain logits take a pass for each column; all else one pass of one row."""
         before = self.lengths
         self.sequences = [[*old, *new] for old, new in zip(self.sequences, sequences, strict=True)]
         if edit or observe or not unembed:
@@ -169,7 +169,7 @@ def whole_pass(
 
 
 def _with_copies_to_edit(view: ModelView) -> AbstractContextManager[None]:
-    """A hook may edit in place what the backward pass still needs."""
+    """A block in which hooks get copies, as the backward pass needs the originals."""
     hooked = {point: name for name, point in view.hooks.points.items() if point.fwd_hooks}
     copiers: list[Hook] = [(name, lambda x, hook: x.clone()) for name in hooked.values()]
     return view.hooks.attached(copiers, first=True)

@@ -111,7 +111,7 @@ class SmallBatch:
 
 
 class WholeSmallBatch(SmallBatch):
-    """The same under a hook of the user's, where each prediction is a pass over a whole sequence.
+    """A `SmallBatch` under a user's hook: each prediction is a pass over a whole sequence.
 
     In that pass, a row repeats the drops that it made before, each at its position.
     """
@@ -142,7 +142,7 @@ class WholeSmallBatch(SmallBatch):
 
 
 def small_batch(view: ModelView, rule: Rule) -> SmallBatch:
-    """One with no tokens, of the kind that the model's hooks allow."""
+    """An empty batch with the small cache, of the kind that the model's hooks allow."""
     return (WholeSmallBatch if view.reads_whole else SmallBatch)(view, rule)
 
 

@@ -153,7 +153,7 @@ class SmallCache:
         return None if output is None else _last_columns(output, ended.n_asked)
 
     def _cache_in(self, options: dict[str, Any]) -> Any:
-        """`transformers` has had two names for the cache, so we know it by its type."""
+        """The cache among a pass's arguments, found by type: it has had two names."""
         cache = next((x for x in options.values() if isinstance(x, Cache)), None)
         if options.get("use_cache") is False:
             raise InputError(
@@ -285,7 +285,7 @@ def _real(options: dict[str, Any], shape: torch.Size, n_new: int) -> Bool[Tensor
 
 
 def _columns(real: Bool[Tensor, " new"], device: torch.device) -> slice | Tensor | None:
-    """A slice if it can be, which copies nothing."""
+    """Those columns as an index: a slice if possible, which copies nothing."""
     columns = real.nonzero().flatten()
     if not len(columns):
         return None
@@ -304,7 +304,7 @@ def _ask_for_all(options: dict[str, Any], inputs: Tensor, real: Bool[Tensor, "ba
 
 
 def _last_columns(output: Any, count: int) -> Any:
-    """Of a decoder's output, in whichever form it came."""
+    """The last columns of a decoder's output, in whichever form it came."""
     if isinstance(output, Tensor) and output.ndim == 3:
         return output[:, -count:]
     if isinstance(output, tuple):

@@ -80,14 +80,14 @@ class Group:
 
     @property
     def first_token(self) -> int:
-        """Its slot."""
+        """The slot of the first token, which comes after any summary."""
         return 1 if self.n_summarised else 0
 
     def without_last(self, count: int) -> Group:
         return replace(self, length=self.length - count) if count else self
 
     def extended(self, new: Pairs, start: int, room: int) -> Group:
-        """With the tokens from position `start` on. If that takes a copy, it gets `room` more."""
+        """The group with new tokens from position `start` on. A copy gets `room` spare slots."""
         end = self.length + new.shape[1]
         if self._has_room_for(new):
             self._pairs[:, self.length : end] = new
@@ -111,7 +111,7 @@ class Group:
     def keeping(
         self, slots: Int[Tensor, " kept"], summarise: bool, next_position: int, room: int
     ) -> Group:
-        """With the tokens in those slots alone, and a summary of all the others or nothing."""
+        """The group with only the tokens in those slots, and maybe a summary of the others."""
         pairs = [self.pairs[:, slots]]
         positions = [self.positions[slots]]
         n_tokens = self.length + max(self.n_summarised - 1, 0)
@@ -150,7 +150,7 @@ class Group:
         softmax: Softmax,
         added: Float[Tensor, "head slot"] | None = None,
     ) -> Pattern:
-        """For the queries of the last positions before `end`."""
+        """The attention of the queries at the last positions before `end`."""
         scores = (q @ self._pairs[0, : self.length].T).float() * softmax.scale
         if softmax.cap:
             scores = softmax.cap * torch.tanh(scores / softmax.cap)
@@ -246,7 +246,7 @@ class MostRecent(Rule):
 
 
 def _by_position(worth: Worth, evidence: TokenWeights) -> Float[Tensor, "1 pos"]:
-    """With 0 for the tokens that are gone."""
+    """The values by position, with 0 for the tokens that are gone."""
     first = evidence.group.first_token
     positions = evidence.group.positions[first:].long()
     return worth.new_zeros(evidence.end).scatter(0, positions, worth[first:])[None]

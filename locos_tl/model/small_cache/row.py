@@ -69,7 +69,7 @@ Kept = dict[int, list[Int[Tensor, " position"]]]  # by layer and group
 
 
 class CacheRow:
-    """A sequence without padding. A copy shares its tensors, and goes on by itself.
+    """The cache of one sequence, without padding. A copy shares its tensors, and goes on alone.
 
     Attributes:
         emphasis: What steering adds to attention scores, from the position `emphasis_from` on.
@@ -96,7 +96,7 @@ class CacheRow:
         return self.copied()
 
     def rewound(self) -> CacheRow:
-        """To read the same tokens again from the start, in one pass, with the same `drops`."""
+        """A row that reads the same tokens again in one pass, and makes the same `drops`."""
         twin = self.copied()
         twin.layers = {}
         return twin
@@ -220,7 +220,7 @@ class CacheRow:
         return budget
 
     def _summarises(self, layer: int) -> bool:
-        """Not in a sliding window, which the tokens of a summary would never leave."""
+        """Whether a layer keeps a summary. A sliding window does not: it would never leave."""
         return self.rule.summarises and not self.shapes[layer].window
 
     def _drop(self, length: int) -> None:

@@ -35,7 +35,7 @@ _CLINGS = regex.compile(r"[.,;:!?\p{Pe}]+(?!\w)|['’]s\b|\s")
 
 
 def space_between(text: str, answer: str) -> str:
-    """A space, or nothing."""
+    """A space if one belongs between the text and what follows it, and else nothing."""
     line = text[-200:].rpartition("\n")[2]
     if not line or _TAKES_NO_SPACE.search(line) or _CLINGS.match(answer):
         return ""
@@ -81,7 +81,7 @@ class Prompt(Encoded):
 
     @property
     def content(self) -> list[Any]:
-        """All of it that a result can depend on."""
+        """Everything about the prompt that a result can depend on."""
         return [self.text, self.forced]
 
     @cached_property
@@ -118,7 +118,7 @@ def encode_prompt(
     thinking: bool = False,
     as_written: bool = False,
 ) -> Prompt:
-    """An answer that is `as_written` follows the prompt with nothing between them."""
+    """Tokenise a prompt. An answer that is `as_written` follows it with nothing between."""
     lead, space = (
         joint(tokenizer, text, answer, thinking) if answer and not as_written else ("", "")
     )

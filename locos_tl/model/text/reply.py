@@ -51,7 +51,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """Without the thinking block, and with any blank lines that the model began with."""
+        """The reply's text: without the thinking block, and with any leading blank lines."""
         text = self.tokenizer.decode_reply(self.tokens[self.start :])
         if self.limits.end_at != "line":
             return text
@@ -60,12 +60,12 @@ class Reply:
 
     @property
     def last_token(self) -> int:
-        """The one that the model has yet to read."""
+        """The last token, which the model has yet to read."""
         return (self.tokens or self.prompt.tokens)[-1]
 
     @property
     def read(self) -> int:
-        """How many tokens come before that one."""
+        """How many tokens the model has read: all before the last."""
         return len(self.prompt.tokens) + len(self.tokens) - 1
 
     def add(self, token: int) -> None:
@@ -136,7 +136,7 @@ class Reply:
                 return
 
     def require_answer(self) -> None:
-        """For a caller that has no verdict to say that the text is not an answer."""
+        """Refuse a reply that has no answer, for a caller with no verdict to record that."""
         if self.out_of_room:
             warn(
                 f"The reply was cut off after {len(self.tokens):,} tokens, where the model's "

@@ -58,7 +58,7 @@ class _Turn(NamedTuple):
 
 
 class Template:
-    """Of a tokenizer that may have none. `adds_bos` says that a BOS is added to every prompt."""
+    """A tokenizer's chat template, if it has one. `adds_bos` says that every prompt gets a BOS."""
 
     def __init__(self, tokenizer: Any, name: str, adds_bos: bool) -> None:
         self._tokenizer = tokenizer
@@ -161,7 +161,7 @@ class Template:
         return chats
 
     def require_plain_text(self, text: str) -> None:
-        """In a template, such a token would end the user's turn or speak for the model."""
+        """Refuse special tokens in a message: they would end the turn or speak for the model."""
         for token in self._control_tokens:
             if token in text:
                 raise InputError(
@@ -191,7 +191,7 @@ class Template:
 
     @cached_property
     def blocks(self) -> list[Tags]:
-        """Those that a reply may start with. They are no part of its text."""
+        """The blocks, such as thinking, that a reply may start with. They are not its text."""
         blocks = [*filter(self._knows, _OTHER_BLOCKS), THINKING]
         for turn in self._turns.values():
             lead = turn.lead.strip()

@@ -33,11 +33,11 @@ class Encoded:
         return range(first, stop) if span[0] < span[1] else range(0)
 
     def overlapping(self, *spans: Span) -> list[int]:
-        """The same for any of several spans."""
+        """The indices of the tokens that overlap any of several spans."""
         return sorted({index for span in spans for index in self.tokens_in(span)})
 
     def after(self, tokens: Tokens) -> "Encoded":
-        """With tokens in front that cover no character, such as a BOS."""
+        """This text with tokens in front that cover no character, such as a BOS."""
         offsets = np.concatenate([_as_offsets([(0, 0)] * len(tokens)), self.offsets])
         return Encoded(self.text, [*tokens, *self.tokens], np.asfortranarray(offsets))
 
@@ -115,7 +115,7 @@ class Tokenizer:
         return self.hf.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def decode_reply(self, tokens: Tokens) -> str:
-        """Tokens that follow other text. Decoded alone, they could lose their first space."""
+        """The text of tokens that follow other text. Alone, they could lose a first space."""
         before = self.decode(self._some_text)
         joined = self.decode([*self._some_text, *tokens])
         return joined[len(before) :] if joined.startswith(before) else self.decode(tokens)
@@ -139,12 +139,12 @@ class Tokenizer:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """Those after which the checkpoint writes nothing."""
+        """The tokens after which the checkpoint writes nothing."""
         return frozenset({self.hf.eos_token_id, *self.view.backend.stop_tokens()} - {None})
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """Those that end an answer: also the one that its template puts there."""
+        """The tokens that end an answer, with the one that the template puts there."""
         end_of_turn = self.template.end_of_turn
         return self.end_tokens if end_of_turn is None else self.end_tokens | {end_of_turn}
 
@@ -156,7 +156,9 @@ class TokenText(NamedTuple):
 
 
 def token_texts(tokenizer: Tokenizer, prompt: Encoded, reply: Tokens) -> list[TokenText]:
-    """Spans count from the start of the prompt. A BOS that we added covers no character."""
+    """The text of each token of a prompt and its reply, for people to read. Spans count from the
+    start of the prompt. A BOS that we added covers no character.
+    """
     texts = _texts(prompt, 0) + _texts(tokenizer.locate(reply), len(prompt.text))
     if texts[0].span == (0, 0):
         bos = tokenizer.decode(prompt.tokens[:1])

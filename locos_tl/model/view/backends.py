@@ -131,7 +131,7 @@ class Backend(Protocol):
         """The configuration, as far as it can change a number."""
 
     def stop_tokens(self) -> list[int]:
-        """Those that the checkpoint's generation config names."""
+        """The stop tokens that the checkpoint's generation config names."""
 
     def run(
         self,
@@ -144,7 +144,7 @@ class Backend(Protocol):
 
 
 def is_encoder_decoder(model: Model) -> bool:
-    """Whether it is a bridge around one."""
+    """Whether the model is a bridge around an encoder-decoder."""
     config = getattr(getattr(model, "original_model", None), "config", None)
     return bool(getattr(config, "is_encoder_decoder", False))
 
@@ -206,7 +206,7 @@ class BridgeBackend:
         return sliding_windows(self.config, self.model.cfg.n_layers)
 
     def settings(self) -> dict[str, Any]:
-        """Only what differs from the defaults, to which a later `transformers` may add."""
+        """The config, but for its defaults, to which a later `transformers` may add."""
         defaults = _default_settings(self.config.__class__)
         return {
             key: value

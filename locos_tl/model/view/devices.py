@@ -36,7 +36,7 @@ _BACKENDS: list[Any] = [torch.backends.cuda.matmul, cast(Any, torch.backends.mkl
 
 
 class Destination(NamedTuple):
-    """What the user asked for. `where` is a device, or else a `device_map`."""
+    """Where the user wants a model. `where` is a device, or else a `device_map`."""
 
     where: torch.device | str | Mapping[str, Any]
     dtype: torch.dtype | None
@@ -55,7 +55,7 @@ class Destination(NamedTuple):
         return torch.bfloat16 if is_its_own and _has_bfloat16(kind) else torch.float32
 
     def device_map_for(self, kind: Any, config: Any, dtype: torch.dtype) -> Any:
-        """For `from_pretrained`, which then puts each weight straight where it belongs."""
+        """The map with which `from_pretrained` puts each weight straight in its place."""
         if isinstance(self.where, torch.device):
             return None if self.where.type == "cpu" else {"": self.where}
         if isinstance(self.where, Mapping):
@@ -84,7 +84,7 @@ def destination(device: Any, device_map: Any, dtype: Any) -> Destination:
 
 
 def require_resident(device_map: Mapping[str, Any]) -> None:
-    """Beside a GPU, "cpu" means that a weight is fetched for each pass, and is nowhere between."""
+    """Refuse offloaded weights. Beside a GPU, "cpu" means that one is fetched for each pass."""
     places = set(map(str, device_map.values()))
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise ModelError(
@@ -94,7 +94,7 @@ def require_resident(device_map: Mapping[str, Any]) -> None:
 
 
 def require_unquantised(name: str, config: Any) -> None:
-    """MXFP4 packs only the experts, which we never read."""
+    """Refuse quantised weights. MXFP4 is allowed: it packs only experts, which we never read."""
     settings = getattr(config, "quantization_config", None)
     if settings is None:
         return
@@ -138,7 +138,9 @@ def _has_bfloat16(kind: str) -> bool:
 
 
 def _attends_as_the_cpu(device: torch.device) -> bool:
-    """Releases of PyTorch have been silently wrong from 1,024 keys on, and on strided inputs."""
+    """Whether the device's attention matches the CPU's. Releases of PyTorch have been silently
+    wrong from 1,024 keys on, and on strided inputs.
+    """
     noise = torch.randn(3, 1, _PROBE_KEYS, 2, 64, generator=seeded(0))
 
     def outputs(x: torch.Tensor) -> list[torch.Tensor]:
@@ -160,13 +162,13 @@ def working_memory(device: torch.device) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed pages that lie between tensors still in use, unless it is asked."""
+    """Ask glibc for the freed pages that it keeps between tensors still in use."""
     if _GLIBC is not None:
         _GLIBC.malloc_trim(0)
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """CUDA has a class for it; its libraries, the CPU and MPS have only words."""
+    """Whether an error says that memory ran out. Only CUDA has a class for that."""
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return True
     return isinstance(error, RuntimeError) and any(word in str(error) for word in _WORDS)
@@ -192,7 +194,7 @@ def products_are_exact() -> bool:
 
 @contextmanager
 def exact_products() -> Iterator[None]:
-    """With TF32's rounding to allow for, a check in float32 would pass real errors.
+    """A block without TF32, whose rounding would let a check in float32 pass real errors.
 
     PyTorch has an older setting for it and a newer, and refuses to work while they disagree.
     """
@@ -224,7 +226,7 @@ class Sent:
         self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     def beside(self, x: Tensor) -> Tensor:
-        """On the device of `x`; numbers also in its dtype."""
+        """The tensor on the device of `x`, and in its dtype if it holds numbers."""
         dtype = x.dtype if self.tensor.is_floating_point() else self.tensor.dtype
         if (x.device, dtype) not in self._copies:
             with torch.inference_mode(False):  # a later pass may want gradients

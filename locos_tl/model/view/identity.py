@@ -68,7 +68,9 @@ _digests: dict[str, _Digests] = {}  # by the checksum of the weights
 
 
 def describe(view: ModelView) -> ModelInfo:
-    """Every weight is summed anew for each `ModelView`: an edit through `.data` leaves no trace."""
+    """All that is known of a model. Its weights are summed anew for each `ModelView`, as an edit
+    through `.data` leaves no trace.
+    """
     if view not in _described:
         digests = _digests_of(view)
         config = view.backend.settings()
@@ -120,7 +122,7 @@ def _some_signs(signs: Bool[Tensor, " weight"]) -> str:
 
 
 def _digests_of(view: ModelView) -> _Digests:
-    """Weights leave their device only if their checksum is new. xxHash then reads every byte."""
+    """The digests of the weights. They leave their device only if their checksum is new."""
     key = checksum(view.backend.root)
     if key not in _digests:
         exact = {}
@@ -138,7 +140,7 @@ def _digests_of(view: ModelView) -> _Digests:
 
 
 def checksum(root: torch.nn.Module) -> str:
-    """Changes with any weight. It is summed where the weights are, and only the sums come back.
+    """A sum that changes with any weight. It is taken on the weights' own device.
 
     The bits of each row and of each column are added up as whole numbers, which is exact. So it
     also notices a changed last digit, and two heads that were swapped.
@@ -183,7 +185,7 @@ def _state_of(part: Any) -> bytes:
 
 @lru_cache(maxsize=4)
 def _vocabulary(core: Any, size: int) -> bytes:
-    """Writing it out takes as long as a pass of a small model."""
+    """The vocabulary as bytes. It is cached, as it takes as long as a pass of a small model."""
     return _state_of(core.model)
 
 

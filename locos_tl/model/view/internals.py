@@ -48,7 +48,7 @@ def item_swapped(mapping: Any, key: Any, value: Any) -> Iterator[None]:
 
 @contextmanager
 def evaluating(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """No dropout for a block, whatever mode each module was left in."""
+    """A block without dropout, whatever mode each module was left in."""
     with ExitStack() as stack:
         for module in modules:
             if module.training:
@@ -110,7 +110,7 @@ def tokenizer_kept(tokenizer: Any) -> Iterator[None]:
 
 
 def has_own_bos(tokenizer: Any) -> bool:
-    """False where the BOS is one that TransformerLens made up, for a model that a user booted."""
+    """Whether the BOS is the tokenizer's own, and not one that TransformerLens made up."""
     from_eos = tokenizer.bos_token == tokenizer.eos_token
     made_up = from_eos and tokenizer.init_kwargs.get("bos_token") is None
     return tokenizer.bos_token is not None and not made_up
@@ -137,7 +137,7 @@ def added_hooks(module: torch.nn.Module) -> dict[int, Any]:
 
 
 def _as_given(function: Any) -> Any:
-    """The bridge's `hooks()` wraps a hook, to see whether it fires."""
+    """A hook as the user gave it. The bridge's `hooks()` wraps it, to see whether it fires."""
     if inspect.isfunction(function) and function.__module__.startswith("transformer_lens"):
         wrapped = inspect.signature(function).parameters.get("_fn")
         return wrapped.default if wrapped else function
@@ -145,7 +145,7 @@ def _as_given(function: Any) -> Any:
 
 
 def global_hooks() -> dict[int, Any]:
-    """The same for hooks that run on every module."""
+    """The hooks that run on every module, by their ids."""
     tables = [getattr(torch.nn.modules.module, f"_global{table}") for table in _HOOK_TABLES]
     return {key: x for table in tables for key, x in table.items() if not _is_a_librarys(x)}
 

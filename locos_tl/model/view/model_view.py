@@ -28,7 +28,7 @@ small_caches: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
 
 
 class ModelView:
-    """Get one from `checked_view`, which verifies the model and fills in `wiring`."""
+    """A model's sizes, weights and passes. `checked_view` makes one, and fills in `wiring`."""
 
     def __init__(self, model: Model) -> None:
         self.backend = backend_of(model)
@@ -95,7 +95,7 @@ class ModelView:
 
     @cached_property
     def attention_layers(self) -> list[int]:
-        """In a hybrid model the other layers have a mixer. They keep their index, and hold 0."""
+        """The layers that have heads. A hybrid's other layers keep their index, and hold 0."""
         return [i for i in range(self.n_layers) if self.module(f"blocks.{i}.attn") is not None]
 
     @cached_property
@@ -140,7 +140,7 @@ class ModelView:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Layers × heads."""
+        """The number of layers, and of heads in each."""
         return self.n_layers, self.n_heads
 
     @cached_property
@@ -154,7 +154,7 @@ class ModelView:
         return self._rotary.limit if self._rotary else self.model.cfg.n_ctx
 
     def empty_past(self, rows: int) -> Past:
-        """A mixer's inputs take the place of keys, and it has no values."""
+        """A KV cache with no tokens. A mixer keeps its inputs as keys, and has no values."""
         past = []
         for layer in range(self.n_layers):
             like = self._weight_in(layer)
@@ -182,7 +182,7 @@ class ModelView:
 
     @property
     def logit_rows(self) -> int:
-        """How many positions' logits, with their log-probabilities."""
+        """How many positions' logits and log-probabilities a batch may hold."""
         return max(1, self.budget // (8 * self.d_vocab))
 
     @property
@@ -194,7 +194,7 @@ class ModelView:
 
     @cached_property
     def device(self) -> torch.device:
-        """Where tokens go in."""
+        """The device on which tokens go in."""
         return self.model.embed.W_E.device
 
     @cached_property
@@ -214,14 +214,14 @@ class ModelView:
 
     @property
     def state(self) -> tuple[Any, ...]:
-        """A check of the model holds for as long as this stays the same."""
+        """What a check of the model depends on. It holds for as long as this stays the same."""
         return self.dtype, self.device, self.processed, self.n_kv_heads, len(self.modules)
 
     def W_O(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         return self.model.blocks[layer].attn.W_O.detach()  # `model.W_O` would copy every layer
 
     def _weight_in(self, layer: int) -> Tensor:
-        """One with the dtype and the device of that layer's activations."""
+        """A weight that has the dtype and the device of that layer's activations."""
         if layer in self.attention_layers:
             return self.W_O(layer)
         weights = torch.nn.Module.parameters(self.module(self.mixers[layer]))
@@ -281,7 +281,7 @@ class ModelView:
         return self.soft_capped(logits * self.wiring.logit_scale)
 
     def logits_of(self, normed: Float[Tensor, "*pos d_model"]) -> Float[Tensor, "*pos d_vocab"]:
-        """From the final norm's output."""
+        """The logits, from the final norm's output."""
         logits = self.times_W_U(normed)
         return self.given_out(logits + self.b_U.to(logits))
 
@@ -291,7 +291,7 @@ class ModelView:
 
     @property
     def soft_cap(self) -> float:
-        """On the logits; 0 for none."""
+        """The soft cap on the logits, or 0 for none."""
         return max(0, getattr(self.model.cfg, "output_logits_soft_cap", None) or 0)
 
     def soft_capped(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
@@ -305,7 +305,7 @@ class ModelView:
         return length_dependent(self.backend.root, self.backend.config, self.model.cfg.n_ctx)
 
     def pin_for(self, length: int) -> int:
-        """Sequences may share a batch, or a prefix, only if this is the same for their lengths."""
+        """A key for a length's rotary frequencies. Only equal keys share a batch or a prefix."""
         return self._rotary.pin_for(length) if self._rotary else 1
 
     @contextmanager
@@ -336,7 +336,7 @@ class ModelView:
 
     @contextmanager
     def inference(self, gradients: bool = False) -> Iterator[None]:
-        """No dropout, and gradients only if asked for, whatever mode the user left things in."""
+        """A block without dropout, and with gradients only if they are asked for."""
         with internals.evaluating(self.modules), torch.set_grad_enabled(gradients):
             yield
 

@@ -71,7 +71,9 @@ def _lock_of(model: Any) -> threading.RLock:
 
 @contextmanager
 def borrowed(model: Any) -> Iterator[None]:
-    """Also out of any autocast block, so that a result has the dtype that it records."""
+    """A block in which this call alone has the model. It leaves any autocast block too, so that a
+    result has the dtype that it records.
+    """
     with _lock_of(model), ExitStack() as stack:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(kind, enabled=False))
@@ -85,7 +87,7 @@ def borrowed(model: Any) -> Iterator[None]:
 
 
 def borrows_model(function: Function) -> Function:
-    """For a public function whose first argument is the model."""
+    """A decorator that runs a public function in `borrowed`. The model comes first."""
 
     @wraps(function)
     def borrowing(model: Any, *arguments: Any, **options: Any) -> Any:

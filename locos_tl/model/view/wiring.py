@@ -58,7 +58,7 @@ class Wiring:
 
 
 class Rotary:
-    """`plain_up_to` is the longest sequence with the usual frequencies, and `limit` of any."""
+    """A rotary embedding that changes past `plain_up_to` tokens, and reaches up to `limit`."""
 
     def __init__(self, module: Any, parameters: dict[str, Any], n_ctx: int) -> None:
         self.module = module
@@ -95,7 +95,7 @@ class Rotary:
 
 
 def length_dependent(root: torch.nn.Module, config: Any, n_ctx: int) -> Rotary | None:
-    """The model's rotary embedding, if it is of that kind."""
+    """The model's rotary embedding, if its frequencies depend on the length."""
     parameters = getattr(config, "rope_parameters", None) or {}
     if parameters.get("rope_type") not in ("longrope", "dynamic"):
         return None
@@ -119,7 +119,7 @@ def starting_at(
 
 
 def onednn_is_faster(weight: Tensor) -> bool:
-    """PyTorch gives float32 products to Intel's MKL, which runs at half speed on AMD's CPUs."""
+    """Whether oneDNN beats PyTorch's default, MKL, which runs at half speed on AMD's CPUs."""
     if weight.device.type != "cpu" or weight.dtype != torch.float32:
         return False
     if not hasattr(torch.cpu, "get_capabilities"):  # an older PyTorch
@@ -176,7 +176,9 @@ def _registered() -> str:
 
 
 def _mask(make: Callable[..., Tensor | None], **options: Any) -> Tensor | None:
-    """To ask a GPU whether one token needs no mask takes longer than to give it one."""
+    """The attention mask. A single token gets one too, as asking a GPU if it needs one is
+    slower.
+    """
     padding = options.get("attention_mask")
     if options.get("q_length") == 1 and padding is not None and not padding.is_cpu:
         options["allow_is_causal_skip"] = False
@@ -210,7 +212,7 @@ def _causal(
     v: Float[Tensor, "batch kv_head key d"],
     scale: float | None,
 ) -> Float[Tensor, "batch query head d"]:
-    """In float32, CUDA has only a quadratic kernel for grouped heads. So there we repeat them."""
+    """Causal attention. On CUDA in float32 grouped heads are repeated, or memory is quadratic."""
     group = q.shape[1] // k.shape[1]
     if group > 1 and not q.is_cpu and q.dtype == torch.float32:
         k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
@@ -226,8 +228,9 @@ def _in_blocks(
     mask: Bool[Tensor, "batch 1 query key"],
     scale: float | None,
 ) -> Float[Tensor, "batch query head d"]:
-    """Given a mask, a kernel computes masked cells too. So each block of queries is shown only
-    the keys up to its end."""
+    """Masked attention in blocks of queries. A kernel computes masked cells too, so each block is
+    shown only the keys up to its end.
+    """
     size = _QUERY_BLOCK.get(q.device.type, 1024)
     blocks = []
     end = k.shape[2] - q.shape[2]
@@ -244,7 +247,7 @@ def _grouped(
     mask: Bool[Tensor, "batch 1 query key"] | None,
     scale: float | None,
 ) -> Float[Tensor, "batch query head d"]:
-    """A group's queries as one head's, so that K and V are not repeated for every query head."""
+    """Attention with a group's queries as one head's, so that K and V are not repeated."""
     group = q.shape[1] // k.shape[1]
     together = q.reshape(len(q), k.shape[1], -1, q.shape[3])
     if mask is not None and q.shape[2] > 1:
