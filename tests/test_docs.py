@@ -1,12 +1,13 @@
 """The manual's Python examples run, on a tiny model in place of the named one; its links hold."""
 
+import math
 import re
 from dataclasses import replace
 
 import pytest
 import typer
 from cases import ROOT, SAMPLES, assert_close, ending, hooks_on, task_for
-from oracle import Plain
+from oracle import Plain, PlainPair
 
 import locos_tl as lt
 from locos_tl.cli import app
@@ -47,6 +48,84 @@ PROGRAMS = {
 }
 
 
+def check_the_scores(names, plain):
+    assert_close(names["scores"]["locos"].values, plain.pooled(names["fit"])["locos"])
+
+
+def check_the_curve(names, plain):
+    """Its untouched model, which every curve has at 0."""
+    untouched = names["curve"].to_frame().iloc[0]
+    want = [plain.logprob(trial) for trial in names["held_out"]]
+    assert untouched["logprob"] == pytest.approx(sum(want) / len(want), abs=1e-3)
+
+
+def check_the_circuit(names, plain):
+    task = names.get("fit_pairs") or names["pairs"]
+    pairs = [PlainPair(plain, task, index) for index in range(len(task))]
+    gaps = [pair.metric("clean") - pair.metric("corrupted") for pair in pairs]
+    assert names["circuit"].gap == pytest.approx(sum(gaps) / len(gaps), abs=1e-3)
+
+
+def check_the_direct_path(names, plain):
+    locos = names["check"].to_frame()["locos"].tolist()
+    assert_close(locos, plain.pooled(names["fit"])["locos"].flatten())
+
+
+def check_the_steering(names, plain):
+    unsteered = names["curve"].trials.query("method == 'locos' and strength == 0")
+    want = [plain.greedy(trial.prompt, 20).strip() for trial in names["held_out"]]
+    assert unsteered["generation"].str.strip().tolist() == want
+
+
+def check_the_cache(names, plain):
+    entry = 2 * 4 * plain.W_O(0).shape[1]  # a key and a value in float32
+    assert names["small"].nbytes == entry * names["small"].to_frame()["entries"].sum() > 0
+
+
+def check_the_citations(names, plain):
+    statements = ["It lasts **two years**.", "You also get a free cookbook."]
+    assert names["found"].statements == statements
+
+
+def check_the_explorer(names, plain):
+    explorer = names["explorer"]
+    with plain.ablated(explorer.ablated, "query", "mean", [x.prompt for x in names["held_out"]]):
+        assert explorer.probability == pytest.approx(math.exp(plain.logprob(explorer.trial)), 1e-3)
+
+
+def check_the_files(names, plain):
+    [trial] = lt.read_trials("trials.jsonl")
+    assert [trial.prompt[start:end] for start, end in trial.spans] == ["Ida is in Lyon."]
+    assert_close(lt.HeadScores.load("locos.json").values, plain.pooled(names["fit"])["locos"])
+
+
+def check_the_probes(names, plain):
+    units = names["probes"].to_frame().query("kind == 'unit'").groupby("model")["exact_match"].max()
+    assert units["trained"] > units["untrained"]
+
+
+def check_the_transport(names, plain):
+    found = names["found"]
+    assert (found.cheeger_low - 1e-5 <= found.conductance).all()
+    assert (found.conductance <= found.cheeger_high + 1e-5).all()
+
+
+CHECKS = {
+    "architecture.md": check_the_curve,
+    "cache.md": check_the_cache,
+    "causal-checks.md": check_the_direct_path,
+    "circuits.md": check_the_circuit,
+    "citing.md": check_the_citations,
+    "explorer.md": check_the_explorer,
+    "formats.md": check_the_files,
+    "method.md": check_the_curve,
+    "README.md": check_the_circuit,
+    "steering.md": check_the_steering,
+    "sudoku.md": check_the_probes,
+    "transport.md": check_the_transport,
+}
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("program", PROGRAMS, ids=PROGRAMS.values())
 @pytest.mark.usefixtures("any_gap")
@@ -67,7 +146,10 @@ def test_examples_run(program, scripted, checkpoint, monkeypatch, tmp_path):
         tiny = code.replace("k=[0, 5, 10, 20]", "k=[0, 5]").replace("n=1000", "n=10")
         tiny = tiny.replace("top(40)", "top(4)")
         exec(tiny.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(folder))), names)
-    assert_close(names["scores"]["locos"].values, Plain(folder).pooled(names["fit"])["locos"])
+    check_the_scores(names, Plain(folder))
+    page, _, when = PROGRAMS[program].partition(" ")
+    if when == "today":
+        CHECKS[page](names, Plain(folder))
     assert hooks_on(scripted) == {}
 
 

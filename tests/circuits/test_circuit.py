@@ -9,7 +9,12 @@ from conftest import BACKENDS
 from oracle import Plain, PlainPair
 
 import locos_tl as lt
+from locos_tl.maths.statistics import seeded
 from locos_tl.model.checking import check_graph
+from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.edges import recorded, replays_for_edges, run_circuit
+from locos_tl.model.running.batch import Batching
+from locos_tl.model.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not held out")
 REFUSED = {"mamba", "olmo"} | ({"cohere2", *tiny.HYBRIDS} if "hooked" in BACKENDS else set())
@@ -259,3 +264,23 @@ def test_with_processed_weights_and_in_bfloat16(checkpoint):
     )
     model.enable_compatibility_mode(disable_warnings=True)
     assert_close(every_score(model), want, 1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_a_gradient_reaches_a_mask_over_the_edges(models, family):
+    model = models(family)
+    view = checked_view(model)
+    graph = check_graph.checked_graph(view)
+    twins = [pair.twins(view) for pair in task_for(model, [0]).pairs(Tokenizer(view))]
+    runs = replays_for_edges(view, Batching(), twins)
+    corrupted = recorded(graph, runs.corrupted)
+
+    def metric(mask):
+        return run_circuit(graph, runs.clean, corrupted, mask).metric.sum()
+
+    mask = (graph.edges / 2).requires_grad_()
+    [gradient] = torch.autograd.grad(metric(mask), mask)
+    for seed in range(3):
+        step = 0.01 * graph.edges * torch.randn(mask.shape, generator=seeded(seed))
+        change = metric(mask.detach() + step) - metric(mask.detach() - step)
+        assert float((gradient * step).sum()) == pytest.approx(float(change) / 2, rel=0.02)

@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from cases import FIT, HELD_OUT, assert_close
+from conftest import BACKENDS
 from oracle import Plain
 
 import locos_tl as lt
@@ -50,15 +51,27 @@ def test_ablation_matches_plain_hooks(models, checkpoint, family, site, mode):
 
 @families
 def test_bfloat16_accumulates_in_float32(checkpoint, family):
-    try:
-        model = lt.load(checkpoint(family), dtype="bfloat16", device="cpu")
-    except ValueError as error:  # 3.9's bridge cannot run OLMo in half precision at all
-        assert family == "olmo3"
-        assert "Olmo3ForCausalLM" in str(error)
-        return
+    if family == "olmo3" and "hooked" in BACKENDS:
+        pytest.skip("the bridge of TransformerLens 3.9 cannot run OLMo in half precision")
+    model = lt.load(checkpoint(family), dtype="bfloat16", device="cpu")
     scores = lt.score_heads(model, FIT, teacher_force=True)["locos"]
     assert (scores.values.dtype, scores.meta["dtype"]) == (torch.float32, "bfloat16")
     assert_close(scores.values, Plain(checkpoint(family)).pooled(FIT)["locos"], tolerance=0.15)
+
+    # From the same activations, φ is far more exact than a product in bfloat16 would be.
+    seen = {}
+    names = ("blocks.1.attn.hook_pattern", "blocks.1.attn.hook_v")
+    hooks = [(name, lambda x, hook, name=name: seen.update({name: x[0]})) for name in names]
+    trial = lt.Trial(FIT[0].prompt, FIT[0].needle, "the")
+    with model.hooks(hooks):
+        phi = lt.attribute(model, trial, teacher_force=True).phi[1, :, 0]
+        model(trial.prompt)
+    pattern, v = (seen[name].double() for name in names)
+    v = v.repeat_interleave(model.cfg.n_heads // v.shape[1], dim=1)
+    [target] = model.tokenizer.encode(" the", add_special_tokens=False)
+    readout = model.blocks[1].attn.W_O.double() @ model.W_U[:, target].double()
+    want = pattern[:, -1] * torch.einsum("khd,hd->hk", v, readout)
+    assert_close(phi[:, : len(v)], want.detach(), tolerance=1e-5)
 
 
 @pytest.mark.parametrize(

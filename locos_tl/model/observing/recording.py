@@ -94,9 +94,7 @@ class Rows:
         return self._after(view.wiring.final_norm, total * view.wiring.write_scale)
 
     def _after(self, norm: Norm | None, x: Directions) -> Directions:
-        """Directions that read before a norm, with its scale frozen, what the given ones read
-        after.
-        """
+        """The vectors after a norm whose scale is frozen."""
         if norm is None:
             return x
         if norm.centres:

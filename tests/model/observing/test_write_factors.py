@@ -1,12 +1,11 @@
 """Under the user's own hooks, φ is the true write or the call refuses."""
 
+import itertools
 import operator
 
 import pytest
 import torch
 from cases import FIT, assert_close
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import locos_tl as lt
 
@@ -69,27 +68,21 @@ def test_the_heads_writes_rebuild_the_layers_output_or_the_call_refuses(with_res
     def from_a_cache():
         return lt.phi_from_cache(llama, llama.run_with_cache(tokens)[1], target)[0]
 
-    @settings(max_examples=60)
-    @given(
-        st.integers(0, 2),
-        st.sampled_from(names),
-        st.sampled_from(edits),
-        st.sampled_from([by_attribute, from_a_cache]),
-    )
-    def check(layer, name, edit, phi_of):
+    cases = itertools.product(names, edits, [by_attribute, from_a_cache])
+    for number, (name, edit, phi_of) in enumerate(cases):
+        layer = number % 3
         hooks = [(f"blocks.{layer}.{name}", edit)]
-        try:
-            with llama.hooks(hooks):
-                phi = phi_of()
-        except ValueError as refusal:
-            assert "no longer splits by position" in str(refusal)
-            assert name in ON_THE_WRITE
-            assert edit not in (zero, watch)
-            return
+        does_not_split = name in ON_THE_WRITE and edit is halve_one_dimension
+        # After z the heads are summed, and one cache cannot tell what each was multiplied by.
+        is_hidden = name in ON_THE_WRITE[1:] and edit in (halve, halve_in_place)
+        with llama.hooks(hooks):
+            if does_not_split or (is_hidden and phi_of is from_a_cache):
+                with pytest.raises(ValueError, match="no longer splits by position"):
+                    phi_of()
+                continue
+            phi = phi_of()
         want = written(llama, hooks, tokens, layer, target)
-        assert float(phi[layer].sum()) == pytest.approx(want, abs=1e-3)
-
-    check()
+        assert float(phi[layer].sum()) == pytest.approx(want, abs=1e-3), (name, edit, phi_of)
 
 
 @pytest.mark.parametrize("name", ON_THE_WRITE)
