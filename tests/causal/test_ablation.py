@@ -201,3 +201,4 @@ def test_trials_that_are_not_held_out_are_pointed_out(llama):
             llama, FIT, scores, k=[1], calibrate_on=FIT[1:2], max_new_tokens=1
         )
     assert "not held out" in repr(curve)
+    assert curve.trials.query("method == 'locos'")["held_out"].tolist() == [False, False, True]

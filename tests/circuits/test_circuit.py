@@ -284,3 +284,20 @@ def test_a_gradient_reaches_a_mask_over_the_edges(models, family):
         step = 0.01 * graph.edges * torch.randn(mask.shape, generator=seeded(seed))
         change = metric(mask.detach() + step) - metric(mask.detach() - step)
         assert float((gradient * step).sum()) == pytest.approx(float(change) / 2, rel=0.02)
+
+
+def test_the_steps_are_evenly_spaced_from_the_corrupted_embeddings(llama, checkpoint):
+    task = task_for(llama, [0])
+    plain = Plain(checkpoint("llama"))
+    pair = PlainPair(plain, task)
+    embed = plain.model.get_input_embeddings()
+    clean, corrupted = (embed(torch.tensor([ids])).detach() for ids in pair.ids.values())
+    slopes = []
+    for share in (0, 1 / 3, 2 / 3):
+        with torch.enable_grad():
+            x = corrupted.lerp(clean, share).requires_grad_()
+            answer, rival = plain.model(inputs_embeds=x).logits[0, -1, pair.tokens]
+            [gradient] = torch.autograd.grad(answer - rival, x)
+        slopes.append(float((gradient * (clean - corrupted)).sum()))
+    edges = lt.find_circuit(llama, task, edges="all", steps=3).to_frame()
+    assert edges.query("sender == 'embed'")["score"].sum() == pytest.approx(sum(slopes) / 3, 1e-3)
