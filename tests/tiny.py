@@ -131,7 +131,9 @@ def config(family, **overrides):
 
 
 def save(folder, family, seed=0, adds_bos=True, **overrides):
-    model = transformers.AutoModelForCausalLM.from_config(config(family, **overrides))
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)  # for the decay rates of mixers, which `randomise` leaves alone
+        model = transformers.AutoModelForCausalLM.from_config(config(family, **overrides))
     randomise(model, seed).save_pretrained(folder)
     tokenizer(adds_bos).save_pretrained(folder)
     return folder
