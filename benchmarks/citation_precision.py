@@ -17,7 +17,7 @@ from common import MODEL
 from torch import Tensor
 
 import locos_tl as lt
-from locos_tl.citing import citations as trace
+from locos_tl.citing import citations
 from locos_tl.io.display import with_interval
 from locos_tl.maths.statistics import interval, resampled_means
 
@@ -34,13 +34,13 @@ def by_score(share: float) -> Rule:
 
 def by_win(share: float) -> Rule:
     def rule(scores: Tensor, by_step: Tensor) -> list[int]:
-        with patch.object(trace, "_NEAR_THE_LARGEST", share):
+        with patch.object(citations, "_NEAR_THE_LARGEST", share):
             return best_sources(scores, by_step)
 
     return rule
 
 
-best_sources = trace.best_sources
+best_sources = citations.best_sources
 RULES = {f"score ≥ {x:.2f} of the best": by_score(x) for x in (1 / 3, 1 / 2)}
 RULES |= {f"win ≥ {x:.2f} of the largest": by_win(x) for x in (1 / 3, 1 / 2, 2 / 3)}
 
@@ -49,7 +49,7 @@ def counts(found: Any, row: dict[str, Any], rule: Rule) -> list[int]:
     """Right citations, all citations, true sources, invented statements, and those with none."""
     right = n_cited = n_true = n_invented = n_marked = 0
     for statement, labelled in zip(found.statements, row["reply"], strict=True):
-        with patch.object(trace, "best_sources", rule):
+        with patch.object(citations, "best_sources", rule):
             [cited] = found.span(statement.start, statement.end).cited
         numbers = {found.sources.index(source) for source in cited}
         right += len(numbers & set(labelled["sources"]))

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import locos_tl as lt
-from locos_tl.causal import direct_path as effects
+from locos_tl.causal import direct_path
 from locos_tl.model.checking import check_wiring
 from locos_tl.scoring import detectors
 
@@ -53,9 +53,9 @@ def _storages(values: Any) -> list[torch.UntypedStorage]:
 def _one_heads_total_effect(c: lt.Capture) -> torch.Tensor:
     """The direct path's passes, with the last of its 270 alone."""
     [one] = c.passes
-    z = effects.without_needle(one)
-    one.replay.effects([[effects.Edit(("z", 0), z[0], 0)]])
-    return effects.direct_effects(c) + effects.linearized_effects(c)
+    z = direct_path.without_needle(one)
+    one.replay.effects([[direct_path.Edit(("z", 0), z[0], 0)]])
+    return direct_path.direct_effects(c) + direct_path.linearized_effects(c)
 
 
 def report() -> None:

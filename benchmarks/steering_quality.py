@@ -13,7 +13,7 @@ import pandas as pd
 from common import MODEL
 
 import locos_tl as lt
-from locos_tl.curves import design as estimates
+from locos_tl.curves import design
 from locos_tl.data.prompts import tokenise
 from locos_tl.data.trials import group_names
 from locos_tl.heads import Head
@@ -102,7 +102,7 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
         plain = lines.pop("none")
         cells[key] = {"none": f"{plain['accuracy'].mean():.2f}"}
         for name, line in lines.items():
-            found = estimates.difference(line, plain, "accuracy", 0, (0, 1))
+            found = design.difference(line, plain, "accuracy", 0, (0, 1))
             cells[key][name] = with_interval(found.difference, found.low, found.high)
     return pd.DataFrame(cells)
 

@@ -11,7 +11,7 @@ from held_memory import LiveBytes
 
 import locos_tl as lt
 from locos_tl.model.checking import self_check
-from locos_tl.model.view import backends as cache_writes
+from locos_tl.model.view import backends
 
 _ROUNDS = 3
 
@@ -32,7 +32,7 @@ def report() -> None:
     ratio = median(seconds(onednn_products=False) / seconds() for _ in range(_ROUNDS))
     print(f"Scoring 2,048 tokens without oneDNN's products: {ratio:.2f} times as long")
 
-    keep_copies = patch.object(vars(cache_writes)["_Joiner"], "pack", lambda _, x: x.detach())
+    keep_copies = patch.object(vars(backends)["_Joiner"], "pack", lambda _, x: x.detach())
     for name, context in (("with", nullcontext()), ("without", keep_copies)):
         with context, LiveBytes() as live:
             lt.score_heads(model, trials, methods="locos_total", teacher_force=True, progress=False)

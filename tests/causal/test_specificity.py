@@ -6,7 +6,7 @@ import torch
 from cases import FIT, HELD_OUT, ending
 
 import locos_tl as lt
-from locos_tl.causal import specificity as side_tasks
+from locos_tl.causal import specificity
 from locos_tl.causal.ablation_curve import ablation_design
 from locos_tl.causal.specificity import Specificity
 from locos_tl.curves.curve import Curve
@@ -51,11 +51,11 @@ def test_dissociation():
 
 def test_side_tasks_do_not_give_their_answers_away(scripted):
     trials = lt.make_trials(scripted, n=4, lengths=[250])
-    recall = side_tasks.recall_in_domain(trials, 0)
+    recall = specificity.recall_in_domain(trials, 0)
     assert {t.answers for t in recall[:4]} == {t.answers for t in trials}
-    for trial in [*side_tasks.recall_out_of_domain(), *recall]:
+    for trial in [*specificity.recall_out_of_domain(), *recall]:
         assert trial.answers[0] not in trial.prompt.split()
-    for trial in side_tasks.arithmetic(0):
+    for trial in specificity.arithmetic(0):
         assert sum(map(int, trial.prompt.split("\n")[1][:-1].split("+"))) == int(trial.answer)
 
 

@@ -7,7 +7,7 @@ import torch
 from cases import FIT, MILL, ROME, assert_close, task_for
 
 import locos_tl as lt
-from locos_tl.circuits import patching as restoring
+from locos_tl.circuits import patching
 
 EMBEDDING = "blocks.0.hook_resid_pre"
 
@@ -42,7 +42,7 @@ def test_an_estimate_is_an_integrated_gradient(llama, over, hook, batch_size, mo
     want = want.detach().reshape(3, 2, -1).mT.flatten()
 
     how = {"over": over, "by_position": True, "positions": [-2, -1], "batch_size": batch_size}
-    monkeypatch.setattr(restoring, "_MEASURED", 2)
+    monkeypatch.setattr(patching, "_MEASURED", 2)
     largest = want.abs().topk(2).indices
     want[largest] = lt.patch(llama, task, **how).per_pair[0, largest]
     assert_close(lt.patch(llama, task, exact=False, **how).per_pair[0], want)
@@ -115,9 +115,9 @@ def test_effects_in_half_precision_are_those_of_float32(checkpoint, family, tmp_
 
 def test_every_patching_refuses_a_gap_that_is_not_positive(models):
     trial, other = (lt.Trial(f"So the {x} of it is:\n", f"the {x} of", y) for x, y in ("%A", "#B"))
-    for patching in (lt.patch_heads, lt.patch_residual):
+    for experiment in (lt.patch_heads, lt.patch_residual):
         with pytest.raises(ValueError, match="must be positive"):
-            patching(models("hand_set"), [trial], corruption=[other])
+            experiment(models("hand_set"), [trial], corruption=[other])
 
 
 def test_only_heads_with_a_path_to_the_logits_count(llama):

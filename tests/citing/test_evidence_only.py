@@ -11,7 +11,7 @@ from cases import MILL, ROME
 from test_conversations import TEMPLATE
 
 import locos_tl as lt
-from locos_tl.citing import citations as trace
+from locos_tl.citing import citations
 from locos_tl.citing.fitting import read_labelled
 from locos_tl.citing.sources import sourced
 
@@ -45,7 +45,7 @@ def test_a_question_supports_nothing(models):
 
 def test_a_source_that_wins_no_token_is_not_cited():
     by_step = torch.tensor([[5.0, 2, 0, 0], [4, 2, 0, 1], [0, 2, 3, 0], [0, 1, 0, 2]])
-    assert trace.best_sources(by_step.sum(0), by_step) == [0, 2]
+    assert citations.best_sources(by_step.sum(0), by_step) == [0, 2]
 
 
 def test_a_verdict_counts_beside_an_empty_list_of_labels():

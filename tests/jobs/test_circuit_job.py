@@ -8,7 +8,7 @@ import pytest
 from cases import open_report
 
 import locos_tl as lt
-from locos_tl.circuits import circuit as on_edges
+from locos_tl.circuits import circuit
 
 LINE = "circuit --model planted --pairs pairs.csv --edges 5 --steps 2"
 
@@ -37,7 +37,7 @@ def test_it_resumes_and_refuses_other_settings(planted, monkeypatch):
     assert planted(LINE)[0] == 0
     before = pd.read_csv("locos-circuit/faithfulness.csv")
     Path("locos-circuit/faithfulness.csv").unlink()
-    monkeypatch.setattr(on_edges, "batches", lambda *_: pytest.fail("computed again"))
+    monkeypatch.setattr(circuit, "batches", lambda *_: pytest.fail("computed again"))
     assert planted(LINE)[0] == 0
     pd.testing.assert_frame_equal(pd.read_csv("locos-circuit/faithfulness.csv"), before)
     assert "other settings" in planted(f"{LINE} --seed 1")[2]

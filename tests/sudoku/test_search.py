@@ -11,9 +11,7 @@ from cases import on_batches, open_report
 from test_puzzles_and_training import digits, is_solved, options, singles, solutions, units
 
 from locos_tl import sudoku
-from locos_tl.sudoku import presets, training
-from locos_tl.sudoku import probes as popping
-from locos_tl.sudoku import solver as teacher
+from locos_tl.sudoku import presets, probes, solver, training
 from locos_tl.sudoku.board import board_of, states
 from locos_tl.sudoku.presets import grow_from
 from locos_tl.sudoku.puzzles import stream
@@ -72,7 +70,7 @@ def test_the_targets_follow_a_plain_stack():
     traces, _ = training.round_of_traces(presets.PRESETS["search"], BOARD, 600, stream(0))
     traces = traces[(traces == BOARD.pop).sum(-1).topk(12).indices]
     state = states(BOARD, traces).at(torch.ones_like(traces, dtype=torch.bool))
-    targets = teacher.teacher_chances(BOARD, state).unflatten(0, traces.shape)
+    targets = solver.teacher_chances(BOARD, state).unflatten(0, traces.shape)
     n_slips = n_illegal = 0
     for trace, own in zip(traces.tolist(), targets, strict=True):
         grid, failures, stack = [0] * 36, Counter(), []
@@ -146,9 +144,9 @@ def test_a_planted_board_is_read_after_a_pop(model, follows_the_stack, undone):
     def plant(x, hook):
         return torch.cat([boards[-1], x[..., 108:]], dim=-1)
 
-    reader = popping.Reader(model, [SimpleNamespace(predict=lambda x: x[:, :108] > 0)])
+    reader = probes.Reader(model, [SimpleNamespace(predict=lambda x: x[:, :108] > 0)])
     with model.hooks([("embed.hook_in", look), ("blocks.0.hook_resid_post", plant)]):
-        found = popping.after_pop(BOARD, {"trained": reader}, 12, 0)
+        found = probes.after_pop(BOARD, {"trained": reader}, 12, 0)
     assert found.to_frame()["undone"].tolist() == undone
     assert found.to_frame()["kept"].tolist() == [1, 1, 1]
     verdict = "A pop restores" if follows_the_stack else "A pop does not restore"
@@ -158,10 +156,10 @@ def test_a_planted_board_is_read_after_a_pop(model, follows_the_stack, undone):
 def test_probes_that_go_blank_at_a_pop_show_no_restored_board():
     rows = [
         ("trained", moment, 0, gone, gone, gone, 1 - gone)
-        for moment, gone in zip(popping.MOMENTS, (0.0, 1.0, 1.0), strict=True)
+        for moment, gone in zip(probes.MOMENTS, (0.0, 1.0, 1.0), strict=True)
     ]
     columns = ["model", "moment", "layer", "undone", "low", "high", "kept"]
-    first, second = popping.AfterPop(pd.DataFrame(rows, columns=columns), 10).reading()
+    first, second = probes.AfterPop(pd.DataFrame(rows, columns=columns), 10).reading()
     assert first.startswith("It is unclear")
     assert "1.00, 0.00 and 0.00 as there" in second
 

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from locos_tl.transport import evaluate, evaluation, lc_auroc, lc_auroc_interval
-from locos_tl.transport import evaluation as baselines
 from locos_tl.transport.detection import (
     Detection,
     auroc_interval,
@@ -106,15 +105,15 @@ def test_no_shared_bin_is_nan_with_the_reason():
 
 def test_baselines():
     A = torch.tensor([[[1, 0, 0], [0.5, 0.5, 0], [0.2, 0.3, 0.5]]] * 2)
-    assert float(baselines.llm_check_attention(A)) == pytest.approx(2 * np.log(0.25) / 3)
-    assert baselines.lap_eigvals(A)[:3].tolist() == pytest.approx([0, 0.8 / 2 - 0.5, 1.7 / 3 - 1])
+    assert float(evaluation.llm_check_attention(A)) == pytest.approx(2 * np.log(0.25) / 3)
+    assert evaluation.lap_eigvals(A)[:3].tolist() == pytest.approx([0, 0.8 / 2 - 0.5, 1.7 / 3 - 1])
     for shape in ((5, 9), (9, 5)):
         Z = np.random.default_rng(0).normal(size=shape)
         centred = Z - Z.mean(1, keepdims=True)
         want = np.linalg.slogdet(centred @ centred.T + 1e-3 * np.eye(len(Z)))[1] / len(Z)
-        assert float(baselines.llm_check_hidden(torch.tensor(Z))) == pytest.approx(want)
+        assert float(evaluation.llm_check_hidden(torch.tensor(Z))) == pytest.approx(want)
     leading = np.log(np.linalg.eigvalsh(np.cov(Z.T, bias=True))[::-1][:3])
-    assert baselines.eigentrack(torch.tensor(Z), 1)[:3].tolist() == pytest.approx(leading)
+    assert evaluation.eigentrack(torch.tensor(Z), 1)[:3].tolist() == pytest.approx(leading)
 
 
 def test_nothing_is_fitted_on_the_questions_it_is_tested_on():

@@ -12,7 +12,7 @@ from scipy.spatial.distance import jensenshannon
 
 import locos_tl as lt
 from locos_tl.model.running.batch import Batch
-from locos_tl.uses import steering as steerer
+from locos_tl.uses import steering
 from locos_tl.uses.steering_curve import pasted_share, repeated_share
 
 PROMPT = f"{MILL}{ROME} {ROAD}Noor speaks"
@@ -70,7 +70,7 @@ def test_heads_attend_more_to_the_context(checkpoint, family, hooked, monkeypatc
     unsteered = decoded(plain, attending(plain, 0))
     assert lt.generate(model, PROMPT, max_new_tokens=6) == unsteered
     assert lt.generate(model, PROMPT, strength=0, **options) == unsteered
-    monkeypatch.setattr(steerer, "_USUAL_REPLY", 4)
+    monkeypatch.setattr(steering, "_USUAL_REPLY", 4)
     chosen_from.clear()
     with model.hooks([("blocks.0.hook_resid_pre", lambda x, hook: x)] if hooked else []):
         assert lt.generate(model, PROMPT, strength=4, **options) == decoded(

@@ -15,7 +15,7 @@ import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.cached_batch import CachedBatch
-from locos_tl.model.view import devices as placement
+from locos_tl.model.view import devices
 from locos_tl.model.view.devices import out_of_memory
 
 pytestmark = pytest.mark.skipif(
@@ -72,7 +72,7 @@ def test_a_mac_with_wrong_attention_is_not_used(checkpoint, monkeypatch):
         is_hit = q.is_mps and k.shape[2] >= 1024 and not q.is_contiguous()
         return scaled_dot_product_attention(q, k, v, **options) * (1.1 if is_hit else 1)
 
-    monkeypatch.setattr(placement, "scaled_dot_product_attention", wrong)
+    monkeypatch.setattr(devices, "scaled_dot_product_attention", wrong)
     with simulated("mps"):
         with pytest.warns(UserWarning, match="so the CPU is used"):
             assert checked_view(lt.load(checkpoint("llama"))).device.type == "cpu"

@@ -14,7 +14,7 @@ import locos_tl as lt
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching, stacked
 from locos_tl.model.running.cached_batch import CachedBatch
-from locos_tl.model.view import wiring as kernels
+from locos_tl.model.view import wiring
 from locos_tl.model.view.wiring import Shortcuts
 
 TOKENS = list(range(10, 310))
@@ -66,7 +66,7 @@ def test_onednn_is_given_only_whole_weights():
     whole = torch.nn.Linear(64, 64)
     sliced = torch.nn.Linear(64, 64)
     sliced.weight.data = torch.zeros(64, 192)[:, :64].T
-    with kernels.onednn_products([whole, sliced]):
+    with wiring.onednn_products([whole, sliced]):
         assert ["forward" in vars(layer) for layer in (whole, sliced)] == [True, False]
 
 
@@ -90,7 +90,7 @@ def test_the_self_check_drops_a_broken_shortcut(checkpoint, monkeypatch, spoil, 
         return checked_view(model).wiring.shortcuts.fuse_attention, scores.values
 
     was_used, want = results()
-    monkeypatch.setattr(kernels, kernel, spoil(getattr(kernels, kernel)))
+    monkeypatch.setattr(wiring, kernel, spoil(getattr(wiring, kernel)))
     is_used, got = results()
     assert (was_used, is_used) == (True, False)
     assert_close(got, want)
@@ -116,7 +116,7 @@ def test_a_last_pass_keeps_no_second_cache_even_for_its_gradient(checkpoint):
         alive = sum(storage() is not None for storage in joined)
         return alive, torch.autograd.grad(logits[0, 0, 5], view.model.embed.W_E)[0]
 
-    with patch.object(kernels, "_grouped", watching(vars(kernels)["_grouped"])):
+    with patch.object(wiring, "_grouped", watching(vars(wiring)["_grouped"])):
         kept, want = gradient(last=False)
         still_kept, got = gradient(last=True)
     assert kept == 3
