@@ -18,7 +18,7 @@ pytestmark = pytest.mark.process
 # The command, killed outright once a stage has saved three batches.
 DIES = """
 import os, signal, sys
-from locos_tl.cli.main import main
+from locos_tl.cli import main
 from locos_tl.runs.journal import Journal
 append, saved = Journal.append, []
 def dying(self, stage, results):
