@@ -197,8 +197,8 @@ def curves(
             hovertemplate=hover,
         )
     xs = sorted(set(frame["x"]))
-    for name, level in (levels or {}).items():
-        line = {"color": "black", "width": 1}
+    for (name, level), dash in zip((levels or {}).items(), cycle(("solid", "dash"))):
+        line = {"color": "black", "width": 1, "dash": dash}
         figure.add_scatter(x=[xs[0], xs[-1]], y=[level] * 2, name=name, mode="lines", line=line)
     few = len(xs) < 12 and pd.api.types.is_integer_dtype(frame["x"])
     figure.update_layout(legend_itemwidth=45, showlegend=True, hovermode="x unified")

@@ -33,6 +33,14 @@ def test_it_is_the_same_context_with_another_trials_ending(llama, checkpoint):
     assert with_wrong_questions([*trials, FIT[1]], 0) is None
 
 
+def test_its_line_differs_from_that_of_no_needle(llama):
+    trials = [asking(1, "A", "red"), asking(2, "B", "blue")]
+    how = {"k": [0, 1], "mode": "zero", "max_new_tokens": 1}
+    curve = lt.ablation_curve(llama, trials, {"x": ["L1H1"]}, **how)
+    dashes = {trace.name: trace.line.dash for trace in curve.plot().data}
+    assert dashes["no needle"] != dashes["a wrong question"]
+
+
 def test_the_order_of_the_trials_changes_nothing():
     trials = [asking(number, "A", f"x{number}") for number in range(9)]
     assert with_wrong_questions(trials[::-1], 0)[::-1] == with_wrong_questions(trials, 0)
