@@ -19,7 +19,7 @@ pytestmark = pytest.mark.process
 DIES = """
 import os, signal, sys
 from locos_tl.cli import main
-from locos_tl.runs.journal import Journal
+from locos_tl.runs.ledger import Journal
 append, saved = Journal.append, []
 def dying(self, stage, results):
     append(self, stage, results)
