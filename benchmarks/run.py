@@ -24,7 +24,7 @@ from common import MODEL
 from rounds import in_turn, print_row, with_range
 
 import locos_tl as lt
-from locos_tl.model.view import wiring
+from locos_tl.model.checking import check_wiring
 
 _REPORTS = {
     "held": held_memory,
@@ -39,7 +39,7 @@ _COLUMNS = ("case", "contender", "trials", "seconds", "ratio", "peak MB")
 
 def _prepared(entry: Entry, warm_up: lt.Trials, trials: lt.Trials) -> Callable[[], None]:
     if not entry.onednn:
-        patch.object(wiring, "onednn_is_faster", return_value=False).start()
+        patch.object(check_wiring, "onednn_is_faster", return_value=False).start()
     run = entry.contender()
     run(warm_up)
 
