@@ -102,8 +102,8 @@ def has_learned_sinks(view: ModelView) -> bool:
 
 
 def _kernels_agree(view: ModelView) -> bool:
-    """Whether our attention kernels match a plain softmax: for a whole prompt, its second piece and
-    one more token, each with and without a window.
+    """Whether our attention kernels match a plain softmax: for a whole prompt, its second piece,
+    its last few tokens and its last one, each with and without a window.
     """
     like = view.W_O(view.attention_layers[0])
     group = min(2, view.n_heads // view.n_kv_heads)
@@ -118,8 +118,8 @@ def _kernels_agree(view: ModelView) -> bool:
     for reach in (_KEYS, _WINDOW):
         allowed = (distance >= 0) & (distance < reach)
         want = (scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ v.float()).transpose(1, 2)
-        for first in (0, 200, _KEYS - 1):
-            needs_mask = reach < _KEYS or first == 200
+        for first in (0, 200, _KEYS - 3, _KEYS - 1):
+            needs_mask = reach < _KEYS or 0 < first < _KEYS - 1
             mask = allowed[None, None, first:].to(like.device) if needs_mask else None
             got, _ = attend(module, q[:, :, first:], k, v_there, mask, scaling=scale)
             if relative_error(got, want[:, first:]) > view.tolerance:

@@ -25,6 +25,7 @@ from locos_tl.model.view.internals import onednn_linear, swapped, unbridged
 from locos_tl.model.view.undo import undone
 
 _QUERY_BLOCK = {"cpu": 192}  # queries at a time under a mask; 1,024 on any other device
+_MANY_QUERIES = 32  # from here on, a CPU kernel is faster when it groups the heads itself
 _SMALL_WEIGHT = 1024  # numbers, below which a call to oneDNN costs more than it saves
 
 
@@ -247,7 +248,14 @@ def _grouped(
     mask: Bool[Tensor, "batch 1 query key"] | None,
     scale: float | None,
 ) -> Float[Tensor, "batch query head d"]:
-    """Attention with a group's queries as one head's, so that K and V are not repeated."""
+    """Attention that does not repeat K and V for each query head.
+
+    It treats a group's queries as one head's, which repeats the mask. For many queries on a CPU
+    that costs more than it saves, and the kernel's own grouping is used.
+    """
+    if q.is_cpu and q.shape[2] >= _MANY_QUERIES:
+        z = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        return z.transpose(1, 2).contiguous()
     group = q.shape[1] // k.shape[1]
     together = q.reshape(len(q), k.shape[1], -1, q.shape[3])
     if mask is not None and q.shape[2] > 1:
