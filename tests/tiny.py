@@ -131,7 +131,7 @@ def config(family, **overrides):
 
 
 def save(folder, family, seed=0, adds_bos=True, **overrides):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)  # for the decay rates of mixers, which `randomise` leaves alone
         model = transformers.AutoModelForCausalLM.from_config(config(family, **overrides))
     randomise(model, seed).save_pretrained(folder)
