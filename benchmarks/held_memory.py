@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import locos_tl as lt
 from locos_tl.causal import direct_path
 from locos_tl.model.checking import check_wiring
+from locos_tl.model.view import wiring
 from locos_tl.scoring import detectors
 
 _TOKENS = 4096
@@ -77,6 +78,6 @@ def report() -> None:
     }
     print(f"\n| {_TOKENS:,} tokens | peak / KV cache |\n|---|---|")
     for name, method in methods.items():
-        with LiveBytes() as live:
+        with patch.object(wiring, "_MANY_QUERIES", torch.inf), LiveBytes() as live:
             lt.score_heads(model, trials, methods=[method], teacher_force=True, progress=False)
         print(f"| {name} | {live.peak / cache:.2f} |", flush=True)
