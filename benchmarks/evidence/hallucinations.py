@@ -15,7 +15,7 @@ from locos_tl import transport
 from locos_tl.citing.fitting import read_labelled
 from locos_tl.curves.design import Estimate
 from locos_tl.maths.statistics import interval
-from locos_tl.transport.detection import controlled_auroc, resamples
+from locos_tl.transport.auroc import controlled_auroc, resamples
 
 FILES = {
     "HaluEval QA": "halueval_qa_100.json",

@@ -1,6 +1,6 @@
 """Attention as transport: does a head route through a bottleneck, or diffusely?"""
 
-from locos_tl.transport.detection import lc_auroc, lc_auroc_interval
+from locos_tl.transport.auroc import lc_auroc, lc_auroc_interval
 from locos_tl.transport.diagnosis import diagnose, measure
 from locos_tl.transport.evaluation import evaluate
 

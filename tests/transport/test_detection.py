@@ -11,14 +11,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from locos_tl.transport import evaluate, evaluation, lc_auroc, lc_auroc_interval
-from locos_tl.transport.detection import (
-    Detection,
-    auroc_interval,
-    folds,
-    joint_intervals,
-    raw_auroc,
-    resamples,
-)
+from locos_tl.transport.auroc import auroc_interval, joint_intervals, raw_auroc, resamples
+from locos_tl.transport.evaluation import Detection, folds
 
 ROWS = [
     {
