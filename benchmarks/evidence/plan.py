@@ -47,6 +47,22 @@ FAMILIES = {
     ],
 }
 
+# Of both sets of relations together, in a haystack of prose and beside a rival needle. The paper's
+# share of the heads is ablated, and each question is decided in nats, with accuracy beside it:
+#   1. At each length, do LOCOS's heads matter more than attention's, and than random ones?
+#   2. Are the heads of short prompts those of long ones? They are if, at the longest length that is
+#      ablated, they do at least SAME_DAMAGE of the damage that the long prompts' own heads do.
+#   3. How much of the damage is retrieval? That is the share of it which is left when the heads
+#      only lose the needle. It is "mostly retrieval" above a half.
+#   4. Does the ablation harm BABILong or MuSiQue? It is asked if the accuracy is CAN_DO_IT or more.
+PROSE = "pride_and_prejudice.txt"
+ABLATED_AT = {SMALL: (64, 512, 2048), MEDIUM: (64, 1024)}  # tokens
+ALSO_SCORED_AT = {SMALL: (8000,), MEDIUM: ()}  # which leaves room for a reply in 8,192
+HELD_OUT_LONG = {SMALL: 160, MEDIUM: 104}
+SCORED_LONG = 48  # with the answer forced, so that every length is scored on the same facts
+CALIBRATION_LONG = 16
+SAME_DAMAGE = 0.8
+
 # Of XQuAD
 QUESTIONS = 240  # half of them are held out
 QUESTIONS_SCORED = 60
