@@ -1,5 +1,5 @@
-"""The figures of docs/circuits.md. Give it `ioi`, `estimates`, `circuit [MODEL]` or
-`heads [MODEL]`."""
+"""The figures of docs/circuits.md. Give it `refining TASK [MODEL]`, `published`, `estimates`,
+`picture TASK [MODEL]` or `heads [MODEL]`."""
 
 import sys
 
@@ -12,6 +12,7 @@ import locos_tl as lt
 from locos_tl.io.display import with_interval
 from locos_tl.maths.statistics import interval, resampled_means
 
+GPT2 = "openai-community/gpt2"
 QUIET = {"progress": False}
 # Wang et al. (2022). The first 13 are the main ones.
 PUBLISHED = [
@@ -21,21 +22,41 @@ PUBLISHED = [
 ]
 
 
-def ioi() -> None:
-    model = lt.load("openai-community/gpt2")
+def refining(task: str, name: str = GPT2) -> None:
+    """Trained edges against untrained and random ones. A seed draws the pairs too."""
+    model = lt.load(name)
+    for seed in range(3):
+        fit, held_out = lt.make_task(model, task, n=64, seed=seed).split()
+        for refine in (False, True):
+            circuit = lt.find_circuit(model, fit, refine=refine, seed=seed, **QUIET)
+            print(f"Seed {seed}, refine={refine}")
+            print(circuit.curve(held_out, edges=[50, 200, 400], **QUIET), flush=True)
+            circuit.save(f"{task}_{seed}{'_refined' * refine}.json")
+
+
+def picture(task: str, name: str = GPT2, edges: str = "100") -> None:
+    model = lt.load(name)
+    fit, held_out = lt.make_task(model, task, n=64).split()
+    circuit = lt.find_circuit(model, fit, edges=int(edges), refine=True, **QUIET)
+    print(circuit, circuit.curve(held_out, edges=len(circuit), **QUIET), sep="\n")
+    stem = f"{task}_{name.rpartition('/')[2]}"
+    circuit.save(f"{stem}.json")
+    circuit.plot().write_image(f"{stem}.png", scale=1.5)
+
+
+def published() -> None:
+    """The heads of Wang et al., against the circuit that we find, and as a circuit themselves."""
+    model = lt.load(GPT2)
     fit, held_out = lt.make_task(model, "ioi", n=64).split()
-    for steps in (1, 5):
-        circuit = lt.find_circuit(model, fit, edges=200, steps=steps, **QUIET)
-        found = {f"{layer}.{head}" for layer, head in circuit.heads}
-        print(f"{steps} steps: 200 edges miss {set(PUBLISHED[:13]) - found or 'none'} of the 13.")
-        print(circuit.curve(held_out, edges=[100, 200, 400, 800], **QUIET))
-    print(lt.sufficiency_curve(model, held_out, {"published": PUBLISHED}, keep=[26], **QUIET))
-    lt.find_circuit(model, fit, **QUIET).save_plot("ioi.png")
+    found = {f"{x}.{y}" for x, y in lt.find_circuit(model, fit, edges=200, **QUIET).heads}
+    print(f"200 edges miss {set(PUBLISHED[:13]) - found or 'none'} of the 13 main heads.")
+    theirs = lt.Circuit(model, nodes=[*PUBLISHED, *(f"MLP{layer}" for layer in range(12))])
+    print(theirs.curve(held_out, edges=len(theirs), **QUIET))
 
 
 def estimates() -> None:
     """How near `patch(exact=False)` comes to exact patching."""
-    model = lt.load("openai-community/gpt2")
+    model = lt.load(GPT2)
     task = lt.make_task(model, "ioi", n=16)
     for over in ("heads", "mlps", "resid"):
         how = {"over": over, "by_position": over != "heads", **QUIET}
@@ -114,14 +135,6 @@ def take_apart(model: object, task: lt.Task, best: lt.Head) -> dict[str, Tensor]
     }
 
 
-def whole_circuit(name: str = MODEL) -> None:
-    model = lt.load(name)
-    fit, held_out = lt.make_task(model, "inference", n=64).split()
-    circuit = lt.find_circuit(model, fit, **QUIET)
-    print(circuit, circuit.curve(held_out, edges=[100, 400, 1600], **QUIET), sep="\n")
-    circuit.save_plot(f"{name.rpartition('/')[2]}.png")
-
-
 def heads(name: str = MODEL) -> None:
     """The head is chosen on one half of the pairs, and taken apart on the other."""
     model = lt.load(name)
@@ -150,5 +163,5 @@ def heads(name: str = MODEL) -> None:
 
 
 if __name__ == "__main__":
-    studies = {"ioi": ioi, "estimates": estimates, "circuit": whole_circuit, "heads": heads}
+    studies = {x.__name__: x for x in (refining, picture, published, estimates, heads)}
     studies[sys.argv[1]](*sys.argv[2:])

@@ -11,13 +11,14 @@ from .causal.head_patching import patch_heads as patch_heads
 from .causal.head_patching import patch_residual as patch_residual
 from .causal.inspection import inspect_head as inspect_head
 from .causal.specificity import specificity as specificity
-from .circuits.circuit import find_circuit as find_circuit
+from .circuits.circuit import Circuit as Circuit
+from .circuits.finding import find_circuit as find_circuit
 from .circuits.patching import patch as patch
 from .citing.cite import cite as cite
 from .citing.fitting import fit_support as fit_support
 from .citing.support import SupportProbe as SupportProbe
-from .data.built_in import make_task as make_task
 from .data.built_in import make_trials as make_trials
+from .data.built_in_tasks import make_task as make_task
 from .data.reading import read_trials as read_trials
 from .data.task import Task as Task
 from .data.trial import Trial as Trial

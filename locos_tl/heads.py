@@ -2,7 +2,9 @@
 
 import operator
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
@@ -104,6 +106,21 @@ class Node:
         if self.kind == "KV":
             return repr(KVGroup(self.layer, self.index))
         return self.kind if self.kind in ("embed", "logits") else f"{self.kind}{self.layer}"
+
+
+def as_node(given: Any, known: Mapping[str, Node]) -> Node:
+    """The node that a user means. `known` has a model's nodes, under their names in lower case."""
+    name = str(given).replace(" ", "").lower()
+    if name not in known:
+        with suppress(InputError):
+            name = str(as_head(given, (sys.maxsize, sys.maxsize))).lower()
+    if name not in known:
+        last_of_a_kind = {node.kind: str(node) for node in known.values()}
+        raise InputError(
+            f"The model has no {given!r:.40}. Its parts are named like "
+            f"{', '.join(last_of_a_kind.values())}, which are the last of their kinds."
+        )
+    return known[name]
 
 
 def token_positions(

@@ -10,7 +10,8 @@ from plotly.graph_objects import Figure
 from locos_tl.circuits.patching import Restored, Restoring
 from locos_tl.curves.builder import shares
 from locos_tl.data.corruption import Corruption, pairs
-from locos_tl.data.prompts import Pair, forcing_note
+from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import forcing_note
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import Trials, some_trials
 from locos_tl.errors import one_of

@@ -11,7 +11,8 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from locos_tl.data.prompts import Pair, forcing_note
+from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import forcing_note
 from locos_tl.data.task import Task, TaskLike, as_task
 from locos_tl.errors import whole_number
 from locos_tl.heads import Head, HeadLike, Node, as_head

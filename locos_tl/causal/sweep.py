@@ -16,7 +16,8 @@ from torch import Tensor
 
 from locos_tl.causal.calibration import tokenised
 from locos_tl.curves.builder import Measured, Run, by_trial
-from locos_tl.data.prompts import Pair, TrialPrompt
+from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import TrialPrompt
 from locos_tl.data.task import Task
 from locos_tl.errors import InputError, one_of
 from locos_tl.model.intervening.head_edits import HeadSet, Intervention

@@ -19,7 +19,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from locos_tl.curves.builder import require_a_gap, shares
-from locos_tl.data.prompts import Pair
+from locos_tl.data.pair import Pair
 from locos_tl.data.task import TaskLike, as_task
 from locos_tl.errors import InputError, as_list, one_of
 from locos_tl.io.display import Result, Summary, with_origin

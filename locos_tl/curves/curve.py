@@ -14,7 +14,6 @@ from locos_tl.curves.design import (
     estimate,
     is_one_run,
     resampling_note,
-    shares_of_the_gap,
 )
 from locos_tl.data.trial import unanswered
 from locos_tl.data.trials import leak_note
@@ -90,8 +89,8 @@ class Curve(Result):
 
     def _with_shares(self, rows: pd.DataFrame) -> pd.DataFrame:
         """One condition's rows, with a value for each pair of any metric that is a ratio."""
-        names = [name for name in self.design.metrics if self.design.metric(name).of_the_gap]
-        return rows.assign(**dict.fromkeys(names, shares_of_the_gap(rows))) if names else rows
+        shares = {name: self.design.metric(name).share for name in self.design.metrics}
+        return rows.assign(**{name: x.by_pair(rows) for name, x in shares.items() if x})
 
     # Numbers
 
@@ -290,6 +289,7 @@ class Curve(Result):
         return Summary(f"{self.design.title} [95% interval]", pd.concat(blocks), self._notes(frame))
 
     def _block(self, frame: pd.DataFrame, name: str) -> pd.DataFrame:
+        frame = frame[frame["cell"].astype(bool).groupby(frame["method"]).transform("any")]
         block = frame.pivot(index="method", columns=self._axis, values="cell")
         block = block.loc[frame["method"].unique()].rename(columns=f"{self._axis}={{:g}}".format)
         block = block.rename_axis(columns=None).reset_index()

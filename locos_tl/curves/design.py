@@ -79,23 +79,30 @@ def resampling_note(rows: pd.DataFrame) -> list[str]:
     return [f"Intervals resample {count} groups of trials that share a needle or a passage."]
 
 
-def shares_of_the_gap(rows: pd.DataFrame) -> pd.Series:
-    """A value for each pair, whose mean is the mean effect over the mean gap.
+class Share(NamedTuple):
+    """The columns of a metric that is a share: (`value` − `none`) / (`whole` − `none`)."""
 
-    They vary as that ratio does, to first order (the delta method), so that any interval or test of
-    a mean serves for it too.
-    """
-    effects = rows["score"] - rows["corrupted"]
-    gaps = rows["clean"] - rows["corrupted"]
-    share = effects.mean() / gaps.mean()
-    return share + (effects - share * gaps) / gaps.mean()
+    value: str = "score"
+    none: str = "corrupted"
+    whole: str | None = "clean"  # None if the whole is 0
+
+    def by_pair(self, rows: pd.DataFrame) -> pd.Series:
+        """A value for each pair, whose mean is the mean effect over the mean gap.
+
+        They vary as that ratio does, to first order (the delta method), so that any interval or
+        test of a mean serves for it too.
+        """
+        effects = rows[self.value] - rows[self.none]
+        gaps = (rows[self.whole] if self.whole else 0) - rows[self.none]
+        share = effects.mean() / gaps.mean()
+        return share + (effects - share * gaps) / gaps.mean()
 
 
 class CurveMetric(NamedTuple):
     name: str  # in a table or a sentence
     label: str  # on a figure's axis
     limits: Bounds = (0, 1)
-    of_the_gap: bool = False
+    share: Share | None = None
 
 
 METRICS = {
@@ -109,10 +116,14 @@ METRICS = {
 # Of a task, whose rows also have the metric of the `clean` and of the `corrupted` prompt.
 TASK_METRICS = {
     "score": CurveMetric("metric", "the task's metric", None),
-    "share": CurveMetric(
-        "share of the gap", "share of the gap that is left", None, of_the_gap=True
+    "share": CurveMetric("share of the gap", "share of the gap that is left", None, Share()),
+    "faithfulness": CurveMetric("faithfulness", "faithfulness", None, Share()),
+    "kl_removed": CurveMetric(
+        "KL removed", "share of the KL divergence removed", None, Share("kl", "corrupted_kl", None)
     ),
-    "faithfulness": CurveMetric("faithfulness", "faithfulness", None, of_the_gap=True),
+    "complement": CurveMetric(
+        "the complement", "faithfulness of the other edges", None, Share("complement_score")
+    ),
 }
 
 

@@ -8,7 +8,8 @@ from itertools import islice
 from locos_tl.data.facts import catalogue
 from locos_tl.data.haystack import filler_sentences, gives_away
 from locos_tl.data.matching import find_answer
-from locos_tl.data.prompts import Pair, TrialPrompt, measured_at, paired, question_span, tokenise
+from locos_tl.data.pair import Pair, measured_at, paired
+from locos_tl.data.prompts import TrialPrompt, question_span, tokenise
 from locos_tl.data.trial import Trial, meta_of, own_seed
 from locos_tl.data.trials import require_needles, some_trials
 from locos_tl.errors import InputError, one_of

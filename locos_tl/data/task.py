@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, KeysView, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from locos_tl.data import corruption
-from locos_tl.data.prompts import Metric, Pair, measured_at, paired
+from locos_tl.data.pair import METRIC_NAMES, Metric, Pair, Sides, measured_at, paired
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import (
     Trials,
@@ -22,13 +23,15 @@ from locos_tl.data.trials import (
     ties,
     two_sides,
 )
-from locos_tl.errors import InputError, as_list, counted, excerpt, located, picked, warn
+from locos_tl.errors import InputError, as_list, counted, excerpt, located, one_of, picked, warn
 from locos_tl.heads import token_positions
 from locos_tl.io.display import Result, Summary
 from locos_tl.model.text.prompt import Prompt, encode_prompt, lacks_a_space
 from locos_tl.model.text.tokenizer import Tokenizer
 
 _ROWS_SHOWN = 6
+
+Answer = str | tuple[str, ...]  # one text, or several that all count
 
 
 class Item(NamedTuple):
@@ -37,12 +40,13 @@ class Item(NamedTuple):
     label: str
     clean: str
     corrupted: str
-    answer: str
-    rival: str | None
+    answer: Answer  # empty if the metric needs none
+    rival: Answer | None
     positions: Mapping[str, Any]
     ties: Sequence[str]  # labels for what it must not share with a held-out pair
     trial: Trial | None = None  # that it was made from
     made: Pair | None = None  # its tokens then, as filler may not be read back from its text
+    values: Mapping[str, Any] = {}
 
 
 class Task(Result):
@@ -54,40 +58,47 @@ class Task(Result):
 
     Args:
         clean: A prompt for each pair; `corrupted`, `answer` and `rival` are such lists too.
-        answer: It follows the prompt as written, so begin it with its space.
+        answer: It follows the prompt as written, so begin it with its space. An answer or a rival
+            may be a list of texts, whose mean logit then counts.
         positions: Names tokens, for pairs that do not line up, as in `{"subject": ["Ann", "Bo"],
             "last": -1}`. Give one item for all pairs, or a list with one for each. An item is a
             token's index, a list of those, a piece of the clean prompt, or a slice of its text.
-        metric: Replaces the default. It gets one prompt's logits, 1 × position × vocabulary, and
-            gives one number; if it gives one for each position, the last counts. Parameters named
-            `answer` and `rival` get the id of each one's first token.
+        metric: Replaces the default. "kl" is minus the KL divergence from the clean prediction, and
+            "probability" is that of the answers less that of the rivals. A function gets one
+            prompt's logits, 1 × position × vocabulary, and gives one number; if it gives one for
+            each position, the last counts. Parameters named `answer` and `rival` get the id of
+            each one's first token, or a list of ids for lists. "kl" and a function need no answer.
+        values: Each pair's own arguments of that function, as in `{"year": [32, 57]}`.
     """
 
     def __init__(
         self,
         clean: Sequence[str],
         corrupted: Sequence[str],
-        answer: Sequence[str],
-        rival: Sequence[str] | None = None,
+        answer: Sequence[str | Sequence[str]] | None = None,
+        rival: Sequence[str | Sequence[str]] | None = None,
         *,
         positions: Mapping[str, Any] | None = None,
         metric: Metric | None = None,
+        values: Mapping[str, Any] | None = None,
     ) -> None:
         clean = _texts("clean", clean, None)
         count = len(clean)
         corrupted = _texts("corrupted", corrupted, count)
-        answer = _texts("answer", answer, count)
+        self.metric = checked_metric(metric)
+        if answer is None and (rival is not None or metric in (None, "probability")):
+            raise InputError('With no answers, a task needs a metric: "kl", or a function.')
+        answers = [""] * count if answer is None else _texts("answer", answer, count)
         rivals = [None] * count if rival is None else _texts("rival", rival, count)
-        if metric is not None and not callable(metric):
-            raise InputError(f"metric must be a function of the logits, not {metric!r:.40}.")
-        self.metric = metric
+        own_values = _by_pair("value", values or {}, count)
         self.name = ""
+        self.remarks: list[str] = []  # on how it was read or made
         self.items = []
-        for i, named in enumerate(_by_pair(positions or {}, count)):
+        for i, named in enumerate(_by_pair("position", positions or {}, count)):
             both = " | ".join(sorted([clean[i], corrupted[i]]))  # which a reversed pair has too
             ties = [text_label(text) for text in (clean[i], both, corrupted[i])]
-            texts = clean[i], corrupted[i], answer[i], rivals[i]
-            self.items.append(Item(str(i), *texts, named, ties))
+            texts = clean[i], corrupted[i], answers[i], rivals[i]
+            self.items.append(Item(str(i), *texts, named, ties, values=own_values[i]))
 
     @property
     def clean(self) -> list[str]:
@@ -98,11 +109,11 @@ class Task(Result):
         return [item.corrupted for item in self.items]
 
     @property
-    def answer(self) -> list[str]:
+    def answer(self) -> list[Answer]:
         return [item.answer for item in self.items]
 
     @property
-    def rival(self) -> list[str | None]:
+    def rival(self) -> list[Answer | None]:
         return [item.rival for item in self.items]
 
     def __len__(self) -> int:
@@ -144,10 +155,10 @@ class Task(Result):
 
     @property
     def notes(self) -> list[str]:
-        """A sentence, if the prompts of some trials were corrupted with filler."""
+        """What a result on this task must say of it, such as that filler corrupts some trials."""
         count = sum(item.made is not None and item.made.kind == "filler" for item in self.items)
         if not count:
-            return []
+            return self.remarks
         return [
             f"In {count} of {counted(len(self), 'pair')} the needle is overwritten with filler, "
             "and the metric is the answer's logit less the mean logit."
@@ -157,25 +168,49 @@ class Task(Result):
         """Check and tokenise every pair before any is run."""
         if not self.items:
             raise InputError("The task has no pairs: give at least one.")
-        if unspaced := [x for x in self.items if not x.trial and lacks_a_space(x.clean, x.answer)]:
+        written = [(x, text) for x in self.items if not x.trial for text in texts_of(x.answer)]
+        if unspaced := [(x, text) for x, text in written if lacks_a_space(x.clean, text)]:
+            item, answer = unspaced[0]
             warn(
-                f"Pair {unspaced[0].label}: the answer {excerpt(unspaced[0].answer)} follows its "
-                "prompt with no space, as written. If it is a new word, begin it with a space."
+                f"Pair {item.label}: the answer {excerpt(answer)} follows its prompt with no "
+                "space, as written. If it is a new word, begin it with a space."
             )
         return [_tokenised(tokenizer, item, self.metric) for item in self.items]
 
     def to_frame(self) -> pd.DataFrame:
-        """A table with a row for each pair: `id, clean, corrupted, answer, rival`."""
+        """A table with a row for each pair: `id, clean, corrupted, answer, rival`, and values."""
         columns = ["id", "clean", "corrupted", "answer", "rival"]
-        return pd.DataFrame([item[:5] for item in self.items], columns=columns)
+        texts = pd.DataFrame([item[:5] for item in self.items], columns=columns)
+        values = pd.DataFrame([item.values for item in self.items])
+        return texts.join(values.rename(columns=lambda x: f"{x}_value" if x in columns else x))
 
     def _summary(self) -> Summary:
         table = self[:_ROWS_SHOWN].to_frame().fillna("")
         table[["clean", "corrupted"]] = table[["clean", "corrupted"]].map(excerpt)
+        table[["answer", "rival"]] = table[["answer", "rival"]].map(in_brief)
         return Summary(self.data_name, table, ["…"] * (len(self) > _ROWS_SHOWN) + self.notes)
 
 
 TaskLike = Task | Iterable[Trial]
+
+
+def checked_metric(metric: Any) -> Metric | None:
+    if isinstance(metric, str):
+        one_of("metric", metric, METRIC_NAMES)
+    elif metric is not None and not callable(metric):
+        raise InputError(f"metric must be a function of the logits, not {metric!r:.40}.")
+    return metric
+
+
+def texts_of(answer: Answer | None) -> list[str]:
+    """The texts of an answer or a rival: none, one, or several."""
+    return as_list(answer) if answer else []
+
+
+def in_brief(answer: Answer | None) -> str:
+    """An answer or a rival for people to read. Of a long list, only the two ends."""
+    texts = [repr(text) for text in texts_of(answer)]
+    return ", ".join(texts) if len(texts) <= 3 else f"{texts[0]} … {texts[-1]}"
 
 
 def as_task(tokenizer: Tokenizer, task: TaskLike, seed: int) -> Task:
@@ -224,18 +259,22 @@ def _texts(name: str, texts: Any, count: int | None) -> list[Any]:
             f"{name} has {counted(len(listed), 'item')}: give one for each of "
             f"{'at least one pair' if count is None else counted(count, 'pair')}."
         )
-    for index, text in enumerate(listed):
-        if not isinstance(text, str) or not text.strip():
-            raise InputError(f"Pair {index}: {name} must be some text, not {text!r:.40}.")
-    return listed
+    checked: list[Any] = []
+    for index, given in enumerate(listed):
+        own = as_list(given) if name in ("answer", "rival") else [given]
+        if not own or not all(isinstance(text, str) and text.strip() for text in own):
+            raise InputError(f"Pair {index}: {name} must be some text, not {given!r:.40}.")
+        checked.append(own[0] if len(own) == 1 else tuple(own))
+    return checked
 
 
-def _by_pair(positions: Any, count: int) -> list[dict[str, Any]]:
-    if not isinstance(positions, Mapping):
-        raise InputError('positions must map names to tokens, as in {"subject": [3, 4]}.')
+def _by_pair(what: str, by_name: Any, count: int) -> list[dict[str, Any]]:
+    """The named positions or values of each pair."""
+    if not isinstance(by_name, Mapping):
+        raise InputError(f'{what}s must map names to lists, as in {{"subject": [3, 4]}}.')
     named: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name, given in positions.items():
-        items = _in_order(f"The position {name!r}", given)
+    for name, given in by_name.items():
+        items = _in_order(f"The {what} {name!r}", given)
         if (
             isinstance(given, str)
             or not isinstance(given, Iterable)
@@ -244,7 +283,7 @@ def _by_pair(positions: Any, count: int) -> list[dict[str, Any]]:
             items *= count
         if len(items) != count:
             raise InputError(
-                f"The position {name!r} has {counted(len(items), 'item')} for "
+                f"The {what} {name!r} has {counted(len(items), 'item')} for "
                 f"{counted(count, 'pair')}: give one for each pair, or a single one for all."
             )
         for own, item in zip(named, items, strict=True):
@@ -260,14 +299,16 @@ def _tokenised(tokenizer: Tokenizer, item: Item, metric: Metric | None) -> Pair:
             encode_prompt(tokenizer, where, text, answer, as_written=True), label=item.label
         )
 
-    prompt = encoded(item.clean, item.answer)
+    answers = [encoded(item.clean, text) for text in texts_of(item.answer) or [""]]
+    rivals = [encoded(item.clean, text) for text in texts_of(item.rival)]
+    prompt = answers[0]
     made = item.made
     is_as_made = (
         made and made.prompt.tokens == prompt.tokens and _as_texts(tokenizer, made) == item[1:5]
     )
-    if made and is_as_made and metric is None:
-        return made
-    corrupted = encoded(item.corrupted, item.answer).tokens
+    if made and is_as_made and metric in (None, "kl"):
+        return replace(made, metric=metric)
+    corrupted = encoded(item.corrupted, prompt.answer.text).tokens
     if len(corrupted) != len(prompt.tokens):
         raise InputError(
             f"{where}: the clean prompt has {len(prompt.tokens)} tokens and the corrupted one "
@@ -276,20 +317,44 @@ def _tokenised(tokenizer: Tokenizer, item: Item, metric: Metric | None) -> Pair:
         )
     if corrupted == prompt.tokens:
         raise InputError(f"{where}: its two prompts are the same, so there is no gap between them.")
-    other = None if item.rival is None else encoded(item.clean, item.rival)
-    steps, rival = measured_at(prompt, other)
-    if metric is not None:
-        steps, rival = [0], other.forced[0] if other else None
-    elif other and rival is None:
-        raise InputError(
-            f"{where}: the answer {item.answer!r} and its rival {item.rival!r} differ in no token "
-            "that both have. Choose another rival, or add what follows the shorter one."
-        )
-    pair = replace(paired(prompt, corrupted, steps, rival, "given"), metric=metric)
+    with located(where):
+        pair = _measured(answers, rivals, corrupted, metric)
+    pair = replace(pair, metric=metric, values=item.values)
     if item.trial:
         return corruption.around_the_needle(pair, prompt.overlapping(*item.trial.spans))
     named = {name: _positions(prompt, name, given) for name, given in item.positions.items()}
     return replace(pair, named=named)
+
+
+def _measured(
+    answers: list[Prompt], rivals: list[Prompt], corrupted: list[int], metric: Metric | None
+) -> Pair:
+    """The pair, measured where the answers and the rivals part. The user's metric gets the
+    prompt alone.
+    """
+    prompt = answers[0]
+    other = next(iter(rivals), None)
+    if len(answers) > 1 or len(rivals) > 1 or metric == "probability":
+        step = 0
+        if len(answers + rivals) > 1 and not callable(metric):
+            step = len(commonprefix([x.forced[:-1] for x in answers + rivals]))
+        sides = Sides(*(sorted({x.forced[step] for x in side}) for side in (answers, rivals)))
+        if set(sides.answers) & set(sides.rivals):
+            raise InputError(
+                "an answer and a rival begin with the same token, and one token is measured. "
+                "Leave one of them out."
+            )
+        return replace(paired(prompt, corrupted, [step], None, "given"), sides=sides)
+
+    steps, rival = measured_at(prompt, other)
+    if callable(metric):
+        steps, rival = [0], other.forced[0] if other else None
+    elif other and rival is None:
+        raise InputError(
+            f"the answer {prompt.answer.text!r} and its rival {other.answer.text!r} differ in no "
+            "token that both have. Choose another rival, or add what follows the shorter one."
+        )
+    return paired(prompt, corrupted, steps, rival, "given")
 
 
 def _positions(prompt: Prompt, name: str, given: Any) -> list[int]:

@@ -15,8 +15,10 @@ from plotly.colors import hex_to_rgb, label_rgb, sample_colorscale
 from torch import Tensor
 
 from locos_tl.causal.inspection import top_tokens
-from locos_tl.circuits.circuit import scores_and_gaps
-from locos_tl.data.prompts import Pair, tokenise
+from locos_tl.circuits.positions import Positions
+from locos_tl.circuits.survey import scored
+from locos_tl.data.pair import Pair
+from locos_tl.data.prompts import tokenise
 from locos_tl.data.trial import Trial
 from locos_tl.defaults import STEPS
 from locos_tl.errors import ModelError
@@ -58,7 +60,8 @@ class Case:
         try:
             self._graph = checked_graph(view)
             quiet = Runner(view.model, progress=False)
-            self._scores, _ = scores_and_gaps(quiet, self._graph, [pair], self.steps)
+            positions = Positions(tokenizer, [pair])
+            self._scores = scored(quiet, self._graph, [pair], positions, self.steps).edges
         except ModelError as error:
             self.no_edges = str(error)
 

@@ -12,9 +12,10 @@ from IPython.display import display
 
 from locos_tl.causal.ablation import ablate
 from locos_tl.causal.calibration import calibrate
-from locos_tl.circuits.circuit import Circuit, find_circuit
+from locos_tl.circuits.circuit import Circuit
+from locos_tl.circuits.finding import find_circuit
 from locos_tl.circuits.patching import patch
-from locos_tl.data.prompts import Pair
+from locos_tl.data.pair import Pair
 from locos_tl.data.task import Task, TaskLike, as_task
 from locos_tl.data.trial import Trial, needle_text
 from locos_tl.data.trials import require_needles, some_trials
@@ -80,7 +81,7 @@ class Explorer(anywidget.AnyWidget):
         picture = ""
         if isinstance(given, Task):
             self.circuit = find_circuit(model, given, progress=runner.progress)
-            picture = draw_circuit(self.circuit.connected_nodes())
+            picture = draw_circuit(self.circuit.selection.connected.frame())
             names = [f"{item.label}: {excerpt(item.clean)}" for item in given.items]
         else:
             names = [f"{x.id or i}: {excerpt(needle_text(x))}" for i, x in enumerate(given)]

@@ -122,20 +122,23 @@ def origin_of(meta: Mapping[str, Any]) -> str:
     return f"{origin}, on {meta['data']}" if meta.get("data") else origin
 
 
+def signed(figure: Figure, origin: str) -> Figure:
+    """The figure with the model and the data under its title."""
+    subtitle = figure.layout.title.subtitle.text or ""
+    if (origin := plain(origin)) not in subtitle:
+        figure.layout.title.subtitle.text = f"{subtitle}<br>{origin}" if subtitle else origin
+        figure.update_layout(margin_t=100, title={"y": 1, "yanchor": "top", "pad": {"t": 22}})
+    return figure
+
+
 def with_origin(plot: Plot) -> Plot:
-    """A decorator for a result's plots, which puts the model and the data under the title."""
+    """A decorator for a result's plots, which signs them with the result's model and data."""
 
     @wraps(plot)
-    def signed(result: Any, *arguments: Any, **options: Any) -> Any:
-        figure = plot(result, *arguments, **options)
-        origin = plain(result._origin())  # noqa: SLF001
-        subtitle = figure.layout.title.subtitle.text or ""
-        if origin not in subtitle:
-            figure.layout.title.subtitle.text = f"{subtitle}<br>{origin}" if subtitle else origin
-            figure.update_layout(margin_t=100, title={"y": 1, "yanchor": "top", "pad": {"t": 22}})
-        return figure
+    def signing(result: Any, *arguments: Any, **options: Any) -> Any:
+        return signed(plot(result, *arguments, **options), result._origin())  # noqa: SLF001
 
-    return cast(Plot, signed)
+    return cast(Plot, signing)
 
 
 def plain(text: str) -> str:

@@ -13,8 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from locos_tl.data.pair_files import PairRow
 from locos_tl.data.placement import as_needle, needs_placing, trials_from
-from locos_tl.data.task import Task
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import Trials
 from locos_tl.defaults import RECENT
@@ -85,34 +85,18 @@ def _inheritance_of(
 
 
 def of_version_3(folder: Path, suffix: str) -> Inherit:
-    """The results of version 3 whose keys have changed: exact patching, and circuits."""
+    """The results of version 3 whose keys have changed: those of exact patching. Its circuits are
+    computed again, as they lack the positions and the KL divergence.
+    """
 
     def inherit(work: Work, missing: list[Cell]) -> dict[Cell, Any]:
-        if work.name not in (*_EXACT_PATCHING, "circuits") or work.view.is_widened:
+        if work.name not in _EXACT_PATCHING or work.view.is_widened:
             return {}
         saved = Journal(folder / "state" / "progress", 0, suffix).read(work.name)
-        if work.name == "circuits":
-            return _circuit_runs(work, missing, saved)
         keys = {x: key_of(work.prompts[x[0]], work.inputs(x)[0]) for x in missing}
         return {cell: saved[key] for cell, key in keys.items() if key in saved}
 
     return inherit
-
-
-def _circuit_runs(work: Work, missing: list[Cell], saved: dict[str, Any]) -> dict[Cell, Any]:
-    """Version 3's runs of circuits, split up. One result held a pair's metrics under all circuits,
-    and its key named all pairs.
-    """
-    circuits = list(dict.fromkeys(work.inputs((0, point))[0] for point in work.conditions))
-    pairs = [work.inputs((index, work.conditions[0]))[1] for index in range(len(work.prompts))]
-    inputs = [circuits, digest(repr(pairs))]
-    found = {}
-    for cell in missing:
-        if metrics := saved.get(key_of(work.prompts[cell[0]], inputs)):
-            clean, corrupted, *scores = metrics
-            score = scores[circuits.index(work.inputs(cell)[0])]
-            found[cell] = {"score": score, "clean": clean, "corrupted": corrupted}
-    return found
 
 
 def _file_name(stage: str, computation: str, use: int) -> str | None:
@@ -364,12 +348,12 @@ class Earlier:
                     return settings
         return settings | {"prompts": self._saved.settings.get("prompts")}
 
-    def with_its_pairs(self, settings: Settings, task: Task) -> Settings:
+    def with_its_pairs(self, settings: Settings, rows: Sequence[PairRow]) -> Settings:
         """`with_its_inputs` for `circuit --pairs`, which trimmed prompts and spaced answers."""
         as_then = []
-        for item in task.items:
+        for item in rows:
             clean, corrupted = (text.strip(" \t") for text in (item.clean, item.corrupted))
-            answers = [text and text.strip() for text in (item.answer, item.rival)]
+            answers = [text and str(text).strip() for text in (item.answer, item.rival)]
             as_then.append(
                 (clean, corrupted, *(x and space_between(clean, x) + x for x in answers))
             )

@@ -162,6 +162,7 @@ class PathOptions(CheckOptions):
 class EdgeOptions:
     edges: int = _checks("How many edges the circuit keeps.", defaults.EDGES)
     steps: int = _checks("Points of the integrated gradient.", defaults.STEPS)
+    refine: bool = _checks("Train the ranking of the edges, so that fewer serve.", False)
 
 
 @dataclass(frozen=True)
@@ -223,8 +224,11 @@ class RetrievalOptions(CalibrationOptions, RunOptions):
 
 @dataclass(frozen=True)
 class CircuitOptions(EdgeOptions, FileOptions, ModelOptions):
-    task: str | None = _own("ioi, induction or inference.", shown="inference")
+    task: str | None = _own(
+        "ioi, induction, greater_than, agreement or inference.", shown="inference"
+    )
     pairs: str | None = _own("Your own: a table of clean, corrupted, answer and rival.")
+    metric: str | None = _own("kl or probability.", shown="the answer's logit less the rival's")
     trials: str | None = _own("Trials, whose needle is corrupted.")
     chat: bool = _own("Put --trials in the chat template.", False)
     n: int | None = _own(

@@ -10,7 +10,7 @@ from typing import Any
 from locos_tl.causal.calibration import check_options
 from locos_tl.causal.head_patching import POSITIONS
 from locos_tl.causal.rankings import checked_counts, counts_for, named, ties_behind
-from locos_tl.circuits.circuit import MAX_STEPS
+from locos_tl.circuits.finding import MAX_STEPS
 from locos_tl.data.corruption import KINDS
 from locos_tl.errors import InputError, checked_seed, one_of, whole_number
 from locos_tl.io.files import digest

@@ -11,7 +11,7 @@ from locos_tl.causal.direct_path import direct_path_check, patch_paths
 from locos_tl.causal.head_patching import patch_heads, patch_residual
 from locos_tl.causal.specificity import Specificity, specificity
 from locos_tl.curves.curve import rows_of
-from locos_tl.data.built_in import make_task
+from locos_tl.data.built_in_tasks import make_task
 from locos_tl.data.trials import Trials
 from locos_tl.errors import counted
 from locos_tl.jobs.circuit import CIRCUIT, study

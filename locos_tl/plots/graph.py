@@ -92,6 +92,7 @@ def arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
 
 def strokes(edges: pd.DataFrame, places: Layout) -> dict[Stroke, list[np.ndarray]]:
     """The arcs of the edges that look alike. The strong ones come last, and so lie on top."""
+    edges = edges.fillna({"score": 0})  # a circuit that was made by hand has none
     largest = max(edges["score"].abs(), default=0) or 1
     arcs = defaultdict(list)
     for rank, edge in enumerate(edges.itertuples()):
@@ -129,7 +130,8 @@ def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Layout) -> None:
     for node, (x, y) in places.items():
         own = [edges[edges[end] == node][:_LISTED] for end in ("receiver", "sender")]
         lines = [
-            f"{edge.sender} → {edge.receiver} {edge.input}: {edge.score:+.1%} of the gap"
+            f"{edge.sender} → {edge.receiver} {edge.input}"
+            + ("" if pd.isna(edge.score) else f": {edge.score:+.1%} of the gap")
             for edge in pd.concat(own).itertuples()
         ]
         figure.add_annotation(

@@ -1,5 +1,7 @@
 """Edges against plain hooks and against TransformerLens, and faithfulness at its two ends."""
 
+from unittest import mock
+
 import pandas as pd
 import pytest
 import tiny
@@ -7,8 +9,10 @@ import torch
 from cases import FIT, assert_close, hooks_on, task_for
 from conftest import BACKENDS
 from oracle import Plain, PlainPair
+from torch.distributions import Categorical, kl_divergence
 
 import locos_tl as lt
+from locos_tl.circuits import refining
 from locos_tl.maths.statistics import seeded
 from locos_tl.model.checking import check_graph
 from locos_tl.model.checking.self_check import checked_view
@@ -23,9 +27,12 @@ OTHERS = [x for x in tiny.OTHERS | tiny.SCALED | tiny.HYBRIDS if x not in REFUSE
 
 def assert_has_both_ends(model):
     task = task_for(model)
-    circuit = lt.find_circuit(model, task, edges="all", steps=2)
+    with mock.patch.object(refining, "_ROUNDS", 1):
+        circuit = lt.find_circuit(model, task, edges="all", steps=2, refine=True)
     frame = circuit.curve(task, edges=[0, len(circuit)]).to_frame()
     assert frame["faithfulness"].tolist() == pytest.approx([0, 1, 0, 1], abs=2e-3)
+    assert frame["kl_removed"].tolist() == pytest.approx([0, 1, 0, 1], abs=5e-3)
+    assert frame["complement"][:2].tolist() == pytest.approx([1, 0], abs=2e-3)
     assert hooks_on(model) == {}
 
 
@@ -96,17 +103,20 @@ def test_with_many_steps_the_embeddings_edges_add_up_to_the_gap(models, family):
 def test_leaving_out_one_edge_is_a_plain_swap(llama, checkpoint):
     task = task_for(llama, [1])
     pair = PlainPair(Plain(checkpoint("llama")), task)
-    circuit = lt.find_circuit(llama, task, edges="all", steps=1)
-
-    frame = circuit.to_frame()
-    row = frame.query("sender == 'MLP0' and receiver == 'L2KV1' and input == 'v'").index.item()
-    ranked = vars(circuit)["_ranked"]
-    ranked[[row, -1]] = ranked[[-1, row]]  # that edge is now the weakest
+    edge = lt.Circuit(llama, [("MLP0", "L2KV1", "v")])
     with pair.moved("clean", "MLP0", 2, "v", 1, -1):
         want = pair.metric("clean")
-    got = circuit.curve(task, edges=[len(circuit) - 1]).to_frame()["score"][0]
+        now = pair.plain.logits(pair.ids["clean"])[-1]
+    clean, corrupted = (pair.plain.logits(ids)[-1] for ids in pair.ids.values())
+    kl, whole = (
+        kl_divergence(Categorical(logits=clean), Categorical(logits=x)) for x in (now, corrupted)
+    )
+    got = (~edge).curve(task, edges="all").to_frame().iloc[0]
+    alone = edge.curve(task, edges=1).to_frame().iloc[0]
     assert abs(want - pair.metric("clean")) > 5e-3
-    assert got == pytest.approx(want, abs=1e-4)
+    assert got["score"] == pytest.approx(want, abs=1e-4)
+    assert 1 - got["kl_removed"] == pytest.approx(float(kl / whole), rel=0.02)
+    assert alone["complement"] == pytest.approx((want - pair.metric("corrupted")) / pair.gap, 1e-3)
 
 
 @pytest.mark.skipif("hooked" in BACKENDS, reason="TransformerLens 3.9 has no edges")
@@ -165,7 +175,8 @@ def test_the_two_planted_routes_are_the_circuit(models):
     }
     assert sorted(circuit.heads) == [(0, 1), (2, 2)]
     assert circuit.faithfulness(task[1]) == pytest.approx(1, abs=0.02)
-    assert {"L0H1", "MLP1"} <= {x.text.strip("<b/>") for x in circuit.plot().layout.annotations}
+    drawn = circuit.plot(all_edges=True).layout.annotations
+    assert {"L0H1", "MLP1"} <= {x.text.strip("<b/>") for x in drawn}
     assert "L2H2" in circuit.to_latex()
 
 
@@ -238,7 +249,9 @@ def test_in_inference_mode_and_with_frozen_weights(checkpoint):
 
     def numbers():
         return [
-            lt.find_circuit(model, task, edges=5, steps=2).to_frame()["score"].tolist(),
+            lt.find_circuit(model, task, edges=5, steps=2, refine=True)
+            .to_frame()["score"]
+            .tolist(),
             lt.patch(model, task, over="mlps", exact=False).per_pair,
             lt.inspect_head(model, "L2H0", task, verify=0).senders()["v"].tolist(),
         ]

@@ -4,7 +4,7 @@ import pytest
 from cases import FIT
 
 import locos_tl as lt
-from locos_tl.data.reading import read_pairs
+from locos_tl.data.pair_files import read_pairs
 from locos_tl.io.sources import ReadOptions
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.text.tokenizer import Tokenizer
@@ -80,7 +80,12 @@ def test_a_reversed_pair_stays_with_its_twin():
             "Pair 0, position 'p': Position 9 is not among",
         ),
         ((["a"], ["c"], [" x"]), {"positions": {"p": [0, 1]}}, "2 items for 1 pair"),
-        ((["a"], ["c"], [" x"]), {"metric": "kl"}, "must be a function"),
+        ((["a"], ["c"], [" x"]), {"metric": 3}, "must be a function"),
+        ((["a"], ["c"], [" x"]), {"metric": "loss"}, "Unknown metric"),
+        ((["a"], ["c"]), {}, "needs a metric"),
+        ((["a"], ["c"], [[".", ","]], [[",;"]]), {}, "begin with the same token"),
+        ((["a"], ["c"], [[]]), {}, "must be some text"),
+        ((["a"], ["c"], [" x"]), {"values": {"v": [0, 1]}}, "2 items for 1 pair"),
     ],
 )
 def test_what_is_refused(llama, arguments, options, message):
@@ -96,4 +101,4 @@ def test_an_answer_with_no_space_is_named(llama):
 def test_a_cell_that_may_be_padded_is_refused(tmp_path):
     (tmp_path / "pairs.csv").write_text("clean,corrupted,answer\n It is , He is ,so\n")
     with pytest.raises(ValueError, match="line 2: The prompt ends with a space"):
-        read_pairs(tmp_path / "pairs.csv", ReadOptions(), None, 0)
+        read_pairs(tmp_path / "pairs.csv", ReadOptions())

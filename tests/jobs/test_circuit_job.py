@@ -8,7 +8,7 @@ import pytest
 from cases import open_report
 
 import locos_tl as lt
-from locos_tl.circuits import circuit
+from locos_tl.circuits import faithfulness, refining, survey
 
 LINE = "circuit --model planted --pairs pairs.csv --edges 5 --steps 2"
 
@@ -26,21 +26,25 @@ def planted(command, checkpoint):
 def test_the_report_opens_with_its_findings(planted, page):
     status, _, err = planted(LINE)
     assert (status, err) == (0, "")
-    assert open_report(page, "locos-circuit") == 3
+    assert open_report(page, "locos-circuit") == 4
     assert (
         "5 edges among 2 heads has a faithfulness of 1.0" in page.locator("li").first.inner_text()
     )
-    assert "1#<b>" in page.inner_text("body") or "0#<b>" in page.inner_text("body")
+    assert "#<b>" in page.locator("table").first.inner_text()  # one pair comes first
 
 
-def test_it_resumes_and_refuses_other_settings(planted, monkeypatch):
-    assert planted(LINE)[0] == 0
+@pytest.mark.parametrize("line", [LINE, f"{LINE} --refine --metric kl"])
+def test_it_resumes_and_refuses_other_settings(planted, monkeypatch, line):
+    assert planted(line)[0] == 0
+    saved = lt.Circuit.load("locos-circuit/circuit.json", lt.load("planted"))
+    assert (sorted(saved.heads), saved.meta["refined"]) == ([(0, 1), (2, 2)], line != LINE)
     before = pd.read_csv("locos-circuit/faithfulness.csv")
     Path("locos-circuit/faithfulness.csv").unlink()
-    monkeypatch.setattr(circuit, "batches", lambda *_: pytest.fail("computed again"))
-    assert planted(LINE)[0] == 0
+    for module in (faithfulness, refining, survey):
+        monkeypatch.setattr(module, "batches", lambda *_: pytest.fail("computed again"))
+    assert planted(line)[0] == 0
     pd.testing.assert_frame_equal(pd.read_csv("locos-circuit/faithfulness.csv"), before)
-    assert "other settings" in planted(f"{LINE} --seed 1")[2]
+    assert "other settings" in planted(f"{line} --seed 1")[2]
 
 
 def test_it_joins_a_run(planted):
@@ -59,6 +63,7 @@ def test_it_joins_a_run(planted):
         ("--task sums", "Unknown task"),
         ("--task ioi --pairs pairs.csv", "choose one"),
         ("--pairs trials.jsonl", "clean"),
+        ("--metric loss", "Unknown metric"),
         ("--edges 0", "--edges must be"),
     ],
 )

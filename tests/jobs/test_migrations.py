@@ -209,16 +209,21 @@ EVERY_STAGE = (
     f"run {PLANTED} --teacher-force --methods locos --k 0,1 --max-new-tokens 1 --edges 5 --steps 2 "
     "--keep 0.5,1 --strength 0,1 --steer-heads 2 --also patch,circuit,cache,steer,direct-path"
 )
+EDGES = {"edges", "attention", "circuits"}  # which had no positions and no KL divergence
 CIRCUIT = "circuit --model planted --edges 5 --steps 2 --pairs"
 
 
 @pytest.mark.parametrize(
     ("name", "line", "wrong"),
     [
-        ("run", EVERY_STAGE, {"cache"}),  # which held more than its share of a short prompt
+        (
+            "run",
+            EVERY_STAGE,
+            {"cache", *EDGES},
+        ),  # a cache held more than its share of a short prompt
         ("screened", f"patch {PLANTED} --screen", {"attribution_patching"}),
-        ("circuit", f"{CIRCUIT} pairs.csv", set()),
-        ("spaced", f"{CIRCUIT} spaced.csv", {"edges", "circuits", "patch"}),
+        ("circuit", f"{CIRCUIT} pairs.csv", EDGES),
+        ("spaced", f"{CIRCUIT} spaced.csv", {"patch", *EDGES}),
         ("cite", "cite prompts.jsonl --model model", {"citing"}),
         ("cache", "cache --model planted --trials other.jsonl --keep 1 --max-new-tokens 1", set()),
     ],
@@ -232,9 +237,10 @@ def test_version_3_computes_again_just_what_was_wrong(as_released, checkpoint, n
     status, _, err = as_released(f"{line} --out out")
     assert status == 0, err
     assert {stage for stage, _ in set(saved_keys()) - set(before)} == wrong
-    for path in [] if wrong - {"cache"} else (THIRD / name).glob("*.csv"):
-        now = pd.read_csv(Path("out", path.name))
-        pd.testing.assert_frame_equal(now, pd.read_csv(path), rtol=1e-3, atol=1e-4)
+    for path in [] if wrong - {"cache", *EDGES} else (THIRD / name).glob("*.csv"):
+        then = pd.read_csv(path)
+        now = pd.read_csv(Path("out", path.name))[then.columns]
+        pd.testing.assert_frame_equal(now, then, rtol=1e-3, atol=1e-4)
 
 
 def test_a_probe_of_the_third_release_still_serves_its_model(checkpoint):

@@ -16,7 +16,6 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
-from einops import einsum
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
@@ -30,9 +29,9 @@ from locos_tl.model.intervening.graph import (
     Senders,
     at_inputs,
     by_receiver,
+    change_of,
     taken_in,
     through_norm,
-    writes,
 )
 from locos_tl.model.intervening.replay import Replay, TwinReplays, Twins, replays
 from locos_tl.model.running.batch import Batching
@@ -96,6 +95,7 @@ def _as_rows(view: ModelView, x: Float[Tensor, "batch pos *rest"]) -> Float[Tens
 
 class EdgeScores(NamedTuple):
     scores: Float[Tensor, "receiver sender"]  # summed over the batch
+    sent: Float[Tensor, "sender batch pos"]  # along all of a sender's edges, from each token
     clean: Float[Tensor, " batch"]
     corrupted: Float[Tensor, " batch"]
 
@@ -105,6 +105,7 @@ def edge_scores(graph: Graph, runs: TwinReplays, steps: int) -> EdgeScores:
     clean: dict[str, Tensor] = {}
     clean_metric = metric_under(runs.clean, _row_savers(view, graph.write_hooks, clean))
     scores = torch.zeros(graph.edges.shape, device=view.device)
+    sent = torch.zeros(len(graph.sender_nodes), len(clean[EMBEDDING]), device=view.device)
 
     point = _gradients(graph, runs.corrupted, None)  # the first point is the corrupted run itself
     corrupted = {name: point.seen[name] for name in graph.write_hooks}
@@ -117,13 +118,19 @@ def edge_scores(graph: Graph, runs: TwinReplays, steps: int) -> EdgeScores:
         for first in range(0, len(clean[EMBEDDING]), size):
             rows = slice(first, first + size)
             changes = changes_of(view, graph.senders, _at(clean, rows), _at(corrupted, rows))
+            at_writes = torch.zeros_like(changes)  # the gradient at each sender's write
             for group in graph.receivers:
                 gradient = torch.stack([point.inputs[name][rows] for name in group.hooks]).sum(0)
                 at_copies = _at_copies(view, group, point.seen[group.stream][rows], gradient)
                 products = at_copies.flatten(1) @ changes[: group.n_senders].flatten(1).T
                 scores[group.numbers.start : group.numbers.stop, : group.n_senders] += products
+                at_writes[group.n_senders - 1] += at_copies.sum(0)
+            for sender in reversed(range(len(changes) - 1)):  # who reads a write reads earlier ones
+                at_writes[sender] += at_writes[sender + 1]
+            sent[:, rows] += at_writes.mul_(changes).sum(-1)
     view.require_finite(scores, "gradients")
-    return EdgeScores(scores.cpu() / steps, clean_metric.cpu(), corrupted_metric.cpu())
+    by_token = sent.cpu().unflatten(1, (len(clean_metric), -1)) / steps
+    return EdgeScores(scores.cpu() / steps, by_token, clean_metric.cpu(), corrupted_metric.cpu())
 
 
 def _at(seen: Seen, rows: slice) -> Seen:
@@ -134,7 +141,7 @@ def changes_of(
     view: ModelView, senders: list[Senders], clean: Seen, corrupted: Seen
 ) -> Float[Tensor, "sender row d_model"]:
     """Each sender's clean write less its corrupted one."""
-    return torch.cat([writes(view, x, clean) - writes(view, x, corrupted) for x in senders])
+    return torch.cat([change_of(view, group, clean, corrupted) for group in senders])
 
 
 def _gradients(graph: Graph, corrupted: Replay, embeddings: Tensor | None) -> GraphRun:
@@ -181,7 +188,7 @@ def _at_copies(
 def run_circuit(graph: Graph, clean: Replay, corrupted: GraphRun, kept: Edges) -> GraphRun:
     """Run the clean sequences, while every edge that is not kept carries its corrupted write.
 
-    If `kept` holds weights that need a gradient, the metric has one with respect to them.
+    If `kept` holds weights that need a gradient, the metric has one at those that are not 0.
     """
     run = _CircuitRun(graph, clean.view, corrupted, kept)
     noting = [(name, partial(run.note, x, name)) for x in graph.senders for name in x.hooks]
@@ -204,11 +211,9 @@ class _CircuitRun:
         self._view = view
         self._corrupted = corrupted
         self._kept = kept
-        self._active = graph.edges if kept.requires_grad else kept.bool()
-        self._is_used = self._active.any(0)  # by sender. Only those get a row in `_changes`
-        self._row_of = self._is_used.cumsum(0) - 1
-        shape = corrupted.seen[EMBEDDING].shape
-        self._changes = torch.zeros(int(self._is_used.sum()), *shape, device=view.device)
+        self._is_used = kept.bool().any(0)  # by sender
+        # Of the senders that are used, under the number of the first in their group
+        self._changes: dict[int, Float[Tensor, "sender row d_model"]] = {}
         self._written: dict[str, Tensor] = {}
 
     def note(self, senders: Senders, name: str, x: Tensor, hook: object) -> None:
@@ -217,23 +222,23 @@ class _CircuitRun:
             return
         self._written[name] = _as_rows(self._view, x)
         if all(part in self._written for part in senders.hooks):  # an MLP may have two parts
-            now = writes(self._view, senders, self._written, used)
-            before = writes(self._view, senders, self._corrupted.seen, used)
-            self._changes[self._row_of[senders.numbers.start + used]] = now - before
+            change = change_of(self._view, senders, self._written, self._corrupted.seen, used)
+            self._changes[senders.numbers.start] = change
 
     def give(self, receivers: Receivers, name: str, x: Tensor, hook: object) -> Tensor:
         view = self._view
         inputs = by_receiver(receivers, self._corrupted.inputs[name]).clone()
-        numbers = torch.tensor(receivers.numbers)
-        fed = self._active[numbers].any(1).nonzero()[:, 0]  # the others keep the corrupted input
+        weights = self._kept[receivers.numbers.start : receivers.numbers.stop]
+        fed = weights.bool().any(1).nonzero()[:, 0]  # the others keep the corrupted input
         if len(fed):
             earlier = self._is_used[: receivers.n_senders].nonzero()[:, 0]
-            weights = self._kept[numbers[fed]][:, earlier]
-            changes = self._changes[: len(earlier)]
-            if weights.requires_grad:  # which needs them as they are now
-                changes = changes.clone()
+            groups = sorted(first for first in self._changes if first < receivers.n_senders)
+            if len(groups) > 1:  # joined once, for these receivers and all later ones
+                self._changes[groups[0]] = torch.cat([self._changes.pop(x) for x in groups])
+            changes = self._changes[groups[0]]
             stream = self._corrupted.seen[receivers.stream]
-            moved = stream + einsum(weights.to(stream), changes, "r s, s row d -> r row d")
+            own = weights[fed][:, earlier].to(stream)
+            moved = stream + torch.tensordot(own, changes, dims=1)
             after, before = (through_norm(view, receivers.norm, y) for y in (moved, stream))
             inputs[fed] += taken_in(view, receivers, after - before, fed)
         return inputs.transpose(0, 1).reshape(x.shape).to(x)

@@ -6,6 +6,7 @@ own, taken before its norm, and an *edge* is one sender's write in one receiver'
 mixer is a sender and a receiver, as an MLP is.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -68,6 +69,33 @@ class Graph:
             exists[list(group.numbers), : group.n_senders] = True
         return exists
 
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        """Every node, under its name in lower case."""
+        every = [*self.sender_nodes, *(node for node, _ in self.receiver_nodes)]
+        return {str(node).lower(): node for node in every}
+
+    @cached_property
+    def inputs_of(self) -> dict[Node, dict[str, int]]:
+        """For each node, the number of the receiver at each of its inputs. A head's keys and
+        values may be those of its KV group.
+        """
+        inputs: dict[Node, dict[str, int]] = {node: {} for node in self.nodes.values()}
+        for number, (node, path) in enumerate(self.receiver_nodes):
+            inputs[node][path] = number
+        sizes = Counter((node.kind, node.layer) for node in inputs)
+        for node in self.sender_nodes:
+            if node.kind == "head" and (n_groups := sizes["KV", node.layer]):
+                group = node.index * n_groups // sizes["head", node.layer]
+                inputs[node] |= inputs[Node("KV", node.layer, group)]
+        return inputs
+
+    def mask_of(self, edges: Int[Tensor, "edge 2"]) -> Bool[Tensor, "receiver sender"]:
+        """The mask of some edges, each a receiver's number and a sender's."""
+        mask = torch.zeros(self.edges.shape, dtype=torch.bool)
+        mask[edges[:, 0], edges[:, 1]] = True
+        return mask
+
     @property
     def input_hooks(self) -> list[str]:
         return [name for group in self.receivers for name in group.hooks]
@@ -110,6 +138,19 @@ def writes(
     is_scaled = senders.hooks[0].endswith(("hook_resid_pre", "hook_mlp_out"))
     total = torch.stack([seen[name] for name in senders.hooks]).sum(0, keepdim=True)
     return total if is_scaled else total * view.wiring.write_scale
+
+
+def change_of(
+    view: ModelView,
+    senders: Senders,
+    now: Seen,
+    before: Seen,
+    which: Int[Tensor, " sender"] | None = None,
+) -> Float[Tensor, "sender row d_model"]:
+    """Those senders' writes in one run, less their writes in another."""
+    if senders.are_heads and view.wiring.attention_norms[senders.layer]:  # which is not linear
+        return writes(view, senders, now, which) - writes(view, senders, before, which)
+    return writes(view, senders, {x: now[x] - before[x] for x in senders.hooks}, which)
 
 
 def head_writes(

@@ -127,8 +127,8 @@ class Replay:
         metrics = []
         for row, readout in zip(output, self.readouts, strict=True):
             own = [self.columns.index(column) for column in readout.columns]
-            metrics.append(readout.measure(row[None, own]).mean(-1))
-        return torch.stack(metrics)
+            metrics.append(readout.measure(row[None, own]).mean(-1, keepdim=True))
+        return torch.cat(metrics)
 
     def from_column(self, column: int, variants: Variants = ((),)) -> "Replay":
         """The same run, with the tokens before `column` read only once under each variant."""
