@@ -33,6 +33,7 @@ from .rankings.head_scores import HeadScores as HeadScores
 from .scoring.attribution import attribute as attribute
 from .scoring.capture import Capture as Capture
 from .scoring.detectors import Detector as Detector
+from .scoring.examples import head_examples as head_examples
 from .scoring.lens import TunedLens as TunedLens
 from .scoring.score_heads import score_heads as score_heads
 from .uses.compression import cache_curve as cache_curve

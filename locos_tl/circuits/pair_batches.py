@@ -36,8 +36,12 @@ def batches(
     batching: Batching,
     pairs: Sequence[Pair],
     readouts: Readouts = metrics,
+    needed: int | None = None,
 ) -> Iterator[PairBatch]:
-    """The pairs in batches, the longest first. `readouts` says how they are measured."""
+    """The pairs in batches, the longest first. `readouts` says how they are measured.
+
+    The replays begin where the prompts part, or earlier if that position is `needed`.
+    """
     fit = _WRITE_NUMBERS // (len(graph.sender_nodes) * view.model.cfg.d_model)
     waiting = sorted(range(len(pairs)), key=lambda i: -pairs[i].prompt.length)
     while waiting:
@@ -53,6 +57,6 @@ def batches(
             for parts in passes:
                 measured = zip(parts, readouts(view, parts), strict=True)
                 twins = [part.twins(view, readout) for part, readout in measured]
-                runs = replays_for_edges(view, batching, twins)
+                runs = replays_for_edges(view, batching, twins, [] if needed is None else [needed])
                 require_a_sum(graph, runs)
                 yield PairBatch(indices, 1 / len(passes), runs)

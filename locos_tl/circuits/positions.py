@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.data.pair import Pair
@@ -46,12 +46,16 @@ class Positions:
         own = (self.numbers[index] == position).nonzero()[:, 0].tolist()
         return preferred if preferred in own else max(own, default=None)
 
-    def largest(
-        self, index: int, values: Float[Tensor, "*row token"]
+    def by_name(
+        self, index: int, attention: Float[Tensor, "*row token"]
     ) -> Float[Tensor, "*row name"]:
-        """For each name, the largest value among its tokens in one pair; or 0 if it has none."""
-        zeros = torch.zeros(*values.shape[:-1], len(self.names))
-        return zeros.scatter_reduce(-1, self.numbers[index].expand(values.shape), values, "amax")
+        """One pair's attention to each name. Of the tokens with none, the largest alone counts."""
+        numbers = self.numbers[index]
+        sums = torch.zeros(*attention.shape[:-1], len(self.names)).index_add(-1, numbers, attention)
+        if OTHER in self.names:
+            other = self.names.index(OTHER)
+            sums[..., other] = (attention * (numbers == other)).amax(-1)
+        return sums
 
 
 def _names(pair: Pair, tokens: list[str] | None) -> list[str]:
@@ -94,14 +98,14 @@ def attention_rows(
     return found
 
 
-def without_sinks(
+def sinks(
     view: ModelView, pair: Pair, rows: Float[Tensor, "layer head key"]
-) -> Float[Tensor, "layer head key"]:
-    """The attention with 0 at the *sinks*: the keys on which heads rest when they read nothing.
+) -> Bool[Tensor, " key"]:
+    """The *sinks*: the keys on which heads rest their attention when they read nothing.
 
     That is the first token, unless the corruption changes it, and any other that most heads favour.
     """
     is_sink = rows[view.attention_layers].mean((0, 1)) > _SINK
     is_sink[0] = True
     is_sink[pair.changed] = False
-    return rows * ~is_sink
+    return is_sink

@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from locos_tl.circuits.pair_batches import batches
-from locos_tl.circuits.positions import Positions, attention_rows, without_sinks
+from locos_tl.circuits.positions import Positions, attention_rows, sinks
 from locos_tl.curves.builder import require_a_gap
 from locos_tl.data.pair import Pair
 from locos_tl.data.task import Task, in_brief
@@ -161,8 +161,9 @@ def _attention(
                 view, batching, sequences, torch.stack([queries[i] for i in group])
             )
             for index, own in zip(group, rows, strict=True):
-                attended = without_sinks(view, pairs[index], own[..., : lengths[index]])
-                yield index, positions.largest(index, attended)
+                attention = own[..., : lengths[index]]
+                is_sink = sinks(view, pairs[index], attention)
+                yield index, positions.by_name(index, attention * ~is_sink)
 
     def inputs(index: int) -> list[Any]:
         names = [positions.names, positions.numbers[index].tolist()]

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from locos_tl.data import corruption
 from locos_tl.data.built_in import needle_of
-from locos_tl.data.facts import built_in, questions
+from locos_tl.data.corruption import KINDS, pairs, with_other_questions
+from locos_tl.data.facts import built_in, catalogue, questions
 from locos_tl.data.pair import Metric
 from locos_tl.data.pair_files import PairTable, read_pairs
-from locos_tl.data.task import Task, as_task, checked_metric
+from locos_tl.data.task import Task, as_task, checked_metric, task_of
 from locos_tl.data.trial import Trial
 from locos_tl.data.trials import MAX_TRIALS, some_trials
-from locos_tl.errors import InputError, checked_seed, one_of, whole_number
+from locos_tl.errors import InputError, as_list, checked_seed, one_of, whole_number
 from locos_tl.io.files import PathLike
 from locos_tl.io.sources import ReadOptions
 from locos_tl.io.text import LEAD_IN
@@ -42,15 +42,17 @@ def make_task(
     *,
     n: int | None = None,
     seed: int = 0,
+    corruption: str | None = None,
     metric: Metric | None = None,
     encoding: str | None = None,
 ) -> Task:
     """A task of `n` pairs whose prompts have equally many of this model's tokens.
 
     Args:
-        name_or_trials: "ioi", "induction", "greater_than", "agreement" or "inference", which
-            docs/circuits.md describes; a file or a DataFrame of pairs; or trials, which get their
-            needle corrupted, as in `patch_heads`.
+        name_or_trials: "ioi", "induction", "greater_than", "agreement", "inference" or "lookup",
+            which docs/circuits.md describes; a file or a DataFrame of pairs; or trials.
+        corruption: For trials. "fact", the default, and "filler" change the needle, as in
+            `patch_heads`. "question" keeps the text, and asks another question of as many tokens.
         n: 32 by default. Of a file or of trials, it takes a seeded sample; by default, all.
         metric: As in `Task`. A function's parameters may name other columns of the file.
         encoding: For a text file whose encoding is told wrongly, such as "cp1250".
@@ -60,6 +62,10 @@ def make_task(
     metric = checked_metric(metric)
     tokenizer = Tokenizer(ModelView(model))
     given: Any = name_or_trials
+    if corruption is not None:
+        one_of("corruption", corruption, [*KINDS, "question"])
+        if isinstance(given, (str, os.PathLike, pd.DataFrame)):
+            raise InputError("corruption is for trials: these pairs bring their own.")
     if isinstance(given, str) and not (Path(given).suffix or ":" in given or "/" in given):
         task = _built_in(tokenizer, given.lower(), n or _N_PAIRS, seed)
     elif isinstance(given, (str, os.PathLike, pd.DataFrame, PairTable)):
@@ -69,7 +75,12 @@ def make_task(
         task = task[sample_of(len(task), n, seed)]
     else:
         trials = some_trials(given)
-        task = as_task(tokenizer, trials[sample_of(len(trials), n, seed)], seed)
+        chosen = trials[sample_of(len(trials), n, seed)]
+        if corruption == "question":
+            made = with_other_questions(tokenizer, chosen, trials, seed)
+        else:
+            made = pairs(tokenizer, chosen, corruption or "fact", seed)
+        task = task_of(tokenizer, chosen, made)
     task.metric = metric or task.metric
     return task
 
@@ -94,7 +105,8 @@ class _Turn(NamedTuple):
     """What a pair is written from."""
 
     tokenizer: Tokenizer
-    words: list[str]  # one of two pools, which a split keeps apart
+    pool: int  # 0 or 1. A split keeps the two apart
+    words: list[str]  # those of that pool
     number: int  # among the pairs of that pool
     rng: random.Random
 
@@ -177,6 +189,29 @@ def _agreement(turn: _Turn) -> _Texts:
     return _Texts(f"The {subject}{ending}", f"The {other}{ending}", answer, rival, positions)
 
 
+def _lookup(turn: _Turn) -> _Texts:
+    """One pair of two facts and a question on either. The first fact is asked for in every other
+    pair, as small models lean on the order.
+    """
+    languages = catalogue()["relations"]["language"]["facts"]
+    cities = turn.rng.sample(list(languages)[turn.pool :: 2], 2)
+    names = turn.rng.sample(turn.words, 2)
+    asked, other = (1, 0) if turn.number % 2 else (0, 1)
+
+    text = "Read this. "
+    positions: dict[str, Any] = {}
+    for number, (name, city) in enumerate(zip(names, cities, strict=True)):
+        whose = "" if number == asked else "other "
+        positions[f"{whose}name"] = _after(text, name)
+        positions[f"{whose}city"] = _after(f"{text}{name} was born in ", city)
+        text += f"{name} was born in {city}. "
+    text += "The native language of "
+    positions |= {"asked": _after(text, names[asked]), "END": -1}
+    clean, corrupted = (f"{text}{names[number]} is" for number in (asked, other))
+    answer, rival = (f" {as_list(languages[cities[number]])[0]}" for number in (asked, other))
+    return _Texts(clean, corrupted, answer, rival, positions)
+
+
 def _after(before: str, word: str) -> slice:
     """The place of a word in a text that begins with `before` and goes on with the word."""
     return slice(len(before), len(before) + len(word))
@@ -188,6 +223,7 @@ _WRITERS: dict[str, tuple[Callable[[_Turn], _Texts], str, Sequence[str]]] = {
     "induction": (_induction, "words", [""]),
     "greater_than": (_greater_than, "events", [""]),
     "agreement": (_agreement, "subjects", ["", "s"]),
+    "lookup": (_lookup, "names", [""]),
 }
 TASKS = (*_WRITERS, "inference")
 
@@ -200,7 +236,7 @@ def _built_in(tokenizer: Tokenizer, name: str, count: int, seed: int) -> Task:
     write, kind, endings = _WRITERS[name]
     rng = random.Random(seed)
     pools = _two_pools(tokenizer, _known()[kind], endings, rng)
-    made = [write(_Turn(tokenizer, pools[i % 2], i // 2, rng)) for i in range(count)]
+    made = [write(_Turn(tokenizer, i % 2, pools[i % 2], i // 2, rng)) for i in range(count)]
     clean, corrupted, answer, rival, named, values = zip(*made, strict=True)
     task = Task(
         clean,
@@ -249,7 +285,7 @@ def _inferences(tokenizer: Tokenizer, count: int, seed: int) -> list[Trial]:
         prompt = before + question.needle + needle.after
         trial = Trial(prompt, span, list(question.answers), id=needle.id, meta=needle.meta)
         if wanted[index % 2]:
-            [pair] = corruption.pairs(tokenizer, [trial], "fact", seed)
+            [pair] = pairs(tokenizer, [trial], "fact", seed)
             if pair.rival is not None:
                 wanted[index % 2] -= 1
                 trials.append(trial)

@@ -1,9 +1,10 @@
-"""Altered trials: a corrupted needle for patching, or another trial's question as a control."""
+"""Altered trials: a corrupted needle or question for patching, or a wrong question as a control."""
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from locos_tl.data.facts import catalogue
 from locos_tl.data.haystack import filler_sentences, gives_away
@@ -82,6 +83,8 @@ def around_the_needle(pair: Pair, needle: list[int]) -> Pair:
         "after": list(range(needle[-1] + 1, pair.steps[0])),
         "answer": list(range(pair.steps[0], len(pair.clean))),
     }
+    if pair.kind == "question":
+        named["question"] = list(range(pair.changed[0], pair.changed[-1] + 1))
     return replace(pair, named=named)
 
 
@@ -158,6 +161,63 @@ def with_wrong_questions(trials: Sequence[Trial], seed: int) -> list[Trial] | No
         prompt = trial.prompt[:start] + ending
         swapped.append(replace(trial, prompt=prompt, needle=trial.spans or None, context=None))
     return swapped
+
+
+def with_other_questions(
+    tokenizer: Tokenizer, trials: Sequence[Trial], among: Sequence[Trial], seed: int
+) -> list[Pair]:
+    """Each trial beside the same text with another question of equally many tokens. The trials
+    `among` which it is looked for may be more.
+    """
+    require_needles(trials)
+    among = sorted(among, key=lambda trial: trial.prompt)
+    pairs = []
+    for trial, prompt in zip(trials, tokenise(tokenizer, trials), strict=True):
+        for asked, has_its_answer in _other_questions(trial, among, seed):
+            other = next(_tokenised(tokenizer, iter([asked])), prompt)
+            if len(other.tokens) == len(prompt.tokens) and other.tokens != prompt.tokens:
+                measured = measured_at(prompt, other if has_its_answer else None)
+                pair = paired(prompt, other.tokens, *measured, "question")
+                pairs.append(around_the_needle(pair, prompt.needle))
+                break
+        else:
+            raise InputError(
+                f"Trial {prompt.label}: there is no other question with as many tokens as its own. "
+                "Leave it out, or write one yourself: Task(clean, corrupted, answer, rival)."
+            )
+    return pairs
+
+
+def _other_questions(
+    trial: Trial, trials: Sequence[Trial], seed: int
+) -> Iterator[tuple[Trial, bool]]:
+    """The trial with other questions, each with whether the text holds that question's answer.
+
+    The best come first: another trial's question on the same text; for a built-in trial, the same
+    question about someone else, at best in the text; and last, a question on another text.
+    """
+    span = question_span(trial)
+    start = span[0] if span else max(end for _, end in trial.spans)
+    text, ending = trial.prompt[:start], trial.prompt[start:]
+    first = random.Random(own_seed(trial, seed)).randrange(len(trials))
+    others = [*trials[first:], *trials[:first]]
+
+    def asked(ending: str, answer: Any = trial.answer) -> Trial:
+        return replace(trial, prompt=text + ending, needle=trial.spans, answer=answer, context=None)
+
+    for other in others:
+        shared = max([start, *(end for _, end in other.spans)])  # the text holds both needles
+        is_same_text = other.prompt[:shared] == trial.prompt[:shared]
+        if is_same_text and set(trial.answers).isdisjoint(other.answers):
+            yield asked(other.prompt[start:], other.answer), True
+    name = meta_of(trial).get("name")
+    if isinstance(name, str) and name in ending:
+        for person in sorted(catalogue()["names"], key=lambda person: person not in text):
+            yield asked(ending.replace(name, person)), False
+    for other in others if span else []:
+        other_span = question_span(other)
+        if other_span and _asks_otherwise(trial, start, other, other_span[0]):
+            yield asked(other.prompt[other_span[0] :]), False
 
 
 def _asks_otherwise(trial: Trial, start: int, other: Trial, other_start: int) -> bool:

@@ -217,21 +217,32 @@ def as_task(tokenizer: Tokenizer, task: TaskLike, seed: int) -> Task:
     """A task as it is; or trials as a task, in which each needle is corrupted."""
     if isinstance(task, Task):
         return task
-    trials = Trials(some_trials(task))
+    trials = some_trials(task)
+    return task_of(tokenizer, trials, corruption.pairs(tokenizer, trials, "fact", seed))
+
+
+def task_of(tokenizer: Tokenizer, trials: Trials, pairs: Sequence[Pair]) -> Task:
+    """The task of some trials and their corruptions."""
     items = []
-    for trial, pair in zip(trials, corruption.pairs(tokenizer, trials, "fact", seed), strict=True):
+    for trial, pair in zip(trials, pairs, strict=True):
         texts = _as_texts(tokenizer, pair)
         labels = ties(trial) + [text_label(text) for text in texts[:2]]
         items.append(Item(pair.prompt.label, *texts, {}, labels, trial, pair))
     made = Task([x.clean for x in items], [x.corrupted for x in items], [x.answer for x in items])
     made.items = items
+    if count := sum(pair.kind == "question" and pair.rival is None for pair in pairs):
+        made.remarks = [
+            f"In {count} of the {counted(len(pairs), 'pair')} that were made, the other question "
+            "has no known answer, and the metric is the answer's logit less the mean logit."
+        ]
     return made
 
 
 def _as_texts(tokenizer: Tokenizer, pair: Pair) -> tuple[str, str, str, str | None]:
-    """The two prompts, the answer and the rival of a trial whose needle was corrupted."""
+    """The two prompts, the answer and the rival of a trial that was corrupted."""
     prompt = pair.prompt
-    first, last = pair.named["needle"][0], pair.named["needle"][-1]
+    changed = pair.named.get("question") or pair.named["needle"]
+    first, last = changed[0], changed[-1]
     needle = tokenizer.decode_reply(pair.corrupted[first : last + 1])
     before = prompt.text[: prompt.offsets[first, 0]]
     after = prompt.text[prompt.offsets[last, 1] :]

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from plotly.colors import hex_to_rgb, label_rgb, sample_colorscale
 from torch import Tensor
 
-from locos_tl.causal.inspection import top_tokens
+from locos_tl.causal.node_inputs import top_tokens
 from locos_tl.circuits.positions import Positions
 from locos_tl.circuits.survey import scored
 from locos_tl.data.pair import Pair

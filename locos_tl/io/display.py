@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import pandas as pd
+from markupsafe import Markup
 from plotly.graph_objects import Figure
 
 from locos_tl.errors import InputError, one_of
@@ -28,7 +29,7 @@ _LATEX = str.maketrans(
 
 @dataclass(frozen=True)
 class Summary:
-    """A title, a table and notes. Every cell is escaped in HTML."""
+    """A title, a table and notes. Every cell that is not `Markup` is escaped in HTML."""
 
     title: str
     table: pd.DataFrame
@@ -42,7 +43,9 @@ class Summary:
         return "\n".join([*lines, *self.notes])
 
     def __html__(self) -> str:
-        table = self.table.to_html(index=False, border=0, float_format=_number, na_rep="")
+        cells = self.table.map(_as_html).rename(columns=lambda name: escape(str(name)))
+        with pd.option_context("display.max_colwidth", None):
+            table = cells.to_html(index=False, border=0, escape=False)
         notes = "".join(f'<p class="note">{escape(note)}</p>' for note in self.notes)
         # The classes keep Jupyter from typesetting dollar signs in users' text.
         return (
@@ -152,6 +155,12 @@ def with_interval(value: float, low: float, high: float) -> str:
         return ""
     shown = f"{value:.2f}" if pd.isna(low) else f"{value:.2f} [{low:.2f}, {high:.2f}]"
     return shown.replace("-0.00", "0.00")
+
+
+def _as_html(cell: Any) -> str:
+    if isinstance(cell, float):
+        return "" if pd.isna(cell) else _number(cell)
+    return str(cell) if isinstance(cell, Markup) else escape(str(cell), quote=False)
 
 
 def _as_latex(cell: Any) -> str:

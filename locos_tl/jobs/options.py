@@ -225,7 +225,7 @@ class RetrievalOptions(CalibrationOptions, RunOptions):
 @dataclass(frozen=True)
 class CircuitOptions(EdgeOptions, FileOptions, ModelOptions):
     task: str | None = _own(
-        "ioi, induction, greater_than, agreement or inference.", shown="inference"
+        "ioi, induction, greater_than, agreement, inference or lookup.", shown="inference"
     )
     pairs: str | None = _own("Your own: a table of clean, corrupted, answer and rival.")
     metric: str | None = _own("kl or probability.", shown="the answer's logit less the rival's")

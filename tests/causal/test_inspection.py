@@ -1,5 +1,6 @@
 """Taking a head apart."""
 
+import pandas as pd
 import pytest
 import tiny
 from cases import FIT, HELD_OUT, assert_close, hooks_on, task_for
@@ -32,7 +33,9 @@ def test_the_planted_inputs_are_found_each_on_its_own_path(tmp_path, kind):
         "v": "L0H3",
     }
     assert found.writes()["token"][0] == "A"
-    assert any("L1H2" in note.text for note in found.plot().layout.annotations)
+    why = found.why().set_index("sender")[:-2]
+    assert why.abs().idxmax().to_dict() == {"q": "L0H0", "k": "L1H2"}
+    assert {"L1H2 k", "L0H3", "'A'", "logits"} <= {y for bars in found.plot().data for y in bars.y}
     assert hooks_on(model) == {}
 
 
@@ -91,4 +94,50 @@ def test_a_head_of_the_first_layer_reads_the_embedding_alone(llama):
     found = lt.inspect_head(llama, "L0H0", FIT[:2])
     assert (len(found.to_frame()), len(found.writes())) == (0, 10)
     assert found.senders()["sender"].tolist() == ["embed"]
-    assert "writes" in found.plot().layout.annotations[-1].text
+    assert "Whom it feeds" in found.plot().layout.annotations[-1].text
+
+
+def test_an_mlp_has_one_input(llama, checkpoint):
+    task = task_for(llama, [0])
+    pair = PlainPair(Plain(checkpoint("llama")), task)
+    block = pair.plain.layers[1]
+    change = pair.write("L0H1", "clean") - pair.write("L0H1", "corrupted")
+    with block.post_attention_layernorm.register_forward_pre_hook(lambda _, x: x[0] - change):
+        swapped = pair.metric("clean")
+    found = lt.inspect_head(llama, "mlp1", task, verify=20)
+    effect = found.verified().set_index("sender")["effect"]["L0H1"]
+    assert effect == pytest.approx(pair.metric("clean") - swapped, abs=1e-4)
+
+    edges = lt.find_circuit(llama, task, edges="all").to_frame().query("sender == 'MLP1'")
+    pd.testing.assert_frame_equal(
+        found.receivers(), edges.iloc[:, 1:].reset_index(drop=True), check_dtype=False
+    )
+    logits = pair.plain.in_logits(
+        pair.write("MLP1", "clean")[-1], pair.seen["clean"], -1, slice(None)
+    )
+    assert_close(found.writes()["logit"].tolist(), (logits - logits.mean()).topk(5).values)
+    assert len(found.plot().data) == 3
+    with pytest.raises(ValueError, match="MLP1 has no attention"):
+        found.why()
+
+
+def test_a_table_is_of_the_model_as_it_was_inspected(checkpoint):
+    model = lt.load(checkpoint("llama"), device="cpu")
+    task = task_for(model, [0])
+    halving = [("blocks.0.hook_mlp_out", lambda x, hook: x / 2)]
+
+    def tables(found):
+        return [*found.why()["q"], *found.senders()["v"], *found.receivers()["score"]]
+
+    plain = tables(lt.inspect_head(model, "L1H0", task))
+    before, stale = (lt.inspect_head(model, "L1H0", task) for _ in range(2))
+    with model.hooks(halving):
+        assert_close(tables(before), plain)
+        inside, hooked = (
+            lt.inspect_head(model, "L1H0", task),
+            tables(lt.inspect_head(model, "L1H0", task)),
+        )
+    assert tables(inside) == hooked != pytest.approx(plain, abs=1e-3)
+    model.original_model.lm_head.weight.data[0] += 1
+    with pytest.raises(ValueError, match="has changed since"):
+        stale.why()

@@ -35,6 +35,8 @@ from locos_tl.model.intervening.graph import (
 )
 from locos_tl.model.intervening.replay import Replay, TwinReplays, Twins, replays
 from locos_tl.model.running.batch import Batching
+from locos_tl.model.running.cached_batch import LayerInput
+from locos_tl.model.view.hook_points import block_hook
 from locos_tl.model.view.model_view import ModelView
 
 Edges = Shaped[Tensor, "receiver sender"]  # truth values, or weights from 0 to 1
@@ -71,6 +73,33 @@ def metric_under(
     """Each row's metric, under hooks that run after the user's own and hooks that run before."""
     with at_inputs(replay.view, input_hooks):
         return replay.run(lambda chunk: list(hooks), **options).mean(-1)
+
+
+class _Reached(Exception):
+    """Ends a pass at the activation that was wanted."""
+
+
+def activation_under(
+    replay: Replay, name: str, hooks: Iterable[Hook], input_hooks: Iterable[Hook], **options: Any
+) -> Tensor:
+    """One activation of a run under those hooks, which is cut short there."""
+
+    def stop(x: Tensor, hook: object) -> None:
+        raise _Reached(x)
+
+    try:
+        metric_under(replay, hooks, input_hooks, observe=lambda chunk: [(name, stop)], **options)
+    except _Reached as reached:
+        return reached.args[0].to(replay.view.device, torch.float32)
+    raise ModelError(f"A pass of {replay.view.name} never reached {name}.")
+
+
+def start_at(view: ModelView, layer: int, run: GraphRun) -> LayerInput | None:
+    """The `start` from which a replay skips the layers below that one, if the model allows it."""
+    if not (layer and view.wiring.shortcuts.skip_layers):
+        return None
+    stream = run.seen[block_hook(layer, "resid_pre")]
+    return layer, stream.unflatten(0, (len(run.metric), -1)).to(view.dtype)
 
 
 def recorded(graph: Graph, replay: Replay) -> GraphRun:
@@ -121,7 +150,7 @@ def edge_scores(graph: Graph, runs: TwinReplays, steps: int) -> EdgeScores:
             at_writes = torch.zeros_like(changes)  # the gradient at each sender's write
             for group in graph.receivers:
                 gradient = torch.stack([point.inputs[name][rows] for name in group.hooks]).sum(0)
-                at_copies = _at_copies(view, group, point.seen[group.stream][rows], gradient)
+                at_copies = at_own_copies(view, group, point.seen[group.stream][rows], gradient)
                 products = at_copies.flatten(1) @ changes[: group.n_senders].flatten(1).T
                 scores[group.numbers.start : group.numbers.stop, : group.n_senders] += products
                 at_writes[group.n_senders - 1] += at_copies.sum(0)
@@ -174,15 +203,21 @@ def _gradients(graph: Graph, corrupted: Replay, embeddings: Tensor | None) -> Gr
     return GraphRun(metric.detach(), seen, rows)
 
 
-def _at_copies(
-    view: ModelView, group: Receivers, stream: Float[Tensor, "row d_model"], gradient: Tensor
+def at_own_copies(
+    view: ModelView,
+    group: Receivers,
+    stream: Float[Tensor, "row d_model"],
+    gradient: Tensor,
+    frozen: bool = False,
 ) -> Float[Tensor, "receiver row d_model"]:
-    """The gradient at each receiver's own copy of the stream, from that at their input."""
+    """The gradient at each receiver's own copy of the stream, from that at their input. If the
+    norm between the two is `frozen`, its scale counts as a constant.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         copies = stream.repeat(len(group.numbers), 1, 1).requires_grad_()
-        inputs = taken_in(view, group, through_norm(view, group.norm, copies))
+        normed = through_norm(view, group.norm, copies, copies.detach() if frozen else None)
         at_inputs = by_receiver(group, gradient).clone()
-        return torch.autograd.grad(inputs, copies, at_inputs)[0]
+        return torch.autograd.grad(taken_in(view, group, normed), copies, at_inputs)[0]
 
 
 def run_circuit(graph: Graph, clean: Replay, corrupted: GraphRun, kept: Edges) -> GraphRun:

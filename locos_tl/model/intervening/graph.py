@@ -90,6 +90,11 @@ class Graph:
                 inputs[node] |= inputs[Node("KV", node.layer, group)]
         return inputs
 
+    def receivers_of(self, node: Node) -> list[Receivers]:
+        """The groups of receivers that hold a node's inputs."""
+        own = self.inputs_of[node].values()
+        return [group for group in self.receivers if any(x in group.numbers for x in own)]
+
     def mask_of(self, edges: Int[Tensor, "edge 2"]) -> Bool[Tensor, "receiver sender"]:
         """The mask of some edges, each a receiver's number and a sender's."""
         mask = torch.zeros(self.edges.shape, dtype=torch.bool)

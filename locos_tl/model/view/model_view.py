@@ -1,5 +1,6 @@
 """One view of either kind of model: its sizes, its weights, and one step of reading."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -12,8 +13,8 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from locos_tl.errors import ModelError
-from locos_tl.heads import Head, HeadLike, as_heads
+from locos_tl.errors import InputError, ModelError
+from locos_tl.heads import Head, HeadLike, Node, as_head, as_heads
 from locos_tl.model import Model, Past
 from locos_tl.model.view import internals
 from locos_tl.model.view.backends import Writing, backend_of
@@ -21,6 +22,7 @@ from locos_tl.model.view.devices import as_index, products_are_exact, working_me
 from locos_tl.model.view.hook_points import EvenHook, HookPoints, block_hook
 from locos_tl.model.view.wiring import Norm, Rotary, Wiring, length_dependent, onednn_products
 
+_MLP = re.compile(r"MLP\s?(\d+)", re.IGNORECASE)
 _MIXERS = ("linear_attn", "mixer", "conv")  # as TransformerLens calls them
 
 # The `SmallCache` of each checkpoint that is inside a `compress` block.
@@ -114,6 +116,15 @@ class ModelView:
 
     def checked_heads(self, heads: HeadLike | Iterable[HeadLike]) -> list[Head]:
         return as_heads(heads, self.shape, self.headless_layers)
+
+    def checked_node(self, given: Any) -> Node:
+        """The head or the MLP that a user means, such as "L9H9" or "MLP10"."""
+        match = _MLP.fullmatch(str(given).strip())
+        if not match:
+            return Node("head", *as_head(given, self.shape, self.headless_layers))
+        if int(match[1]) >= self.n_layers or not self.mlp_hooks(int(match[1])):
+            raise InputError(f"There is no {given}: the layers are 0 to {self.n_layers - 1}.")
+        return Node("MLP", int(match[1]))
 
     def by_layer(self, parts: Iterable[Float[Tensor, "*shape"]]) -> Float[Tensor, "layer *shape"]:
         """One tensor for each attention layer, stacked, with zeros for the other layers."""
