@@ -1,12 +1,13 @@
 """The figures of docs/finding.md: how a model finds its needle. Give it a model's name.
 
 A circuit is found on half of the pairs of the task "lookup". Its *finders* are the heads that work
-for the answer and look at neither city. They are then ablated on the other half, to see where
-LOCOS's heads look without them.
+for the answer, look at neither city, and come before LOCOS's top head. They are then ablated on the
+other half, to see where LOCOS's heads look without them.
 """
 
 import random
 import sys
+from pathlib import Path
 
 import torch
 from common import MODEL
@@ -62,10 +63,13 @@ def main(name: str = MODEL) -> None:
     model = lt.load(name)
     fit, held_out = lt.make_task(model, "lookup", n=128).split()
     fit = fit[:32]
-    circuit = lt.find_circuit(model, fit, edges=EDGES, refine=True, **QUIET)
-    print(circuit, circuit.curve(held_out, edges=EDGES, **QUIET), sep="\n", flush=True)
     stem = f"lookup_{name.rpartition('/')[2]}"
-    circuit.save(f"{stem}.json")
+    if not Path(f"{stem}.json").exists():
+        found = lt.find_circuit(model, fit, edges=EDGES, refine=True, **QUIET)
+        found.save(f"{stem}.json")
+        print(found.curve(held_out, edges=EDGES, **QUIET))
+    circuit = lt.Circuit.load(f"{stem}.json", model)
+    print(circuit, flush=True)
     circuit.plot().write_image(f"{stem}.png", scale=1.5)
 
     scores = lt.score_heads(
@@ -73,7 +77,7 @@ def main(name: str = MODEL) -> None:
     )
     readers = scores["locos"].top(READERS)
     roles = circuit.roles().query("sign > 0 and looks_at not in ('city', 'other city')")
-    finders = [head for heads in roles["heads"] for head in heads if head not in readers]
+    finders = [x for x in roles["heads"].sum() if x not in readers and x.layer < readers[0].layer]
     last = model.cfg.n_layers - 1
     for label, heads in (("Readers", readers), ("Finders", finders)):
         depth = sum(head.layer for head in heads) / len(heads) / last
