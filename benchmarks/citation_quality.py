@@ -26,6 +26,7 @@ from locos_tl.citing.sources import source_spans
 from locos_tl.curves.curve import rows_of
 from locos_tl.curves.design import difference, estimate
 from locos_tl.data.trials import group_names
+from locos_tl.heads import Marks
 from locos_tl.io.display import with_interval
 from locos_tl.io.text import without
 from locos_tl.model import Model
@@ -62,8 +63,9 @@ class Question:
             prompts[removed] = self.tokenizer.encode(text).tokens
         last = None
         for removed, tokens in sorted(prompts.items(), key=lambda item: item[1]):
+            how = {"after": last, "room": len(answer)}
             [cached] = prefill(
-                self.tokenizer.view, Batching(), [tokens[:-1]], after=last, room=len(answer)
+                self.tokenizer.view, Batching(), [tokens[:-1]], [Marks(len(tokens))], **how
             )
             logits = cached.feed([[tokens[-1], *answer[:-1]]], range(len(answer)))[0]
             self.known[removed] = float(logits.log_softmax(-1)[range(len(answer)), answer].sum())

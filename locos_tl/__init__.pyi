@@ -7,6 +7,8 @@ from .causal.ablation_curve import ablation_curve as ablation_curve
 from .causal.ablation_curve import sufficiency_curve as sufficiency_curve
 from .causal.direct_path import direct_path_check as direct_path_check
 from .causal.direct_path import patch_paths as patch_paths
+from .causal.editing import edit as edit
+from .causal.editing import knock_out as knock_out
 from .causal.head_patching import patch_heads as patch_heads
 from .causal.head_patching import patch_residual as patch_residual
 from .causal.inspection import inspect_head as inspect_head

@@ -5,12 +5,12 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from locos_tl.errors import InputError, as_list
@@ -35,6 +35,13 @@ class KVGroup(Head):
 
     def __repr__(self) -> str:
         return f"L{self.layer}KV{self.head}"
+
+
+class MLP(Head):
+    """An MLP in a ranking of heads. Its `head` is −1, and it prints as `MLP3`."""
+
+    def __repr__(self) -> str:
+        return f"MLP{self.layer}"
 
 
 def as_head(head: Any, shape: Sequence[int], headless: Collection[int] = ()) -> Head:
@@ -145,3 +152,46 @@ def token_positions(
     if not as_list(given):
         raise InputError("positions is empty: give some, or leave it out.")
     return positions
+
+
+Choice = tuple[int | str, ...]  # of positions, each an index of the prompt or a name
+
+
+def as_choice(positions: Any) -> Choice | None:
+    """The positions that a user chose, whatever the prompt will be. None stays None."""
+    if positions is None:
+        return None
+    items = as_list(positions)
+    if not items or not all(type(item) in (int, str) for item in items):
+        raise InputError(
+            f"positions must be some indices or names of tokens, not {positions!r:.40}."
+        )
+    return tuple(items)
+
+
+def in_words(choice: Choice | None) -> str:
+    """The end of an edit's name, which says where it applies."""
+    return f" on {', '.join(map(str, choice))}" if choice else ""
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What an edit knows of one prompt: its number of tokens, and the names of some."""
+
+    length: int
+    named: Mapping[str, list[int]] = field(default_factory=dict)
+
+    def holds(self, choice: Choice, positions: Int[Tensor, " token"]) -> Bool[Tensor, " token"]:
+        """Which positions are chosen. "all" and "answer" go on past the prompt, into any reply."""
+        firsts = {"all": 0, "answer": self.length - 1}
+        named = {"answer": [], **self.named}
+        if "needle" in choice and "needle" not in named:
+            raise InputError(
+                "This prompt has no needle, as it is no trial of an experiment: give the indices "
+                "of the tokens, or run it as a Trial."
+            )
+        listed = torch.tensor(token_positions(choice, self.length, named), dtype=torch.long)
+        onward = [
+            first for name, first in firsts.items() if name in choice and name not in self.named
+        ]
+        return torch.isin(positions, listed) | (positions >= min(onward, default=sys.maxsize))

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from locos_tl import Task, Trial
-from locos_tl.model.view.hook_points import EvenHook
+from locos_tl.model.view.hook_points import TokenHook
 from locos_tl.model.view.internals import is_hooked
 
 ROOT = Path(__file__).parents[1]
@@ -45,9 +45,21 @@ def assert_close(got, want, tolerance=1e-4):
     torch.testing.assert_close(got, want, rtol=0, atol=tolerance * float(want.abs().max()) + 1e-12)
 
 
+class OnBatches(TokenHook):
+    def __init__(self, function):
+        super().__init__(function.__name__)
+        self.function = function
+
+    def changes(self, places):
+        return False
+
+    def __call__(self, x, hook):
+        return self.function(x, hook=hook)
+
+
 def on_batches(name, function):
     """A hook that plants something in a whole batch, which a user's hook is never shown."""
-    return name, EvenHook(function, 0, torch.ones(1))
+    return name, OnBatches(function)
 
 
 def hooks_on(model):

@@ -76,7 +76,13 @@ def cite(model):
 
 def find_circuit(model):
     circuit = lt.find_circuit(model, task(model), edges=8, steps=1)
+    lt.find_circuit(model, task(model)[0], steps=1, refine=True)
     return circuit.to_frame(), circuit.faithfulness(task(model))
+
+
+def inspect_head(model):
+    found = lt.inspect_head(model, "L1H0", task(model))
+    return found.senders(), found.looks(), found.why()
 
 
 def explore(model):
@@ -91,6 +97,11 @@ def ablate(model):
     with lt.ablate(model, ["L2H1", "MLP0"], **resampled):
         swapped = model(there(model, torch.tensor([model.tokenizer.encode(MILL)[::-1]]))).detach()
     return swapped, logits(model, lt.ablate(model, HEADS, calibrate_on=FIT[:1]).fwd_hooks)
+
+
+def under(edits, model):
+    with edits:
+        return lt.score_heads(model, FIT[:2], methods="locos", teacher_force=True)["locos"].values
 
 
 def phi_from_cache(model):
@@ -122,6 +133,10 @@ CALLS = {
     "make_trials": lambda model: [x.prompt for x in lt.make_trials(model, n=2, lengths=[200])],
     "make_task": lambda model: lt.make_task(model, "induction", n=2).clean,
     "ablate": ablate,
+    "edit": lambda model: under(lt.edit(model, NEURONS, torch.tanh, positions="needle"), model),
+    "knock_out": lambda model: under(lt.knock_out(model, HEADS), model),
+    "Circuit": lambda model: lt.Circuit(model, nodes=HEADS).roles(task(model))["share"],
+    "head_examples": lambda model: lt.head_examples(model, "L1H0", ROME, n=3).to_frame(),
     "scale": lambda model: logits(model, lt.scale(model, HEADS, 2).fwd_hooks),
     "ablation_curve": curve(lt.ablation_curve, k=[2], calibrate_on=FIT[:1], controls=["random"]),
     "sufficiency_curve": curve(lt.sufficiency_curve, keep=[2], mode="zero"),
@@ -143,7 +158,7 @@ CALLS = {
     "patch_residual": lambda model: lt.patch_residual(model, FIT[:1]).to_frame(),
     "patch_paths": lambda model: lt.patch_paths(model, FIT[:1], "L1H0").to_frame(),
     "find_circuit": find_circuit,
-    "inspect_head": lambda model: lt.inspect_head(model, "L1H0", task(model)).senders(),
+    "inspect_head": inspect_head,
     "explore": explore,
     "generate": generate,
     "compress": compress,

@@ -2,50 +2,51 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from locos_tl.causal.calibration import Calibration, calibrate, tokenised
+from locos_tl.causal.calibration import Calibration, calibrate, mlp_stand_ins, tokenised
 from locos_tl.causal.sweep import TASK_MODES
 from locos_tl.data.task import Task
 from locos_tl.data.trial import Trial
-from locos_tl.errors import InputError, as_list, one_of
-from locos_tl.heads import Head, HeadLike, head_mask, token_positions
+from locos_tl.errors import InputError, one_of
+from locos_tl.heads import (
+    MLP,
+    Choice,
+    Head,
+    HeadLike,
+    Marks,
+    as_choice,
+    head_mask,
+    in_words,
+    token_positions,
+)
 from locos_tl.model import Hook, Model
-from locos_tl.model.intervening.head_edits import SITES, without_gates
-from locos_tl.model.intervening.stand_ins import Padding, StandIn, position_means
-from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
-from locos_tl.model.view.model_view import ModelView
+from locos_tl.model.intervening.head_edits import SITES, Replacement, overwritten, without_gates
+from locos_tl.model.intervening.places import PlainPasses
+from locos_tl.model.intervening.stand_ins import Resampling, position_means
+from locos_tl.model.intervening.token_edits import Activations, Edits, TokenEdit
+from locos_tl.model.text.prompt import Prompt
+from locos_tl.model.view.devices import Sent
+from locos_tl.model.view.hook_points import attention_hook
+from locos_tl.model.view.identity import bytes_digest
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.runs.runner import Runner
 
-_MLP = re.compile(r"MLP\s?(\d+)", re.IGNORECASE)
 
-Values = dict[str, Float[Tensor, "batch pos *rest"]]  # by hook
+class Ablation(Edits):
+    """Edits that ablate `heads` and `mlps`. Enter it, or pass `fwd_hooks` to TransformerLens."""
 
-
-class Ablation(HookSet):
-    """Hooks that ablate `heads` and `mlps`. Enter it, or pass `fwd_hooks` to TransformerLens."""
-
-    def __init__(
-        self,
-        model: Model,
-        hooks: list[Hook],
-        heads: list[Head],
-        mlps: list[int],
-        site: str,
-        mode: str,
-    ) -> None:
-        super().__init__(model, hooks)
-        self.heads = heads
-        self.mlps = mlps
-        self.site = site
-        self.mode = mode
+    heads: list[Head]
+    mlps: list[int]
+    site: str
+    mode: str
 
     def __repr__(self) -> str:
         names = [*map(str, self.heads), *(f"MLP{layer}" for layer in self.mlps)]
@@ -61,7 +62,7 @@ def ablate(
     mode: str = "mean",
     calibrate_on: Calibration | None = None,
     source: str | Trial | Sequence[str | Trial] | Task | None = None,
-    positions: int | Sequence[int] | None = None,
+    positions: int | str | Sequence[int | str] | None = None,
     batch_size: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
@@ -77,56 +78,59 @@ def ablate(
         calibrate_on: Trials or plain prompts. The mean is over tokens, then over prompts.
         source: Prompts with as many tokens as the one that you will run; of a task, the corrupted
             ones. Their mean is taken for each position. To resample, give one, or one for each row.
-        positions: Indices of the prompt's tokens, not counting padding. By default all; with a
-            source, none of the reply.
+        positions: As in `edit`: indices of the prompt's tokens, "needle", "answer" or a task's
+            names. By default all. With a source, the reply is left alone.
     """
     runner = Runner(model, 0, batch_size, chunk_size, progress)
     view = runner.view
-    chosen, mlps = _components(view, heads)
+    parts = view.checked_parts(heads)
+    chosen = [part for part in parts if not isinstance(part, MLP)]
+    mlps = [part.layer for part in parts if isinstance(part, MLP)]
     only_mlps = bool(mlps) and not chosen
     site = site or ("output" if only_mlps or source is not None else "query")
     _check_options(site, mode, only_mlps, calibrate_on, source)
-    at = _checked_positions(positions)
+    choice = as_choice(positions)
 
-    targets: dict[str, tuple[int, list[int] | None]] = {}  # by hook: its layer, and any heads
-    for layer in sorted({head.layer for head in chosen}):
-        own = [head.head for head in chosen if head.layer == layer]
-        targets[attention_hook(layer, SITES[site])] = layer, own
-    targets |= {name: (layer, None) for layer in mlps for name in view.mlp_hooks(layer)}
-    if source is None:
-        values = _constants(runner, targets, site, mode, calibrate_on)
+    targets = {attention_hook(head.layer, SITES[site]): head.layer for head in sorted(chosen)}
+    masks = {name: head_mask(chosen, view.shape)[None, layer] for name, layer in targets.items()}
+    targets |= {name: layer for layer in mlps for name in view.mlp_hooks(layer)}
+    sources = [] if source is None else _sources(runner, source, choice)
+    if sources:
+        values = _on_source(runner, targets, masks, sources, mode)
     else:
-        values = _on_source(runner, targets, source, mode, at)
+        by_layer = mlp_stand_ins(runner, mlps, mode, calibrate_on)
+        values = {name: x for own in by_layer.values() for name, x in own.items()}
+        if not only_mlps:
+            means = cast(
+                Replacement, calibrate(runner, site, mode, calibrate_on).replacement
+            ).values
+            values |= {name: means[targets[name]] for name in masks}
 
-    is_even = at is None and source is None
-    padding = Padding(view)
-    hooks = [] if is_even else [padding.hook()]
-    for name, (layer, some) in targets.items():
-        ablated = " ".join(str(Head(layer, head)) for head in some or ()) or f"MLP{layer}"
-        label = f"{mode} ablation of {ablated}"
-        mask = None if some is None else head_mask(chosen, view.shape)[layer]
-        hook = StandIn(label, values[name], mask, at, source is not None, padding)
-        factors = torch.ones(view.n_heads)
-        if site == "output":
-            factors[some or []] = 0
-        hooks.append((name, EvenHook(hook, layer, factors) if is_even else hook))
-    return Ablation(model, hooks, chosen, mlps, site, mode)
-
-
-def _components(view: ModelView, given: Any) -> tuple[list[Head], list[int]]:
-    """The heads that the user named, and the layers of the MLPs."""
-    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    heads = []
-    mlps = []
-    for item in listed:
-        if isinstance(item, str) and (match := _MLP.fullmatch(item.strip())):
-            mlps.append(int(match[1]))
+    marks = [prompt.marks for prompt in sources]
+    if mode == "mean" and any(own != marks[0] for own in marks):
+        marks = [Marks(marks[0].length)]  # no row is any one source's
+    passes = PlainPasses(model, marks)
+    hooks: list[Hook] = []
+    for name, layer in targets.items():
+        own = (
+            [head for head in chosen if head.layer == layer] if name in masks else [MLP(layer, -1)]
+        )
+        label = f"{mode} ablation of {' '.join(map(str, own))}{in_words(choice)}"
+        if sources:
+            hooks.append((name, Resampling(label, values[name], masks.get(name), passes, choice)))
         else:
-            heads.append(item)
-    for layer in mlps:
-        if layer >= view.n_layers or not view.mlp_hooks(layer):
-            raise InputError(f"There is no MLP{layer}: the layers are 0 to {view.n_layers - 1}.")
-    return view.checked_heads(heads), list(dict.fromkeys(mlps))
+            put_in = partial(
+                _overwritten, Sent(values[name]), Sent(masks[name]) if name in masks else None
+            )
+            fingerprint = bytes_digest(values[name].cpu())
+            hooks.append((name, TokenEdit(label, put_in, passes, choice, fingerprint)))
+    ablation = Ablation(model, hooks, passes)
+    ablation.heads, ablation.mlps, ablation.site, ablation.mode = chosen, mlps, site, mode
+    return ablation
+
+
+def _overwritten(value: Sent, heads: Sent | None, x: Activations) -> Activations:
+    return overwritten(x[None], value.beside(x), heads=heads.beside(x) if heads else None)[0]
 
 
 def _check_options(site: str, mode: str, only_mlps: bool, calibrate_on: Any, source: Any) -> None:
@@ -140,49 +144,30 @@ def _check_options(site: str, mode: str, only_mlps: bool, calibrate_on: Any, sou
         raise InputError("A source goes with neither mode='zero' nor calibrate_on: drop one.")
 
 
-def _checked_positions(positions: Any) -> list[int] | None:
-    if positions is None:
-        return None
-    listed = as_list(positions)
-    if not listed or not all(type(position) is int for position in listed):
-        raise InputError(f"positions must be some indices of tokens, not {positions!r}.")
-    return listed
-
-
-def _constants(
-    runner: Runner, targets: dict[str, Any], site: str, mode: str, calibrate_on: Any
-) -> Values:
-    view = runner.view
-    values = {}
-    of_mlps = [name for name, (_, heads) in targets.items() if heads is None]
-    if len(of_mlps) < len(targets) or not targets:
-        means = calibrate(runner, site, mode, calibrate_on).replacement.values
-        values = {name: means[layer] for name, (layer, _) in targets.items()}
-    values |= {name: torch.zeros(view.model.cfg.d_model) for name in of_mlps}
-    if of_mlps and mode == "mean":
-        prompts = tokenised(runner.tokenizer, calibrate_on)
-        for prompt in prompts:
-            for name, x in position_means(view, runner.batching, [prompt.tokens], of_mlps).items():
-                values[name] += x.mean(0).cpu() / len(prompts)
-    return {name: value[None, None] for name, value in values.items()}
-
-
-def _on_source(runner: Runner, targets: dict[str, Any], source: Any, mode: str, at: Any) -> Values:
-    view = runner.view
-    sequences = [prompt.tokens for prompt in tokenised(runner.tokenizer, source, "Source")]
-    length = len(sequences[0])
-    for index, tokens in enumerate(sequences):
-        if len(tokens) != length:
+def _sources(runner: Runner, source: Any, choice: Choice | None) -> list[Prompt]:
+    prompts = tokenised(runner.tokenizer, source, "Source")
+    length = len(prompts[0].tokens)
+    for index, prompt in enumerate(prompts):
+        if len(prompt.tokens) != length:
             raise InputError(
-                f"Source {index} has {len(tokens)} tokens and source 0 has {length}: they must all "
-                "have the same length."
+                f"Source {index} has {len(prompt.tokens)} tokens and source 0 has {length}: they "
+                "must all have the same length."
             )
-    if at is not None:
-        token_positions(at, length)
-    rows = [sequences] if mode == "mean" else [[tokens] for tokens in sequences]
-    means = [position_means(view, runner.batching, some, list(targets)) for some in rows]
-    values = {}
-    for name, (_, heads) in targets.items():
-        stacked = torch.stack([row[name] for row in means])
-        values[name] = stacked if heads is None else without_gates(stacked, view.n_heads)
-    return values
+    token_positions([x for x in choice or () if isinstance(x, int)] or "all", length)
+    # A plain text marks no needle, which an edit of the needle must not pass over in silence.
+    return [replace(x, named={name: at for name, at in x.named.items() if at}) for x in prompts]
+
+
+def _on_source(
+    runner: Runner,
+    names: Iterable[str],
+    of_heads: Collection[str],
+    sources: list[Prompt],
+    mode: str,
+) -> dict[str, Float[Tensor, "batch pos *rest"]]:
+    """The sources' activations at those hooks: their mean, or a row for each."""
+    view = runner.view
+    rows = [sources] if mode == "mean" else [[prompt] for prompt in sources]
+    means = [position_means(view, runner.batching, some, list(names)) for some in rows]
+    values = {name: torch.stack([row[name] for row in means]) for name in names}
+    return values | {name: without_gates(values[name], view.n_heads) for name in of_heads}

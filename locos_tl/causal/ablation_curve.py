@@ -5,9 +5,9 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
-from locos_tl.causal.calibration import Calibration, calibrate, check_options
+from locos_tl.causal.calibration import Calibration, calibrate, check_options, mlp_stand_ins
 from locos_tl.causal.rankings import (
     CONTROLS,
     HEAD_CONTROLS,
@@ -29,11 +29,12 @@ from locos_tl.data.corruption import with_wrong_questions
 from locos_tl.data.prompts import TrialPrompt, forcing_note, tokenise
 from locos_tl.data.task import Task, TaskLike, as_task
 from locos_tl.data.trial import own_seed, unanswered
-from locos_tl.data.trials import Trials, some_trials
+from locos_tl.data.trials import Trials, require_needles, some_trials
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
 from locos_tl.errors import InputError, one_of, warn, whole_number
-from locos_tl.heads import Head
+from locos_tl.heads import MLP, Head
 from locos_tl.model import Model
+from locos_tl.model.intervening.head_edits import Replacement
 from locos_tl.model.text.reply import Limits, ReplyEnd
 from locos_tl.model.view.undo import borrows_model
 from locos_tl.runs.runner import Runner
@@ -69,6 +70,8 @@ class HeadSweep:
         self._calibrate_on = calibrate_on
         self._limits = limits
         self._data: Task | Trials
+        if mode == "knock_out" and isinstance(given, Task):
+            raise InputError("mode='knock_out' is for trials. On a task, use locos_tl.knock_out.")
         if isinstance(given, Task) or mode == "resample":
             runner.in_float32 = True
             self._data = as_task(runner.tokenizer, given, runner.seed)
@@ -83,6 +86,9 @@ class HeadSweep:
             check_options(self.site, self.mode)
         self.is_task = isinstance(self._data, Task)
         self.title = f"{self.mode.capitalize()} ablation of the {self.site}"
+        if self.mode == "knock_out":
+            require_needles(cast(Trials, self._data))
+            self.title = "Knock-out of the needle"
 
     def in_every_trial(self, heads: Iterable[Head]) -> list[tuple[Head, ...]]:
         return [tuple(heads)] * len(self.seeds)
@@ -103,7 +109,8 @@ class HeadSweep:
         data = self._data
         untouched = self.in_every_trial([])
         conditions = {("none", 0): untouched} | conditions
-        settings |= {"site": self.site, "mode": self.mode, "reference": leading(rankings)}
+        site = "attention" if self.mode == "knock_out" else self.site
+        settings |= {"site": site, "mode": self.mode, "reference": leading(rankings)}
 
         if isinstance(data, Task):
             metric = AblatedMetric(runner.tokenizer, data, self.mode, self._calibrate_on, at_answer)
@@ -113,9 +120,14 @@ class HeadSweep:
 
         prompts = tokenise(runner.tokenizer, data)
         means = calibrate(runner, self.site, self.mode, self._calibrate_on)
-        replies = AblatedReplies(
-            runner.tokenizer, prompts, self._limits, means.replacement, at_answer
-        )
+        ablating = means.replacement
+        ablated = {part for own in conditions.values() for parts in own for part in parts}
+        if mlps := sorted(part.layer for part in ablated if isinstance(part, MLP)):
+            if not isinstance(ablating, Replacement):
+                raise InputError(f"MLP{mlps[0]} has no attention to knock out: leave it out.")
+            stand_ins = mlp_stand_ins(runner, mlps, self.mode, self._calibrate_on)
+            ablating = replace(ablating, mlps=stand_ins)
+        replies = AblatedReplies(runner.tokenizer, prompts, self._limits, ablating, at_answer)
         builder = CurveBuilder(
             runner, design, data, held_out(data, rankings.values(), means.prompts)
         )
@@ -205,7 +217,8 @@ def ablation_curve(
     default, the task's corrupted ones. `score` is then the metric, and `share` that of the gap.
 
     Args:
-        rankings: From name to `HeadScores`, or to a list of heads with the best first.
+        rankings: From name to `HeadScores`, or to a list with the best first. A list may hold
+            MLPs, such as "MLP3", whose output is then ablated.
         k: The numbers of heads to ablate; 0, 5, 10 and 20 by default.
         controls: Of "random", "layer_matched" and "bottom", which ablate other heads; the last two
             refer to the ranking named locos, or else to the first. Also "no_needle", and
@@ -215,7 +228,8 @@ def ablation_curve(
             show each draw. By default every trial has a draw of its own.
         seed: For the random controls and the bootstrap.
 
-    `site`, `mode` and `calibrate_on` are those of `ablate`; the rest those of `score_heads`.
+    `site`, `mode` and `calibrate_on` are those of `ablate`; the rest those of `score_heads`. On
+    trials, `mode="knock_out"` only keeps the heads from attending to the needle.
     """
     limits = Limits(max_new_tokens, thinking_budget, end_at)
     asked_for = [] if controls is None else _checked_controls(controls)
@@ -225,7 +239,7 @@ def ablation_curve(
     view = runner.view
     sweep = HeadSweep(runner, trials, site, mode, calibrate_on, limits)
     counts = counts_for(view, k)
-    ranked = rank_heads(runner, rankings, counts)
+    ranked = rank_heads(runner, rankings, counts, with_mlps=True)
 
     reference = leading(ranked)
     if "bottom" in controls and len(ranked[reference]) < len(view.heads):

@@ -101,7 +101,7 @@ def counts_for(view: ModelView, k: int | Sequence[int] | None, name: str = "k") 
 
 
 def rank_heads(
-    runner: Runner, rankings: Mapping[str, Any], counts: list[int]
+    runner: Runner, rankings: Mapping[str, Any], counts: list[int], with_mlps: bool = False
 ) -> dict[str, list[Head]]:
     """Each ranking's heads, best first. Ties, and scores of a changed model, get a note."""
     ranked = {}
@@ -113,7 +113,7 @@ def rank_heads(
             runner.notes += by_head.tie_notes(counts)
             ranked[name] = by_head.order
         else:
-            ranked[name] = view.checked_heads(ranking)
+            ranked[name] = (view.checked_parts if with_mlps else view.checked_heads)(ranking)
         if len(ranked[name]) < counts[-1]:
             raise InputError(
                 f"k={counts[-1]} is more than the {len(ranked[name])} heads of {name!r}: lower it."

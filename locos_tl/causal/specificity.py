@@ -241,7 +241,7 @@ def specificity(
     for name, some in (tasks or _built_in(model, sets[RETRIEVAL], runner.seed)).items():
         sets[str(name)] = some_trials(some, name)
     # No task should wait for its turn to be refused.
-    rank_heads(runner, named(rankings), counts_for(runner.view, k))
+    rank_heads(runner, named(rankings), counts_for(runner.view, k), with_mlps=True)
     for some in sets.values():
         tokenise(runner.tokenizer, some)
 

@@ -7,7 +7,7 @@ its *donor*. The replies of all ablations are then decoded together.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,13 +21,13 @@ from locos_tl.data.prompts import TrialPrompt
 from locos_tl.data.task import Task
 from locos_tl.errors import InputError, one_of
 from locos_tl.model.intervening.head_edits import HeadSet, Intervention
-from locos_tl.model.intervening.replay import Activations, Edit, replays
+from locos_tl.model.intervening.replay import Activations, Edit, replays, sites_of
 from locos_tl.model.intervening.stand_ins import position_means
 from locos_tl.model.running.batch import Batch, Batching, stacked
 from locos_tl.model.running.decode import finish, prefill
+from locos_tl.model.text.prompt import Prompt
 from locos_tl.model.text.reply import Limits, Reply
 from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.model.view.hook_points import attention_hook
 
 _Edits = tuple[tuple[int, ...], ...]  # for each layer, the heads that are ablated in it
 
@@ -36,7 +36,7 @@ _STRAGGLERS = 4  # once only one row in so many is unfinished, they wait for the
 
 TASK_MODES = ("resample", "mean", "zero")
 
-MeanOver = tuple[tuple[int, ...], ...]  # the tokens of the prompts that a mean is over
+MeanOver = tuple[Prompt, ...]  # the prompts that a mean is over
 
 
 @dataclass
@@ -100,8 +100,9 @@ class AblatedReplies:
     # Reading the prompts, all but their last tokens
 
     def _read_unedited(self, rows: list[_Attempt], batching: Batching) -> Iterator[_Attempt]:
-        prompts = {row.index: row.prompt.tokens[:-1] for row in rows}
-        read = prefill(self.tokenizer.view, batching, list(prompts.values()))
+        prompts = {row.index: row.prompt for row in rows}
+        starts = [prompt.tokens[:-1] for prompt in prompts.values()]
+        read = prefill(self.tokenizer.view, batching, starts, [x.marks for x in prompts.values()])
         by_index = dict(zip(prompts, read, strict=True))
         for row in rows:
             row.cached = by_index[row.index].row(0).under(self.intervention, [row.heads])
@@ -116,6 +117,7 @@ class AblatedReplies:
                 self.tokenizer.view,
                 batching,
                 [row.prompt.tokens[:-1] for row in some],
+                [row.prompt.marks for row in some],
                 intervention=self.intervention,
                 per_row=[row.heads for row in some],
                 below=(start, [donors[row.index] for row in some]) if start else None,
@@ -255,7 +257,11 @@ class AblatedMetric:
         self._known_means: dict[Any, dict[str, Tensor]] = {}
 
     def inputs(self, index: int, heads: HeadSet) -> list[Any]:
-        how = [self._mode, self._at_answer, hash(self._sources[index])]
+        how = [
+            self._mode,
+            self._at_answer,
+            hash(tuple(tuple(x.tokens) for x in self._sources[index])),
+        ]
         return [self._pairs[index].content, how, sorted(map(tuple, heads))]
 
     def measure(self, runs: list[Run], batching: Batching) -> Iterator[dict[Run, Measured]]:
@@ -280,13 +286,15 @@ class AblatedMetric:
         both = replays(self._view, batching, [twins], alike)
         clean, corrupted = (run.from_column(start - alike) for run in both)
 
-        stand_ins = corrupted.record(["z"])
+        has_mlps = any(head < 0 for heads in variants for _, head in heads)
+        stand_ins = corrupted.record(["z", "MLP", "experts"] if has_mlps else ["z"])
+        names = {site: sites_of(self._view, site[1])[site[0]] for site in stand_ins}
         if self._mode == "zero":
             stand_ins = {site: torch.zeros_like(z) for site, z in stand_ins.items()}
         elif self._mode == "mean":
             shared = tuple(pair.clean[len(pair.prompt.tokens) :])  # the start of the answer
-            means = self._means(sources, shared, batching)
-            stand_ins = {site: means[attention_hook(site[1], "z")][start:] for site in stand_ins}
+            means = self._means(sources, shared, tuple(names.values()), batching)
+            stand_ins = {site: means[name][start:] for site, name in names.items()}
 
         at = torch.arange(start, len(pair.clean)) >= first
         ablating = [heads for heads in variants if heads]
@@ -298,35 +306,41 @@ class AblatedMetric:
         return torch.tensor([unedited, float(corrupted.metric.mean()), *found])
 
     def _means(
-        self, sources: MeanOver, shared: tuple[int, ...], batching: Batching
+        self, sources: MeanOver, shared: tuple[int, ...], names: tuple[str, ...], batching: Batching
     ) -> dict[str, Tensor]:
-        if (sources, shared) not in self._known_means:
-            view = self._view
-            names = [attention_hook(layer, "z") for layer in view.attention_layers]
-            sequences = [[*tokens, *shared] for tokens in sources]
+        key = sources, shared, names
+        if key not in self._known_means:
             self._known_means.clear()  # one length at a time
-            self._known_means[sources, shared] = position_means(view, batching, sequences, names)
-        return self._known_means[sources, shared]
+            self._known_means[key] = position_means(self._view, batching, sources, names, shared)
+        return self._known_means[key]
 
 
 def _edits(heads: HeadSet, stand_ins: Activations, at: Tensor) -> list[Edit]:
     by_layer: dict[int, list[int]] = {}
     for layer, head in heads:
         by_layer.setdefault(layer, []).append(head)
-    return [Edit(("z", i), stand_ins["z", i], own, at) for i, own in by_layer.items()]
+    edits = []
+    for (kind, layer), value in stand_ins.items():
+        own = [head for head in by_layer.get(layer, []) if (head >= 0) == (kind == "z")]
+        if own:
+            edits.append(Edit((kind, layer), value, own if kind == "z" else None, at))
+    return edits
 
 
 def _sources(tokenizer: Tokenizer, pairs: Sequence[Pair], calibrate_on: Any) -> list[MeanOver]:
     """For each pair, the calibration prompts that have as many tokens."""
     if calibrate_on is None:
-        prompts = [pair.corrupted[: len(pair.prompt.tokens)] for pair in pairs]
+        prompts = [
+            replace(x.prompt, tokens=x.corrupted[: len(x.prompt.tokens)], named=x.marks.named)
+            for x in pairs
+        ]
     else:
-        prompts = [prompt.tokens for prompt in tokenised(tokenizer, calibrate_on)]
+        prompts = tokenised(tokenizer, calibrate_on)
 
     sources = []
     for pair in pairs:
         length = len(pair.prompt.tokens)
-        sources.append(tuple(tuple(tokens) for tokens in prompts if len(tokens) == length))
+        sources.append(tuple(prompt for prompt in prompts if len(prompt.tokens) == length))
         if not sources[-1]:
             raise InputError(
                 f"Pair {pair.prompt.label} has {length} tokens, and no prompt of calibrate_on "

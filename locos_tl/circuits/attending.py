@@ -86,11 +86,11 @@ class Attending:
             for group in similar_lengths({i: len(pairs[i].clean) for i in own}, view.batch_tokens):
                 at = torch.tensor([queries[indices[i]] for i in group])
                 every_head = at[:, None, None].expand(-1, *view.shape)
+                twins = [(pairs[i].clean, pairs[i].corrupted) for i in group]
+                marks = [pairs[i].marks for i in group]
                 clean, corrupted = (
-                    attention_rows(
-                        view, batching, [getattr(pairs[i], x) for i in group], every_head
-                    )
-                    for x in ("clean", "corrupted")
+                    attention_rows(view, batching, sequences, marks, every_head)
+                    for sequences in zip(*twins, strict=True)
                 )
                 for row, i in enumerate(group):
                     both = torch.stack([clean[row], corrupted[row]])[..., : len(pairs[i].clean)]

@@ -24,7 +24,7 @@ from locos_tl.data.task import TaskLike, as_task
 from locos_tl.errors import InputError, as_list, one_of
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.model import Model
-from locos_tl.model.intervening.replay import Edit, Readout, Twins, replays
+from locos_tl.model.intervening.replay import Edit, Readout, replays
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.model.view.undo import borrows_model
@@ -60,6 +60,7 @@ class Restoring(NamedTuple):
     over: str
     exact: bool = True
     readout: Callable[[Pair, ModelView], Readout] = Pair.readout
+    corrupts: bool = False  # the other way: a corrupted activation goes into the clean run
 
     def components(self, view: ModelView) -> list[tuple[int, int]]:
         """Each component's layer and head. The head is 0 where the component is no head."""
@@ -77,7 +78,9 @@ class Restoring(NamedTuple):
 
         def inputs(index: int) -> list[Any]:
             method = self.exact or [_POINTS, _MEASURED]
-            return [pairs[index].content, self.over, method, places[index]]
+            return [pairs[index].content, self.over, method, places[index]] + [
+                "corrupt"
+            ] * self.corrupts
 
         results = runner.map(name, [pair.prompt for pair in pairs], measure, inputs)
         gaps = torch.tensor([result["gap"] for result in results.values()])
@@ -102,7 +105,8 @@ class Restoring(NamedTuple):
                 layers, heads = zip(*components, strict=True)
                 measured = [runs.exact_effects(place, components) for runs in passes]
                 effects[place, layers, heads] = torch.stack(measured).mean(0)
-        return {"gap": fmean(runs.gap for runs in passes), "value": effects}
+        sign = -1 if self.corrupts else 1  # the two runs have then changed places
+        return {"gap": sign * fmean(runs.gap for runs in passes), "value": sign * effects}
 
 
 class _TwoRuns:
@@ -121,7 +125,9 @@ class _TwoRuns:
         self._over = how.over
         self._places = [[position - first for position in at] for at in places]
         self._skip = first - shared
-        twins = Twins(pair.clean, pair.corrupted, readout)
+        twins = pair.twins(view, readout)
+        if how.corrupts:
+            twins = twins._replace(clean=twins.corrupted, corrupted=twins.clean)
         self._from_the_change = replays(view, batching, [twins], shared)
         clean, self._corrupted = (run.from_column(self._skip) for run in self._from_the_change)
         self._restored = clean.record(SITES[how.over])
@@ -195,7 +201,10 @@ class Patching(Result):
     @property
     def _title(self) -> str:
         way = "" if self.meta["exact"] else ", estimated from gradients"
-        return f"Share of the gap that restoring {_WHAT[self.meta['over']]} recovers{way}"
+        what = _WHAT[self.meta["over"]]
+        if self.meta["direction"] == "corrupt":
+            return f"Share of the gap that corrupting {what} takes away{way}"
+        return f"Share of the gap that restoring {what} recovers{way}"
 
     @with_origin
     def plot(self) -> Figure:
@@ -238,6 +247,7 @@ def patch(
     over: str,
     by_position: bool = False,
     exact: bool = True,
+    direction: str = "restore",
     positions: NameOrIndex | Sequence[NameOrIndex] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -252,16 +262,19 @@ def patch(
             Trials name the "needle", what comes "after" it, and the "answer".
         exact: If False, estimate all effects at once, by integrated gradients, and measure only
             the eight largest of each pair.
+        direction: "corrupt" goes the other way. It runs the clean prompts, corrupts one activation
+            at a time, and gives the share of the gap that is lost.
         positions: Only these, by name or by index. By default, all.
     """
     one_of("over", over, SITES)
+    one_of("direction", direction, ("restore", "corrupt"))
     runner = Runner(model, seed, batch_size, chunk_size, progress, in_float32=True)
     view, tokenizer = runner.view, runner.tokenizer
     task = as_task(tokenizer, task, runner.seed)
     pairs = task.pairs(tokenizer)
     chosen = _chosen(pairs, positions, by_position)
     places = [_places(pair, chosen, by_position) for pair in pairs]
-    restoring = Restoring(over, exact)
+    restoring = Restoring(over, exact, corrupts=direction == "corrupt")
     components = restoring.components(view)
     if not components:
         raise InputError(f"{view.name} has no MLPs.")
@@ -282,6 +295,7 @@ def patch(
     frame[["effect", "low", "high"]] = found.T.double().numpy()
     tokens = [tokenizer.decode([token]) for token in pairs[0].prompt.tokens]
     meta = runner.meta(task) | {"over": over, "exact": exact, "tokens": tokens}
+    meta["direction"] = direction
     return Patching(frame, effects, restored.gaps, meta)
 
 

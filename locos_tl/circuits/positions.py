@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from locos_tl.data.pair import Pair
+from locos_tl.heads import Marks
 from locos_tl.model import Hook, Tokens
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.decode import new_batch
@@ -78,6 +79,7 @@ def attention_rows(
     view: ModelView,
     batching: Batching,
     sequences: Sequence[Tokens],
+    marks: Sequence[Marks],
     queries: Int[Tensor, "batch layer head"],
 ) -> Float[Tensor, "batch layer head key"]:
     """Each head's attention from a token of its own, in one pass over the sequences."""
@@ -93,7 +95,7 @@ def attention_rows(
 
         return attention_hook(layer, "pattern"), save
 
-    batch = new_batch(view, batching, len(sequences))
+    batch = new_batch(view, batching, marks)
     batch.feed(sequences, observe=lambda chunk: [saver(x, chunk) for x in view.attention_layers])
     return found
 

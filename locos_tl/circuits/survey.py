@@ -157,9 +157,9 @@ def _attention(
         lengths = {index: len(pairs[index].clean) for index in indices}
         for group in similar_lengths(lengths, view.batch_tokens):
             sequences = [pairs[index].clean for index in group]
-            rows = attention_rows(
-                view, batching, sequences, torch.stack([queries[i] for i in group])
-            )
+            marks = [pairs[index].marks for index in group]
+            at = torch.stack([queries[index] for index in group])
+            rows = attention_rows(view, batching, sequences, marks, at)
             for index, own in zip(group, rows, strict=True):
                 attention = own[..., : lengths[index]]
                 is_sink = sinks(view, pairs[index], attention)

@@ -13,7 +13,7 @@ from locos_tl.citing.sources import Sourced, sourced
 from locos_tl.citing.support import Evidence, SupportProbe, probe_for, words_of
 from locos_tl.defaults import THINKING_BUDGET
 from locos_tl.errors import InputError
-from locos_tl.heads import HeadLike, head_mask
+from locos_tl.heads import HeadLike, Marks, head_mask
 from locos_tl.io.files import PathLike
 from locos_tl.io.text import Span, statement_spans, without
 from locos_tl.model.checking.self_check import checked_view
@@ -145,7 +145,7 @@ class Citer:
         room = len(prompt.forced) or min(self.options.max_new_tokens, _USUAL_REPLY)
         length = prompt.length
         with view.pinned(length):
-            [cached] = prefill(view, batching, [prompt.tokens[:-1]], room=room)
+            [cached] = prefill(view, batching, [prompt.tokens[:-1]], [prompt.marks], room=room)
             if prompt.forced:
                 reply = prompt.answer.after(prompt.lead.tokens)
             else:
@@ -153,7 +153,7 @@ class Citer:
         if view.pin_for(length) == 1 and len(prompt.tokens) + len(reply.tokens) > view.reply_limit:
             length = len(prompt.tokens) + len(reply.tokens)  # with other rotary frequencies
             with view.pinned(length):
-                [cached] = prefill(view, batching, [prompt.tokens[:-1]], room=room)
+                [cached] = prefill(view, batching, [prompt.tokens[:-1]], [prompt.marks], room=room)
 
         with view.pinned(length):
             statements = statement_spans(reply.text)
@@ -201,7 +201,7 @@ class Citer:
             view = self.tokenizer.view
             with view.pinned(reply.read + 1):
                 so_far = [*request.prompt.tokens, *reply.tokens[:-1]]
-                finish(prefill(view, cached.batching, [so_far]), [reply])
+                finish(prefill(view, cached.batching, [so_far], [request.prompt.marks]), [reply])
         reply.require_answer()
         if not reply.text.strip():
             is_chat = self.options.chat or request.asked.is_conversation
@@ -236,7 +236,8 @@ class Citer:
             if not tokens:
                 raise InputError("Without its cited sources the prompt is empty: give a context.")
             read = (prompt.tokens[:-1], cached)
-            [before] = prefill(self.tokenizer.view, cached.batching, [tokens[:-1]], after=read)
+            marks = [Marks(len(tokens))]
+            [before] = prefill(cached.view, cached.batching, [tokens[:-1]], marks, after=read)
             steps = range(len(reply.tokens))
             logits = before.feed([[tokens[-1], *reply.tokens[:-1]]], steps, last=True)[0]
             return sum_by_span(logits.log_softmax(-1)[steps, reply.tokens], reply, statements)

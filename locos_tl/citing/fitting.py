@@ -238,7 +238,7 @@ def read_statements(runner: Runner, replies: Sequence[LabelledReply]) -> Stateme
         last = None  # replies to one prompt come in a row, and it is read once
         for index in indices:
             prompt = requests[index].prompt
-            [cached] = prefill(view, batching, [prompt.tokens[:-1]], after=last)
+            [cached] = prefill(view, batching, [prompt.tokens[:-1]], [prompt.marks], after=last)
             last = prompt.tokens[:-1], cached
             reply = prompt.answer.after(prompt.lead.tokens)
             evidence = citer.evidence(requests[index], reply, cached.repeat(1))

@@ -302,9 +302,10 @@ def _completed(
         for fact in batch:
             label = f"The fact about {excerpt(fact.cue)}"
             prompt = encode_prompt(tokenizer, label, text_for(fact), fact.answers[0])
-            prompts.append(prompt.tokens[:-1])
+            prompts.append(prompt)
             replies.append(Reply(tokenizer, Limits(len(prompt.forced) + _SLACK), prompt))
-        finish(prefill(tokenizer.view, Batching(), prompts), replies)
+        starts = [prompt.tokens[:-1] for prompt in prompts]
+        finish(prefill(tokenizer.view, Batching(), starts, [x.marks for x in prompts]), replies)
         for fact, reply in zip(batch, replies, strict=True):
             if gives_away(reply.text, fact.answers):
                 known.append(fact)

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.errors import InputError, first_line, located
-from locos_tl.heads import token_positions
+from locos_tl.heads import Marks, token_positions
 from locos_tl.model.intervening.replay import Readout, Twins, along
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.decode import new_batch
@@ -65,6 +65,13 @@ class Pair:
         return [self.corrupted, self.steps, self.rival, *filter(None, [self.metric, self.sides])]
 
     @property
+    def marks(self) -> Marks:
+        """The names for an edit, to which a trial's "answer" is from the prompt's last token on."""
+        is_a_trial = {"needle", "after"} <= set(self.named)
+        named = {name: x for name, x in self.named.items() if name != "answer" or not is_a_trial}
+        return Marks(len(self.prompt.tokens), named)
+
+    @property
     def first_change(self) -> int:
         return len(commonprefix([self.clean, self.corrupted]))
 
@@ -93,7 +100,7 @@ class Pair:
 
     def twins(self, view: ModelView, readout: Readout | None = None) -> Twins:
         """The two sequences as a replay takes them. By default they are measured by the metric."""
-        return Twins(self.clean, self.corrupted, readout or self.readout(view))
+        return Twins(self.clean, self.corrupted, readout or self.readout(view), self.marks)
 
     def readout(self, view: ModelView) -> Readout:
         """The metric, by the cheapest way that gives the same number."""
@@ -183,7 +190,8 @@ def minus_kl(view: ModelView, pairs: Sequence[Pair]) -> list[Readout]:
         return (target.exp() * (logits.log_softmax(-1) - target)).sum(-1)
 
     columns = sorted({step for pair in pairs for step in pair.steps})
-    logits = new_batch(view, Batching(), len(pairs)).feed([pair.clean for pair in pairs], columns)
+    batch = new_batch(view, Batching(), [pair.marks for pair in pairs])
+    logits = batch.feed([pair.clean for pair in pairs], columns)
     readouts = []
     for pair, row in zip(pairs, logits, strict=True):
         clean = row[[columns.index(step) for step in pair.steps]].log_softmax(-1)

@@ -13,6 +13,7 @@ import pandas as pd
 from locos_tl.data.pair import Metric
 from locos_tl.data.task import Answer, Task, texts_of
 from locos_tl.errors import InputError, counted, excerpt, first_few, located, warn
+from locos_tl.heads import Marks
 from locos_tl.io.files import parse_json, read_text
 from locos_tl.io.rows import Expected, Fields, as_text, is_blank, structured
 from locos_tl.io.sources import ReadOptions, open_rows
@@ -252,5 +253,6 @@ def _is_unexpected(tokenizer: Tokenizer, row: PairRow) -> bool:
     """
     tokens = tokenizer.encode(row.clean).tokens
     view = checked_view(tokenizer.view.model)
-    logits = new_batch(view, Batching()).feed([tokens], [len(tokens) - 1])[0, 0]
+    batch = new_batch(view, Batching(), [Marks(len(tokens))])
+    logits = batch.feed([tokens], [len(tokens) - 1])[0, 0]
     return row.ids[0] not in tokens and bool(logits.softmax(-1)[row.ids[0]] < 0.1 / len(logits))

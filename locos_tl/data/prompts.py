@@ -75,6 +75,7 @@ def _prompt(tokenizer: Tokenizer, trial: Trial, label: str, needles: bool) -> Tr
     own: dict[str, Any] = {
         "label": label,
         "needle": needle,
+        "named": {"needle": needle},
         "judge": Judge.of(trial),
         "trial": trial,
     }

@@ -98,7 +98,7 @@ def answer_probability(tokenizer: Tokenizer, trial: Trial) -> float:
     steps = range(prompt.answer_start, len(prompt.forced))
     columns = [len(prompt.tokens) - 1 + step for step in steps]
     with tokenizer.view.pinned(prompt.length):
-        cached = new_batch(tokenizer.view, Batching())
+        cached = new_batch(tokenizer.view, Batching(), [prompt.marks])
         logits = cached.feed([[*prompt.tokens, *prompt.forced[:-1]]], columns)[0]
     logprobs = logits.log_softmax(-1)[torch.arange(len(steps)), prompt.answer.tokens]
     return float(logprobs.sum().exp())

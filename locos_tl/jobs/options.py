@@ -129,7 +129,7 @@ class ScoringOptions:
 class AblationOptions:
     k: list[int] | None = _ablation("Numbers of heads.", shown="0,5,10,20")
     site: str = _ablation("query or output.", "query")
-    mode: str = _ablation("mean or zero.", "mean")
+    mode: str = _ablation("mean, zero, or knock_out of the needle.", "mean")
 
 
 @dataclass(frozen=True)

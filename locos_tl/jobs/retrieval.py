@@ -89,7 +89,7 @@ class RunRequest:
     def _use(self) -> Use:
         if self.command in _ON_SCORING_TRIALS:
             return "fit"
-        has_means = self.options.calibrate_on or self.options.mode == "zero"
+        has_means = self.options.calibrate_on or self.options.mode != "mean"
         if self.command in ("cache", "steer") or (self.given and has_means):
             return "held_out"
         return "both"

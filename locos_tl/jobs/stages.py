@@ -82,10 +82,13 @@ def _ablate(inputs: StageInputs) -> Findings:
     ]
     files = {"ablation.csv": curve.to_frame(), "generations.csv": curve.trials}
     stand_in = "its mean" if inputs.options.mode == "mean" else "zero"
+    done = f"each head's {inputs.options.site} was replaced by {stand_in}"
+    if inputs.options.mode == "knock_out":
+        done = "they could not attend to the needle"
     counts = ", ".join(str(k) for k in curve.meta["k"])
     what = (
         f"The top k heads of each ranking were ablated, for k = {counts}: "
-        f"each head's {inputs.options.site} was replaced by {stand_in}, while the model answered "
+        f"{done}, while the model answered "
         f"{counted(len(unablated), 'test trial')}."
     )
     sentences = [" ".join([what, *curve.levels()]), *curve.reading()]

@@ -20,6 +20,7 @@ class Model(Protocol):
     embed: Any
     blocks: Any
     unembed: Any
+    generate: Any
     hook_dict: dict[str, Any]
 
     def __call__(self, tokens: Any, **options: Any) -> Tensor: ...

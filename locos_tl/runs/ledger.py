@@ -171,6 +171,8 @@ class Ledger:
 
     def _key(self, cell: Cell) -> str:
         key = key_of(self.work.prompts[cell[0]], self.work.inputs(cell))
+        if hooks := self.work.view.hook_key:
+            key += f"/{digest(repr(hooks))}"
         return f"{key}/float32" if self.work.view.is_widened else key
 
     def _all_missing(self) -> list[Cell]:

@@ -85,7 +85,8 @@ class AnswerRecorder:
         bodies = [prompt.tokens[:-PROMPT_ROWS] for prompt in prompts]
         fed = [[*prompt.tokens[-PROMPT_ROWS:], *prompt.forced] for prompt in prompts]
         room = max(map(len, fed))
-        read = prefill(view, batching, bodies, after=self._take_carried(batching), room=room)
+        marks = [prompt.marks for prompt in prompts]
+        read = prefill(view, batching, bodies, marks, after=self._take_carried(batching), room=room)
         batch = stacked(read, room=room)
         read.clear()
         columns = range(room)
@@ -110,7 +111,7 @@ class AnswerRecorder:
     def _alone(self, prompt: TrialPrompt, batching: Batching) -> Outcome:
         """Answer one prompt under a user's hook, where no pass can serve two steps."""
         reply = prompt.reply(self.tokenizer, self.limits)
-        [cached] = prefill(self.tokenizer.view, batching, [prompt.tokens[:-1]])
+        [cached] = prefill(self.tokenizer.view, batching, [prompt.tokens[:-1]], [prompt.marks])
         if not self.wanted.teacher_force:
             fed = [prompt.tokens[-1], *prompt.forced]
             self._begin(prompt, reply, (int(cached.feed([[x]], [0]).argmax()) for x in fed))

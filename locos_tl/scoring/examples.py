@@ -18,7 +18,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, counted, whole_number
-from locos_tl.heads import Head, HeadLike, as_head
+from locos_tl.heads import Head, HeadLike, Marks, as_head
 from locos_tl.io.display import Summary, origin_of, signed
 from locos_tl.maths.contribution import phi
 from locos_tl.model import Model
@@ -156,7 +156,7 @@ def _written(runner: Runner, head: Head, tokens: list[int]) -> Float[Tensor, "2 
     view = runner.view
     columns = range(len(tokens) - 1)
     with view.pinned(len(tokens)):
-        batch = new_batch(view, runner.batching)
+        batch = new_batch(view, runner.batching, [Marks(len(tokens))])
         recording = recording_of(batch, [tokens[:-1]], columns, layers=[head.layer], unembed=False)
         rows = recording.rows(0, columns, len(columns))
     [(_, pattern, v, gate)] = rows.layers

@@ -19,6 +19,7 @@ from torch.nn.functional import kl_div
 from tqdm.auto import tqdm
 
 from locos_tl.errors import InputError, checked_seed, first_line, whole_number
+from locos_tl.heads import Marks
 from locos_tl.io.files import PathLike, read_tensors, read_text, write_tensors
 from locos_tl.maths.contribution import spatial_contrast
 from locos_tl.maths.statistics import seeded
@@ -132,7 +133,8 @@ def _sample_residuals(view: ModelView, text: Any, limit: int) -> Residuals:
     with view.hooks.attached(savers(names, parts, lambda x: x[0, 1:].float().cpu())):
         for start in range(0, len(tokens), size):
             window = bos + tokens[start : start + size]
-            new_batch(view, Batching(chunk_size=len(window))).feed([window], [0], unembed=False)
+            batch = new_batch(view, Batching(chunk_size=len(window)), [Marks(len(window))])
+            batch.feed([window], [0], unembed=False)
     return torch.stack([torch.cat(parts[name]) for name in names])
 
 

@@ -198,7 +198,9 @@ def with_cited_needles(runner: Runner, trials: Trials) -> Trials:
     def best_sentence(index: int, batching: Batching) -> int:
         prompt = prompts[index]
         tracer = Tracer(prompt.tokens, prompt.forced, head_mask(view.heads, view.shape))
-        [cached] = prefill(view, batching, [prompt.tokens[:-1]], room=len(prompt.forced))
+        [cached] = prefill(
+            view, batching, [prompt.tokens[:-1]], [prompt.marks], room=len(prompt.forced)
+        )
         written = tracer.direct(cached).written[prompt.forced_steps]
         return int(sum_by_span(written.sum(0), prompt, sentences[index]).argmax())
 

@@ -11,6 +11,7 @@ from scipy.stats import binomtest
 from torch import Tensor
 
 from locos_tl.errors import InputError
+from locos_tl.heads import Marks
 from locos_tl.io.display import Result, Summary
 from locos_tl.io.files import PathLike, parse_json, read_text, require_version
 from locos_tl.maths.statistics import share_interval
@@ -114,7 +115,7 @@ class _WrittenTrace:
 
 def _greedy(view: ModelView, board: Board, prompts: list[list[int]]) -> list[list[int]]:
     traces = [_WrittenTrace(list(prompt), board.success, view.n_ctx) for prompt in prompts]
-    batch = new_batch(view, Batching(), len(traces))
+    batch = new_batch(view, Batching(), [Marks(len(prompt)) for prompt in prompts])
     batch.feed([prompt[:-1] for prompt in prompts])
     decode(batch, traces)
     return [trace.tokens for trace in traces]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from locos_tl.errors import InputError, ModelError, counted, first_line, one_of, whole_number
-from locos_tl.heads import HeadLike, as_heads, head_mask
+from locos_tl.heads import HeadLike, Marks, as_heads, head_mask
 from locos_tl.io.display import Result, Summary, with_origin
 from locos_tl.maths.spectra import (
     SMALL,
@@ -332,7 +332,7 @@ def observe(view: ModelView, tokens: Tokens, more: Iterable[Hook] = ()) -> dict[
         [*((attention_hook(i, "pattern"), look) for i in view.attention_layers), *more]
     ):
         whole = Batching(chunk_size=len(tokens), fuse=False)
-        new_batch(view, whole).feed([tokens], [0], unembed=False)
+        new_batch(view, whole, [Marks(len(tokens))]).feed([tokens], [0], unembed=False)
     return _stacked(layers)
 
 

@@ -246,7 +246,7 @@ class _SmallCacheReplies(NamedTuple):
         prompt = self.prompts[index]
         start = self.starts[index]
         rest = prompt.tokens[start:]
-        whole = small_batch(self.tokenizer.view, _WHOLE)
+        whole = small_batch(self.tokenizer.view, _WHOLE, prompt.marks)
         if start:
             whole.feed(prompt.tokens[:start], [start - 1])
         before_the_question = whole.copied()

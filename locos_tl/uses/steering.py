@@ -20,20 +20,22 @@ from torch import Tensor
 
 from locos_tl.data.trial import is_span, is_text, locate
 from locos_tl.defaults import MAX_NEW_TOKENS, THINKING_BUDGET
-from locos_tl.errors import InputError, ModelError, as_list, finite_number, one_of
-from locos_tl.heads import Head, HeadLike, head_mask
+from locos_tl.errors import InputError, as_list, finite_number, one_of
+from locos_tl.heads import Head, HeadLike, Marks, head_mask
 from locos_tl.io.text import Span, without
 from locos_tl.maths.statistics import jensen_shannon
 from locos_tl.model import Hook, Model
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.intervening.head_edits import Nudge, Nudges
+from locos_tl.model.intervening.places import PlainPasses
+from locos_tl.model.intervening.token_edits import Edits, TokenEdit
 from locos_tl.model.running.batch import Batching, stacked
 from locos_tl.model.running.decode import Decodable, decode, prefill
-from locos_tl.model.text.prompt import encode_prompt
+from locos_tl.model.text.prompt import Prompt, encode_prompt
 from locos_tl.model.text.reply import Limits, Reply, ReplyEnd
-from locos_tl.model.text.tokenizer import Encoded, Tokenizer
+from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.devices import Sent
-from locos_tl.model.view.hook_points import EvenHook, HookSet, attention_hook
+from locos_tl.model.view.hook_points import attention_hook
 from locos_tl.model.view.undo import borrows_model
 
 Context = str | Span | Sequence[str | Span]
@@ -142,7 +144,7 @@ class Steerer:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompt: Encoded,
+        prompt: Prompt,
         context: Sequence[Span],
         steerings: Sequence[Steering],
     ) -> None:
@@ -157,12 +159,7 @@ class Steerer:
             self._require_attending()
 
     def _require_attending(self) -> None:
-        view = self.view
-        if not view.wiring.takes_score_edits:
-            raise ModelError(
-                f"{view.architecture} ({view.name}) ignores edits of hook_attn_scores, so its "
-                "heads cannot attend more: use method='adacad'."
-            )
+        self.view.require_score_edits("use method='adacad'")
         if not self._keys:
             raise InputError(
                 "The context is only the prompt's first token, on which heads rest their "
@@ -202,14 +199,28 @@ class Steerer:
         """A table with a row for each prompt, up to its last token. From there on, it is nudged."""
         view = self.view
         intervention = Nudges(view, self._keys)
+        marks = [self._marks_of(prompt) for prompt in prompts]
         if view.small_cache is not None:
             from locos_tl.model.small_cache.batch import SteeredRows
 
-            return SteeredRows(view, prompts, intervention, nudges)
-        distinct = list(dict.fromkeys(map(tuple, prompts)))
-        read = prefill(view, batching, [prompt[:-1] for prompt in distinct], room=room)
-        batch = stacked([read[distinct.index(tuple(x))] for x in prompts], room=room)
+            return SteeredRows(view, prompts, marks, intervention, nudges)
+        distinct = dict(zip(map(tuple, prompts), marks, strict=True))
+        starts = [prompt[:-1] for prompt in distinct]
+        read = dict(
+            zip(
+                distinct,
+                prefill(view, batching, starts, [*distinct.values()], room=room),
+                strict=True,
+            )
+        )
+        batch = stacked([read[tuple(prompt)] for prompt in prompts], room=room)
         return batch.under(intervention, nudges)
+
+    def _marks_of(self, tokens: list[int]) -> Marks:
+        """The prompt's marks. In the prompt without its context, no needle is left."""
+        if tokens == self.prompt.tokens:
+            return self.prompt.marks
+        return Marks(len(tokens), {name: [] for name in self.prompt.named})
 
     def _choose(
         self, n_replies: int, batch: Decodable, going: list[int], tokens: list[int]
@@ -297,34 +308,23 @@ def _steering(
     return Steering(method, strength, heads)
 
 
-class Scaling(HookSet):
-    """Hooks that multiply some heads' output."""
-
-    def __init__(self, model: Model, hooks: list[Hook], heads: list[Head], factor: float) -> None:
-        super().__init__(model, hooks)
-        self.heads = heads
-        self.factor = factor
-
-    def __repr__(self) -> str:
-        return f"Scaling({self.factor:g} × the output of {self.heads})"
-
-
 @borrows_model
-def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> Scaling:
+def scale(model: Model, heads: HeadLike | Iterable[HeadLike], factor: float) -> Edits:
     """Multiply heads' output at every position, inside a `with` block or through `.fwd_hooks`."""
     factor = finite_number("factor", factor)
     view = checked_view(model)
     chosen = view.checked_heads(heads)
     factors = torch.where(head_mask(chosen, view.shape), factor, 1.0)
-    sent = Sent(factors)
+    passes = PlainPasses(model)
+    hooks: list[Hook] = []
+    for layer in sorted({head.layer for head in chosen}):
+        name = f"{factor:g} × {' '.join(str(head) for head in chosen if head.layer == layer)}"
+        scaled = partial(_scaled, Sent(factors[layer, :, None]))
+        hooks.append(
+            (attention_hook(layer, "z"), TokenEdit(name, scaled, passes, None, f"{factor}"))
+        )
+    return Edits(model, hooks, passes)
 
-    def scaler(layer: int) -> Hook:
-        def scale_heads(z: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
-            return z * sent.beside(z)[layer, :, None]
 
-        names = " ".join(str(head) for head in chosen if head.layer == layer)
-        scale_heads.__name__ = f"{factor:g} × {names}"
-        return attention_hook(layer, "z"), EvenHook(scale_heads, layer, factors[layer])
-
-    layers = sorted({head.layer for head in chosen})
-    return Scaling(model, [scaler(layer) for layer in layers], chosen, factor)
+def _scaled(factors: Sent, z: Float[Tensor, "token head d_head"]) -> Tensor:
+    return z * factors.beside(z)

@@ -12,6 +12,7 @@ from cases import FIT, HELD_OUT, MILL, ROAD, ROME, assert_close
 from oracle import Plain
 
 import locos_tl as lt
+from locos_tl.heads import Marks
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching, stacked
 from locos_tl.model.running.cached_batch import CachedBatch
@@ -112,7 +113,7 @@ def test_a_mixers_state_is_carried_and_changes_no_logit(pair, family):
     for carry in (True, False):
         shortcuts = replace(view.wiring.shortcuts, carry_states=carry)
         view.wiring = replace(view.wiring, shortcuts=shortcuts)
-        cached = CachedBatch.empty(view, Batching(chunk_size=16))
+        cached = CachedBatch.empty(view, Batching(chunk_size=16), [Marks(1)])
         cached.feed([tokens[:40]])
         for _ in range(2):  # a copy leaves its source as it was
             assert_close(cached.repeat(2).feed([tokens[40:42]] * 2, [1])[1, 0], want[41])

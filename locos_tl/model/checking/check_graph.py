@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from locos_tl.errors import first_line
-from locos_tl.heads import Node
+from locos_tl.heads import Marks, Node
 from locos_tl.maths.statistics import relative_error, seeded
 from locos_tl.model import Model
 from locos_tl.model.checking.check_wiring import CheckFailed, stirred
@@ -54,7 +54,9 @@ def _verified(view: ModelView) -> Graph:
     length = min(_PROBE_TOKENS, view.n_ctx)
     tokens = torch.randint(view.d_vocab, (2, length), generator=seeded(0)).tolist()
     readout = Readout([length - 1], lambda normed: normed[..., 0])
-    runs = replays_for_edges(view, Batching(), [Twins(tokens[0], tokens[1], readout)])
+    runs = replays_for_edges(
+        view, Batching(), [Twins(tokens[0], tokens[1], readout, Marks(length))]
+    )
 
     graph = _without_norms(view)
     with view.hooks.attached([(EMBEDDING, stirred)]):

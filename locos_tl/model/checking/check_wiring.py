@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from locos_tl.errors import first_line, warn
+from locos_tl.heads import Marks
 from locos_tl.maths.contribution import head_output
 from locos_tl.maths.statistics import relative_error, seeded
 from locos_tl.model import Hook
@@ -258,7 +259,7 @@ class WiringCheck:
         """
         view = self.view
         names = [attention_hook(layer, "z") for layer in view.attention_layers]
-        cached = new_batch(view, Batching())
+        cached = new_batch(view, Batching(), [Marks(self.tokens.shape[1])])
         pieces: dict[str, list[Tensor]] = {}
         for piece in self.tokens[0].tensor_split([len(self.tokens[0]) // 2, -1]):
             at = slice(cached.width, cached.width + len(piece))
@@ -395,13 +396,15 @@ class WiringCheck:
         view = self.view
         tokens = self.tokens[0].tolist()
         prefix = [tokens[:-2]]
+        marks = [Marks(len(tokens))]
         below = None
         if view.wiring.shortcuts.skip_layers and view.n_layers > 1:
-            below = (1, prefill(view, Batching(), prefix, keep_residuals=[1]))
+            below = (1, prefill(view, Batching(), prefix, marks, keep_residuals=[1]))
         [read] = prefill(
             view,
             Batching(),
             prefix,
+            marks,
             intervention=ablated.replacement,
             per_row=[ablated.heads],
             below=below,

@@ -96,9 +96,10 @@ def activation_under(
 
 def start_at(view: ModelView, layer: int, run: GraphRun) -> LayerInput | None:
     """The `start` from which a replay skips the layers below that one, if the model allows it."""
-    if not (layer and view.wiring.shortcuts.skip_layers):
-        return None
-    stream = run.seen[block_hook(layer, "resid_pre")]
+    name = block_hook(layer, "resid_pre")
+    if not (layer and view.wiring.shortcuts.skip_layers) or view.hooks.on(name):
+        return None  # such a hook has edited the recorded stream already
+    stream = run.seen[name]
     return layer, stream.unflatten(0, (len(run.metric), -1)).to(view.dtype)
 
 
@@ -288,7 +289,7 @@ def strays(graph: Graph, got: GraphRun, want: GraphRun, other: GraphRun) -> floa
 def require_a_sum(graph: Graph, runs: TwinReplays) -> None:
     """Under a hook of the user's, all edges together must still be the model."""
     view = runs.clean.view
-    if view.reads_whole:
+    if view.reads_whole or view.has_users_edits:
         clean, corrupted = (recorded(graph, run) for run in runs)
         whole = run_circuit(graph, runs.clean, corrupted, graph.edges)
         if strays(graph, whole, clean, corrupted) > 10 * view.tolerance:

@@ -76,11 +76,16 @@ def score_hooks(added: Mapping[int, Float[Tensor, "batch head key"]]) -> list[Ho
 
 @dataclass(frozen=True, eq=False)
 class Replacement:
-    """What an ablated head's query or output is replaced by, at every position."""
+    """What an ablated head's query or output is replaced by, at every position.
+
+    Attributes:
+        mlps: The same for the MLPs that may be ablated: by layer, a value for each of its hooks.
+    """
 
     site: str
     values: Float[Tensor, "layer head d_head"] = field(repr=False)
     origin: str = ""  # stands for the values where results are saved
+    mlps: Mapping[int, Mapping[str, Tensor]] = field(default_factory=dict, repr=False)
 
     def emphasis(self, rows: Sequence[HeadSet]) -> None:
         """No score is changed."""
@@ -104,7 +109,7 @@ class Replacement:
 
     def _new_hooks(self, rows: Sequence[HeadSet]) -> list[Hook]:
         n_layers, n_heads, _ = self.values.shape
-        is_chosen = torch.zeros(n_layers, len(rows), n_heads, dtype=torch.bool)
+        is_chosen = torch.zeros(n_layers, len(rows), n_heads + 1, dtype=torch.bool)  # then the MLP
         for row, heads in enumerate(rows):
             is_chosen[[layer for layer, _ in heads], row, [head for _, head in heads]] = True
         chosen = Sent(is_chosen)
@@ -112,11 +117,21 @@ class Replacement:
 
         def overwriter(layer: int) -> Hook:
             def ablate_heads(x: Float[Tensor, "batch pos head d_head"], hook: Any) -> Tensor:
-                return overwritten(x, values.beside(x)[layer], heads=chosen.beside(x)[layer])
+                return overwritten(
+                    x, values.beside(x)[layer], heads=chosen.beside(x)[layer, :, :-1]
+                )
 
             return attention_hook(layer, SITES[self.site]), ablate_heads
 
-        return [overwriter(layer) for layer in sorted({layer for x in rows for layer, _ in x})]
+        def mlp_overwriter(layer: int, name: str) -> Hook:
+            value = Sent(self.mlps[layer][name])
+            return name, lambda x, hook: overwritten(
+                x, value.beside(x), chosen.beside(x)[layer, :, -1:]
+            )
+
+        hooks = [overwriter(layer) for layer in range(n_layers) if is_chosen[layer, :, :-1].any()]
+        mlps = [layer for layer in self.mlps if is_chosen[layer, :, -1].any()]
+        return hooks + [mlp_overwriter(layer, name) for layer in mlps for name in self.mlps[layer]]
 
 
 class Nudge(NamedTuple):

@@ -16,6 +16,7 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from locos_tl.heads import Marks
 from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import overwritten
 from locos_tl.model.running.batch import Batch, Batching, ChunkHooks, stacked
@@ -221,7 +222,7 @@ class Replay:
         The norms on the way are recomputed, as they are for a head that nothing follows.
         """
         view = self.view
-        if view.reads_whole:
+        if view.reads_whole or view.has_users_edits:
             return self._direct_effects_by_freezing(change)
         layers = []
         final = self._unedited[1][view.n_layers][:, self.columns].to(z)
@@ -296,6 +297,7 @@ class Twins(NamedTuple):
     clean: Tokens
     corrupted: Tokens
     readout: Readout
+    marks: Marks
 
 
 class TwinReplays(NamedTuple):
@@ -307,7 +309,9 @@ class TwinReplays(NamedTuple):
 
 def replays(view: ModelView, batching: Batching, twins: Sequence[Twins], start: int) -> TwinReplays:
     """Both runs from the position `start` on, before which the twins must be the same."""
-    prefix = stacked(prefill(view, batching, [x.clean[:start] for x in twins]))
+    prefix = stacked(
+        prefill(view, batching, [x.clean[:start] for x in twins], [x.marks for x in twins])
+    )
     readouts = [x.readout.after(start) for x in twins]
     return TwinReplays(
         Replay(prefix, [x.clean[start:] for x in twins], readouts),

@@ -17,7 +17,14 @@ from locos_tl.errors import ModelError, warn
 from locos_tl.maths.contribution import delta_pattern, head_output, phi, through_norm
 from locos_tl.maths.statistics import seeded
 from locos_tl.model import Hook, Tokens
-from locos_tl.model.observing.write_factors import Write, is_edited, measured_factors, write_of
+from locos_tl.model.intervening.places import Places
+from locos_tl.model.observing.write_factors import (
+    Write,
+    factors_of_edits,
+    is_edited,
+    measured_factors,
+    write_of,
+)
 from locos_tl.model.running.batch import Batch
 from locos_tl.model.running.cached_batch import CachedBatch
 from locos_tl.model.running.whole import saving_outputs
@@ -181,7 +188,7 @@ class Recording:
         scales = {x: self._saved(f"{x.path}.hook_scale", index, columns) for x in self._norms}
         mixer_inputs = {number: values[number] for number in self.view.mixers}
         positions = [self._read_before[index] + column for column in columns]
-        factors = self._factors(layers, columns)
+        factors = self._factors(index, layers, columns)
         return Rows(self.view, positions, pattern, layers, mixer_inputs, scales, *factors)
 
     def read_by_layer(
@@ -204,9 +211,21 @@ class Recording:
         return values | {number: past[number][0][0, 0] for number in self.view.mixers}
 
     def _factors(
-        self, layers: list[Layer], columns: Sequence[int]
+        self, index: int, layers: list[Layer], columns: Sequence[int]
     ) -> Float[Tensor, "2 layer head row"]:
-        return self.view.even_factors[..., None].expand(2, -1, -1, len(columns))
+        """What the edits in force multiply each head's z by, and its write."""
+        view = self.view
+        factors = torch.ones(2, *view.shape, len(columns), device=view.device)
+        if view.token_hooks and columns:
+            positions = self._read_before[index] + torch.tensor([list(columns)])
+            places = Places(positions, [self.cached.marks[index]])
+            for number, pattern, v, gate in layers:
+                if (found := factors_of_edits(view, number, places, pattern, v, gate)) is not None:
+                    factors[:, number] = found
+            for name in _hooked_on_the_direct_path(view):
+                if any(x.changes(places) and not x.adds_a_constant for x in view.hooks.on(name)):
+                    _warn_of_the_direct_path(name)
+        return factors
 
 
 class WholeRecording(Recording):
@@ -254,7 +273,7 @@ class WholeRecording(Recording):
         return writes
 
     def _factors(
-        self, layers: list[Layer], columns: Sequence[int]
+        self, index: int, layers: list[Layer], columns: Sequence[int]
     ) -> Float[Tensor, "2 layer head row"]:
         view = self.view
         factors = torch.ones(2, *view.shape, len(columns), device=view.device)
@@ -270,7 +289,7 @@ class WholeRecording(Recording):
                 factors[:, layer] = measured_factors(
                     view, layer, writes[layer], nudged_writes[layer]
                 )
-        self._warn_of_the_direct_path()
+        self._check_the_direct_path()
         return factors
 
     @cached_property
@@ -284,17 +303,21 @@ class WholeRecording(Recording):
     def edit_at(self, name: str) -> Float[Tensor, "row d"]:
         return (self._seen[name] - self._unedited[name])[self._at].float()
 
-    def _warn_of_the_direct_path(self) -> None:
+    def _check_the_direct_path(self) -> None:
         """A hook that adds a vector, as steering does, leaves the earlier writes as they are."""
         for name in self._path:
             if not self.edit_at(name).any():
                 continue
             uneven = (self.edit_at(name) - self._nudged.edit_at(name)).norm()
             if uneven > self.view.tolerance * self._seen[name][self._at].float().norm():
-                warn(
-                    f"A hook edits {name}, between the heads and the logits. φ is what the heads "
-                    "wrote before that edit, so it no longer adds up to the logit."
-                )
+                _warn_of_the_direct_path(name)
+
+
+def _warn_of_the_direct_path(name: str) -> None:
+    warn(
+        f"A hook edits {name}, between the heads and the logits. φ is what the heads wrote before "
+        "that edit, so it no longer adds up to the logit."
+    )
 
 
 def recording_of(cached: Batch, *arguments: Any, **options: Any) -> Recording:

@@ -16,8 +16,11 @@ from torch import Tensor
 
 from locos_tl.errors import InputError, ModelError, as_list
 from locos_tl.maths.contribution import head_output, phi
+from locos_tl.maths.statistics import seeded
 from locos_tl.model import Model
 from locos_tl.model.checking.self_check import checked_view
+from locos_tl.model.intervening.places import Places
+from locos_tl.model.intervening.token_edits import TokenEdit
 from locos_tl.model.view import internals
 from locos_tl.model.view.hook_points import attention_hook, block_hook
 from locos_tl.model.view.identity import warn_if_processed
@@ -73,6 +76,36 @@ def measured_factors(
         factors[1, row] *= _output_factors(view, layer, write, nudged, row)
     nearest = factors.round()
     return nearest.where((factors - nearest).abs() < view.tolerance, factors).mT
+
+
+def factors_of_edits(
+    view: ModelView,
+    layer: int,
+    places: Places,
+    pattern: Float[Tensor, "head row key"],
+    v: Float[Tensor, "key kv_head d_head"],
+    gate: Z | None,
+) -> Float[Tensor, "2 head row"] | None:
+    """The `measured_factors` of the edits on a layer's write, if it has any. An edit treats each
+    token on its own, so it is tried on the recorded rows, with no further pass.
+    """
+    names = attention_hook(layer, "z"), block_hook(layer, "attn_out")
+    on_z, on_output = ([x for x in view.hooks.on(name) if x.changes(places)] for name in names)
+    if not (on_z or on_output):
+        return None
+
+    def edited(x: Tensor, edits: list[TokenEdit]) -> Tensor:
+        for edit in edits:
+            x = edit.applied(x[None].to(view.dtype) if edit.is_the_users else x[None], places)[0]
+        return x.float()
+
+    def write(weights: Tensor) -> Write:
+        read = write_of(weights, v, gate, None, None)
+        z = edited(read.read, on_z)
+        return read._replace(z=z, output=edited(_written(view, layer, z), on_output))
+
+    nudge = 1.5 + torch.rand(pattern.shape, generator=seeded(0))
+    return measured_factors(view, layer, write(pattern), write(pattern * nudge.to(pattern)))
 
 
 def apparent_factors(

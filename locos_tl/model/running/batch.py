@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from locos_tl.errors import whole_number
+from locos_tl.heads import Marks
 from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import Intervention
 from locos_tl.model.view.model_view import ModelView
@@ -49,12 +50,14 @@ class Batch(ABC):
     Attributes:
         intervention: Edits every token that is read from now on.
         per_row: What the intervention does in each row, such as which heads it ablates.
+        marks: Of each row's prompt, by which an edit chooses its tokens.
     """
 
     view: ModelView
     batching: Batching
     intervention: Intervention | None
     per_row: list[Any]
+    marks: list[Marks]
 
     @property
     @abstractmethod

@@ -18,14 +18,17 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from locos_tl.heads import Marks
 from locos_tl.model import Hook, KeysOrValues, Past, Tokens
 from locos_tl.model.intervening.head_edits import Intervention, score_hooks
+from locos_tl.model.intervening.places import reading
+from locos_tl.model.intervening.token_edits import KnockOut
 from locos_tl.model.running import mixers
 from locos_tl.model.running.batch import Batch, Batching, ChunkHooks
 from locos_tl.model.view import internals
 from locos_tl.model.view.backends import Writing
 from locos_tl.model.view.model_view import ModelView
-from locos_tl.model.view.wiring import fused_attention, starting_at
+from locos_tl.model.view.wiring import ScoreEdits, fused_attention, starting_at
 
 # Query × key cells in one chunk on a CPU: of the pattern over all heads, or of fused attention's
 # mask. An accelerator takes a cell for every so many bytes of its budget.
@@ -52,12 +55,14 @@ class CachedBatch(Batch):
         cls,
         view: ModelView,
         batching: Batching,
+        marks: Sequence[Marks],
         intervention: Intervention | None = None,
-        per_row: Sequence[Any] = ((),),
+        per_row: Sequence[Any] = (),
     ) -> CachedBatch:
-        """A batch that has read nothing, with a row for each item of `per_row`."""
-        real = torch.zeros(len(per_row), 0, dtype=torch.bool)
-        return cls(view, batching, intervention, list(per_row), view.empty_past(len(per_row)), real)
+        """A batch that has read nothing, with a row for each item of `marks`."""
+        real = torch.zeros(len(marks), 0, dtype=torch.bool)
+        rows = list(per_row or [()] * len(marks)), list(marks)
+        return cls(view, batching, intervention, *rows, view.empty_past(len(marks)), real)
 
     @property
     def lengths(self) -> list[int]:
@@ -81,6 +86,7 @@ class CachedBatch(Batch):
             past=[(k[one, :, span], v[one, :, span]) for k, v in self.past],
             real=self.real[one, span],
             per_row=self.per_row[one],
+            marks=self.marks[one],
             residuals={layer: x[one, span] for layer, x in self.residuals.items()},
             room=0,
             states=mixers.of_rows(self.states, [index]) if span.stop == self.width else {},
@@ -94,6 +100,7 @@ class CachedBatch(Batch):
             past=[(k.expand(shape), v.expand(shape)) for k, v in self.past],
             real=self.real.expand(len(rows), -1),
             per_row=self.per_row * count,
+            marks=self.marks * count,
             residuals={},
             room=0,
             states=mixers.of_rows(self.states, rows),
@@ -118,6 +125,7 @@ class CachedBatch(Batch):
             past=past,
             real=torch.stack([torch.arange(width) >= width - row.width for row in rows]),
             per_row=[row.per_row[0] for row in rows],
+            marks=[row.marks[0] for row in rows],
             residuals={},
             room=room,
             states=mixers.stacked_states([row.states for row in rows]),
@@ -140,6 +148,7 @@ class CachedBatch(Batch):
         self.real = self.real[order]
         self.states = mixers.of_rows(self.states, order)
         self.per_row = [self.per_row[row] for row in order]
+        self.marks = [self.marks[row] for row in order]
         return order
 
     def take_layers_below(self, layer: int, donor: CachedBatch) -> None:
@@ -193,6 +202,7 @@ class CachedBatch(Batch):
             wanted = [column - chunk.start for column in columns if column in chunk]
             watching = observe(chunk) if observe else []
             with (
+                reading(self.real, self.marks),
                 self._hooked(len(chunk), edit(chunk) if edit else [], watching),
                 mixers.reading(self.view, self.real, self.states if carries_states else None),
                 self._with_residuals(start and (start[0], start[1][:, new]), keep_residuals),
@@ -240,10 +250,20 @@ class CachedBatch(Batch):
         """Put the intervention and those hooks in force, with fused attention if they allow it."""
         view = self.view
         intervening, added = self.edits(self.real.cumsum(-1) - 1)
-        if self._may_fuse and not watching and (n_new == 1 or not added):
-            layers = {view.model.blocks[i].attn: added.get(i) for i in view.attention_layers}
-            fused = fused_attention(layers, view.backend.config)
-            with view.hooks.attached(intervening + editing), fused:
+        knock_outs: dict[int, list[KnockOut]] = {layer: [] for layer in view.attention_layers}
+        for name, hook in [*view.token_hooks, *intervening]:
+            if isinstance(hook, KnockOut):
+                knock_outs[int(name.split(".")[1])].append(hook)
+        can_add = n_new == 1 and not any(knock_outs.values())
+        if self._may_fuse and not watching and (can_add or not added):
+            layers = {
+                view.model.blocks[layer].attn: ScoreEdits(added.get(layer), own)
+                for layer, own in knock_outs.items()
+            }
+            with (
+                view.hooks.attached(intervening + editing),
+                fused_attention(layers, view.backend.config),
+            ):
                 yield
         else:
             with view.hooks.attached(intervening + score_hooks(added) + editing + watching):

@@ -3,15 +3,19 @@
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, Protocol
+from weakref import WeakSet
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from locos_tl.errors import ModelError
-from locos_tl.model import Tokens
+from locos_tl.errors import ModelError, warn
+from locos_tl.heads import Choice, Marks
+from locos_tl.model import Model, Tokens
 from locos_tl.model.intervening.head_edits import Intervention
 from locos_tl.model.running.batch import Batch, Batching, stacked
 from locos_tl.model.running.cached_batch import ROOM, CachedBatch
@@ -20,6 +24,7 @@ from locos_tl.model.text.reply import Reply
 from locos_tl.model.view.model_view import ModelView
 
 _MAX_PADDING = 0.1  # of the longest prompt in a batch
+_told_of_edit: WeakSet[Model] = WeakSet()
 
 
 def sharing_order(sequences: Sequence[Any]) -> list[int]:
@@ -33,15 +38,35 @@ def shared_length(view: ModelView, a: Tokens, b: Tokens) -> int:
     return length if length >= view.batch_tokens // 32 else 0
 
 
-def new_batch(view: ModelView, batching: Batching, n_rows: int = 1) -> Batch:
-    """A batch that has read nothing, of the kind that the model's hooks allow."""
+def _edited_alike(choices: Sequence[Choice], a: Marks, b: Marks, length: int) -> int:
+    """How many of two prompts' first tokens, at most `length`, the edits choose alike."""
+    positions = torch.arange(length)
+    differ = [a.holds(choice, positions) != b.holds(choice, positions) for choice in choices]
+    return min([length, *(int(x.nonzero()[0]) for x in differ if x.any())])
+
+
+def new_batch(view: ModelView, batching: Batching, marks: Sequence[Marks]) -> Batch:
+    """A batch that has read nothing, with a row for each prompt's marks. It is of the kind that the
+    model's hooks allow.
+    """
     _require_the_whole_cache(view)
-    per_row = [()] * n_rows
     if view.reads_whole:
-        return WholeBatch(
-            view, batching.suited_to(view), None, per_row, [[]] * n_rows, [0] * n_rows
+        rows = [_whole(view, batching, [], own, None, ()) for own in marks]
+        return stacked(rows)
+    return CachedBatch.empty(view, batching, marks)
+
+
+def _whole(
+    view: ModelView, batching: Batching, tokens: Tokens, marks: Marks, intervention: Any, own: Any
+) -> WholeBatch:
+    if view.has_plain_hooks and view.model not in _told_of_edit:
+        _told_of_edit.add(view.model)
+        warn(
+            "Under a plain hook nothing is batched or cached, which is right but slow. If the hook "
+            "treats each token on its own, locos_tl.edit does the same at full speed."
         )
-    return CachedBatch.empty(view, batching, None, per_row)
+    alone = batching.suited_to(view)
+    return WholeBatch(view, alone, intervention, [own], [marks], [list(tokens)], [0])
 
 
 def _require_the_whole_cache(view: ModelView) -> None:
@@ -56,6 +81,7 @@ def prefill(
     view: ModelView,
     batching: Batching,
     sequences: Sequence[Tokens],
+    marks: Sequence[Marks],
     *,
     after: tuple[Tokens, Batch] | None = None,
     intervention: Intervention | None = None,
@@ -69,6 +95,7 @@ def prefill(
     A sequence takes its prefix from the one before it, so sorted ones compute each prefix once.
 
     Args:
+        marks: Of the prompt that each sequence is the start of.
         after: Tokens and a batch that has read them, from which the first takes its prefix.
         below: A layer, and for each sequence a *donor*: a batch that has read the same tokens,
             computed the same below that layer, and kept its input. Those layers are not run.
@@ -78,18 +105,21 @@ def prefill(
     _require_the_whole_cache(view)
     per_row = per_row or [()] * len(sequences)
     if view.reads_whole:
-        alone = batching.suited_to(view)
-        both = zip(sequences, per_row, strict=True)
-        return [WholeBatch(view, alone, intervention, [own], [list(x)], [0]) for x, own in both]
+        each = zip(sequences, marks, per_row, strict=True)
+        return [
+            _whole(view, batching, x, its_marks, intervention, own) for x, its_marks, own in each
+        ]
 
     layer, donors = below or (0, ())
     rows: dict[int, Any] = {-1: after[1]} if after else {}
     shared = [0] * len(sequences)  # how many tokens each takes from the one before it
-    previous = after[0] if after else ()
+    choices = [*view.choices, *getattr(intervention, "choices", ())]
+    previous, their_marks = (after[0], after[1].marks[0]) if after else ((), marks[0])
     for i, sequence in enumerate(sequences):
         if batching.share and per_row[i] == per_row[max(i - 1, 0)]:
-            shared[i] = shared_length(view, previous, sequence)
-        previous = sequence
+            alike = _edited_alike(choices, their_marks, marks[i], len(sequence))
+            shared[i] = shared_length(view, previous, sequence[:alike])
+        previous, their_marks = sequence, marks[i]
 
     def read(cached: CachedBatch, indices: list[int]) -> None:
         done = cached.width
@@ -109,10 +139,11 @@ def prefill(
 
     fresh = {i: len(sequences[i]) for i, length in enumerate(shared) if not length}
     for group in similar_lengths(fresh, view.batch_tokens):
-        read(CachedBatch.empty(view, batching, intervention, [per_row[i] for i in group]), group)
+        own_marks, own_rows = ([x[i] for i in group] for x in (marks, per_row))
+        read(CachedBatch.empty(view, batching, own_marks, intervention, own_rows), group)
     for i, length in enumerate(shared):
         if length:
-            read(rows[i - 1].row(0, length), [i])
+            read(replace(rows[i - 1].row(0, length), marks=[marks[i]]), [i])
     return [rows[i] for i in range(len(sequences))]
 
 

@@ -14,8 +14,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.heads import Marks
 from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import Intervention, score_hooks
+from locos_tl.model.intervening.places import reading
 from locos_tl.model.running.batch import Batch, ChunkHooks
 from locos_tl.model.view import internals
 from locos_tl.model.view.model_view import ModelView
@@ -36,6 +38,7 @@ class WholeBatch(Batch):
         return replace(
             self,
             per_row=[self.per_row[row] for row in rows],
+            marks=[self.marks[row] for row in rows],
             sequences=[self.sequences[row] for row in rows],
             unedited=[self.unedited[row] for row in rows],
         )
@@ -53,14 +56,14 @@ class WholeBatch(Batch):
         return replace(
             self,
             per_row=[row.per_row[0] for row in rows],
+            marks=[row.marks[0] for row in rows],
             sequences=[row.sequences[0] for row in rows],
             unedited=[row.unedited[0] for row in rows],
         )
 
     def drop_rows(self, dropped: Collection[int]) -> list[int]:
         left = [row for row in range(len(self.sequences)) if row not in dropped]
-        kept = self._of_rows(left)
-        self.per_row, self.sequences, self.unedited = kept.per_row, kept.sequences, kept.unedited
+        vars(self).update(vars(self._of_rows(left)))
         return left
 
     def under(self, intervention: Intervention, per_row: list[Any]) -> "WholeBatch":
@@ -106,7 +109,7 @@ class WholeBatch(Batch):
         intervening, added = self.edits(torch.arange(len(tokens))[None])
         intervening = from_position(self.unedited[0], intervening + score_hooks(added))
         with self.view.hooks.attached(intervening + hooks):
-            return whole_pass(self.view, tokens, positions, **options)
+            return whole_pass(self.view, tokens, self.marks[0], positions, **options)
 
 
 def by_pass(view: ModelView, steps: Sequence[int]) -> list[list[int]]:
@@ -135,6 +138,7 @@ def from_position(start: int, hooks: Sequence[Hook]) -> list[Hook]:
 def whole_pass(
     view: ModelView,
     tokens: Sequence[int],
+    marks: Marks,
     positions: list[int],
     *,
     unembed: bool = True,
@@ -158,6 +162,7 @@ def whole_pass(
         stack.enter_context(internals.before_module(unembedding, select))
         reads = view.hooks.points.get("unembed.hook_in", unembedding)
         stack.enter_context(internals.after_module(reads, keep))
+        stack.enter_context(reading(torch.ones(1, len(tokens), dtype=torch.bool), [marks]))
         stack.enter_context(view.pinned(len(tokens)))
         stack.enter_context(view.inference(gradients))
         stack.enter_context(view.fast_products(gradients))

@@ -12,8 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.heads import Marks
 from locos_tl.model import Hook, Tokens
 from locos_tl.model.intervening.head_edits import Nudge, Nudges
+from locos_tl.model.intervening.places import reading
 from locos_tl.model.running.whole import from_position, whole_pass
 from locos_tl.model.small_cache.group import Rule
 from locos_tl.model.small_cache.row import CacheRow, Conversations
@@ -25,8 +27,9 @@ from locos_tl.model.view.model_view import ModelView
 class SmallBatch:
     """Sequences of one length, each under a rule of its own. It starts as one, with no tokens."""
 
-    def __init__(self, view: ModelView, rule: Rule) -> None:
+    def __init__(self, view: ModelView, rule: Rule, marks: Marks) -> None:
         self.view = view
+        self._marks = marks
         row = CacheRow(rule, view.small_cache.shapes)
         self._conversations = Conversations(view.small_cache.decoder, [row], rereads=False)
         self._cache = view.small_cache.new_cache(self._conversations)
@@ -97,7 +100,8 @@ class SmallBatch:
             tokens = torch.tensor(new, device=view.device)
             positions = torch.arange(start, start + tokens.shape[1], device=view.device)
             options = self._options(self._cache)
-            with _in_pieces(view, tokens.shape[1]):
+            real = torch.ones(len(new), start + tokens.shape[1], dtype=torch.bool)
+            with reading(real, [self._marks] * len(new)), _in_pieces(view, tokens.shape[1]):
                 return view.model(tokens, position_ids=positions.expand_as(tokens), **options)
 
         with view.hooks.attached(from_position(max(0, self._hooked_from - start), self._hooks)):
@@ -116,8 +120,8 @@ class WholeSmallBatch(SmallBatch):
     In that pass, a row repeats the drops that it made before, each at its position.
     """
 
-    def __init__(self, view: ModelView, rule: Rule) -> None:
-        super().__init__(view, rule)
+    def __init__(self, view: ModelView, rule: Rule, marks: Marks) -> None:
+        super().__init__(view, rule, marks)
         self.rows[0].drops = {}
 
     def _take_rows(self, rows: list[int]) -> None:
@@ -136,14 +140,16 @@ class WholeSmallBatch(SmallBatch):
             cache = view.small_cache.new_cache(Conversations(view.small_cache.decoder, [row]))
             tokens = self._tokens[number][: position + 1]
             with view.hooks.attached(from_position(self._hooked_from, self._hooks)):
-                logits.append(whole_pass(view, tokens, [position], **self._options(cache)))
+                logits.append(
+                    whole_pass(view, tokens, self._marks, [position], **self._options(cache))
+                )
         self.rows[number] = row
         return torch.cat(logits)
 
 
-def small_batch(view: ModelView, rule: Rule) -> SmallBatch:
+def small_batch(view: ModelView, rule: Rule, marks: Marks) -> SmallBatch:
     """An empty batch with the small cache, of the kind that the model's hooks allow."""
-    return (WholeSmallBatch if view.reads_whole else SmallBatch)(view, rule)
+    return (WholeSmallBatch if view.reads_whole else SmallBatch)(view, rule, marks)
 
 
 @contextmanager
@@ -161,7 +167,8 @@ def _in_pieces(view: ModelView, n_tokens: int) -> Iterator[None]:
 
     size = view.batch_tokens // 2
     with ExitStack() as stack:
-        for block in view.model.blocks if n_tokens > size else []:
+        # An edit of chosen tokens takes those that it sees for the last of the pass.
+        for block in view.model.blocks if n_tokens > size and not view.choices else []:
             parts = [getattr(block, name, None) for name in ("ln1", "ln2")]
             mlp = getattr(block, "mlp", None)
             if mlp is not None and "out" in mlp.submodules:  # a plain one, with no experts
@@ -179,11 +186,16 @@ class SteeredRows:
     """
 
     def __init__(
-        self, view: ModelView, prompts: Sequence[Tokens], nudges: Nudges, each: Sequence[Nudge]
+        self,
+        view: ModelView,
+        prompts: Sequence[Tokens],
+        marks: Sequence[Marks],
+        nudges: Nudges,
+        each: Sequence[Nudge],
     ) -> None:
         self._small = view.small_cache
         self._unread = [list(prompt[:-1]) for prompt in prompts]
-        self._batches = [small_batch(view, self._small.rule) for _ in prompts]
+        self._batches = [small_batch(view, self._small.rule, own) for own in marks]
         for batch, nudge, unread in zip(self._batches, each, self._unread, strict=True):
             batch.nudge(nudges, nudge, len(unread))
 

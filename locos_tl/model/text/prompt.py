@@ -1,12 +1,14 @@
 """A prompt as one model's tokens, and the one rule for how an answer follows it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import regex
 
 from locos_tl.errors import located
+from locos_tl.heads import Marks
 from locos_tl.io.files import digest
 from locos_tl.model.text.tokenizer import Encoded, Tokenizer
 
@@ -65,6 +67,11 @@ class Prompt(Encoded):
     label: str
     lead: Encoded
     answer: Encoded
+    named: Mapping[str, list[int]] = field(default_factory=dict, kw_only=True)  # positions
+
+    @property
+    def marks(self) -> Marks:
+        return Marks(len(self.tokens), self.named)
 
     @property
     def forced(self) -> list[int]:

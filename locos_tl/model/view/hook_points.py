@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
+from locos_tl.heads import Choice
 from locos_tl.model import Hook, Model
 from locos_tl.model.view import internals
-from locos_tl.model.view.undo import UserBlock
-
-_HookSet = TypeVar("_HookSet", bound="HookSet")
 
 
 def attention_hook(layer: int, name: str) -> str:
@@ -26,25 +23,22 @@ def block_hook(layer: int, name: str) -> str:
     return f"blocks.{layer}.hook_{name}"
 
 
-class EvenHook:
-    """A hook of `ablate` or `scale`. It treats every position and every row alike, so a prompt can
-    still be read in pieces and in batches.
+class TokenHook:
+    """The base of hooks that treat each token on its own, as those of `edit` and `ablate` do.
 
     Attributes:
-        factors: What it multiplies each head's write by. A constant comes from no position, so a
-            head that is replaced by one has 0.
+        choices: The positions by which it chooses tokens, if it does.
+        fingerprint: Tells it from another hook of its name, where results are saved.
+        is_the_users: Whether it runs a function of the user's, which may do anything to a token.
     """
 
     def __init__(
-        self, edit: Callable[..., Tensor | None], layer: int, factors: Float[Tensor, " head"]
+        self, name: str, choices: Iterable[Choice | None] = (), fingerprint: str = ""
     ) -> None:
-        self.__name__ = edit.__name__
-        self._edit = edit
-        self.layer = layer
-        self.factors = factors
-
-    def __call__(self, x: Tensor, hook: Any) -> Tensor | None:
-        return self._edit(x, hook=hook)
+        self.__name__ = name
+        self.choices = [choice for choice in choices if choice]
+        self.fingerprint = fingerprint
+        self.is_the_users = False
 
 
 class HookPoints:
@@ -55,6 +49,10 @@ class HookPoints:
 
     def __contains__(self, name: str) -> bool:
         return name in self.points
+
+    def on(self, name: str) -> list[Any]:
+        """The hooks at a hook point, in the order in which they run."""
+        return list(internals.added_hooks(self.points[name]).values())
 
     @contextmanager
     def attached(self, hooks: Iterable[Hook], *, first: bool = False) -> Iterator[None]:
@@ -85,20 +83,3 @@ def savers(
 def joined(seen: dict[str, list[Tensor]], dim: int = 0) -> dict[str, Tensor]:
     """The pieces that `savers` kept, as one tensor for each name."""
     return {name: x[0] if len(x) == 1 else torch.cat(x, dim) for name, x in seen.items()}
-
-
-class HookSet:
-    """Hooks for a user: enter it, or pass its `fwd_hooks` to TransformerLens."""
-
-    def __init__(self, model: Model, hooks: list[Hook]) -> None:
-        self.fwd_hooks = hooks
-        self._model = model
-        self._entered: list[UserBlock] = []
-
-    def __enter__(self: _HookSet) -> _HookSet:
-        attaching = HookPoints(self._model).attached(self.fwd_hooks)
-        self._entered.append(UserBlock(self._model, attaching))
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._entered.pop().close()

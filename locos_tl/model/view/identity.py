@@ -130,8 +130,8 @@ def _digests_of(view: ModelView) -> _Digests:
         for name, tensor in torch.nn.Module.state_dict(view.backend.root).items():
             own = name.replace("._original_component", "")
             here = tensor.cpu()
-            exact[own] = _bytes_digest(here)
-            rounded[own] = _bytes_digest(here.bfloat16() if here.is_floating_point() else here)
+            exact[own] = bytes_digest(here)
+            rounded[own] = bytes_digest(here.bfloat16() if here.is_floating_point() else here)
         layers = view.attention_layers
         signs = _signs(view.W_O(layers[0]), view.W_O(layers[-1]))
         of_signs = _some_signs(signs), _fingerprint(signs)
@@ -151,7 +151,7 @@ def checksum(root: torch.nn.Module) -> str:
     for tensor in {(x.data_ptr(), x.shape): x for x in tensors if x.numel()}.values():
         layout.append([tensor.shape, tensor.dtype])
         if tensor.is_cpu:  # where a hash is quicker still
-            layout.append([_bytes_digest(tensor)])
+            layout.append([bytes_digest(tensor)])
             continue
         bits = tensor.reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
         bits = bits.view(_WHOLE_NUMBERS[tensor.itemsize])
@@ -161,7 +161,7 @@ def checksum(root: torch.nn.Module) -> str:
     return _json_digest([layout, [torch.stack(sums).tolist() for sums in by_device.values()]])
 
 
-def _bytes_digest(tensor: Tensor) -> str:
+def bytes_digest(tensor: Tensor) -> str:
     return xxh3_64(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
 
 

@@ -247,12 +247,22 @@ def attending_with(config: Any, attend: Callable[..., Any]) -> Iterator[None]:
 def unbridged(part: Any) -> Iterator[None]:
     """Run the checkpoint's own code for one part of a bridge. Its projections keep their hooks."""
     with ExitStack() as stack:
-        stack.enter_context(swapped(part, "forward", part.original_component.forward))
+        stack.enter_context(swapped(part, "forward", partial(_own_forward, part)))
         if "qkv" in part.submodules:
             stack.enter_context(swapped(part.qkv, "forward", partial(_joint_projection, part)))
         if "o" in part.submodules:  # GPT-2 keeps the bare projection, which has no hook on z
             stack.enter_context(item_swapped(part.original_component._modules, part.o.name, part.o))
         yield
+
+
+def _own_forward(part: Any, *arguments: Any, **options: Any) -> Any:
+    """The checkpoint's own pass through a part, and then any hook on its output."""
+    output = part.original_component.forward(*arguments, **options)
+    if not is_hooked(part.hook_out):
+        return output
+    if isinstance(output, tuple):
+        return part.hook_out(output[0]), *output[1:]
+    return part.hook_out(output)
 
 
 def _joint_projection(attention: Any, x: Float[Tensor, "batch pos d_model"]) -> Tensor:

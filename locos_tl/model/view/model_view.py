@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import product
+from numbers import Integral
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,16 +14,20 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from locos_tl.errors import InputError, ModelError
-from locos_tl.heads import Head, HeadLike, Node, as_head, as_heads
+from locos_tl.errors import InputError, ModelError, as_list
+from locos_tl.heads import MLP, Choice, Head, HeadLike, Node, as_head, as_heads
 from locos_tl.model import Model, Past
 from locos_tl.model.view import internals
 from locos_tl.model.view.backends import Writing, backend_of
 from locos_tl.model.view.devices import as_index, products_are_exact, working_memory
-from locos_tl.model.view.hook_points import EvenHook, HookPoints, block_hook
+from locos_tl.model.view.hook_points import HookPoints, TokenHook, block_hook
 from locos_tl.model.view.wiring import Norm, Rotary, Wiring, length_dependent, onednn_products
 
 _MLP = re.compile(r"MLP\s?(\d+)", re.IGNORECASE)
+# The hook points that every shortcut passes through, and after which φ can follow an edit.
+_FAST_SITE = re.compile(
+    r"hook_embed|blocks\.\d+\.(hook_(resid_(pre|mid|post)|attn_out|mlp_out)|attn\.hook_[qkvz]|mlp\..*)"
+)
 _MIXERS = ("linear_attn", "mixer", "conv")  # as TransformerLens calls them
 
 # The `SmallCache` of each checkpoint that is inside a `compress` block.
@@ -41,7 +46,9 @@ class ModelView:
         self.pin = 1
         self.is_widened = False  # by `in_float32`
         self.reads_whole = False  # under a hook of the user's: see `whole.py`
-        self.even_hooks: list[EvenHook] = []
+        self.has_plain_hooks = False
+        self.has_users_edits = False  # made with `edit`
+        self.token_hooks: list[tuple[str, Any]] = []  # each `TokenHook`, with its place
         self.hook_names: list[str] = []  # of all hooks that are on the model
 
         cfg = model.cfg
@@ -62,9 +69,24 @@ class ModelView:
         for module in self.modules:
             for hook in internals.added_hooks(module).values():
                 added.append((self._module_names[module], hook))
-        self.even_hooks = [hook for _, hook in added if isinstance(hook, EvenHook)]
-        self.reads_whole = len(self.even_hooks) < len(added)
-        self.hook_names = list(dict.fromkeys(_hook_name(place, hook) for place, hook in added))
+        self.token_hooks = [(name, hook) for name, hook in added if isinstance(hook, TokenHook)]
+        self.has_plain_hooks = len(self.token_hooks) < len(added)
+        self.has_users_edits = any(hook.is_the_users for _, hook in self.token_hooks)
+        self.reads_whole = self.has_plain_hooks or not all(
+            _FAST_SITE.fullmatch(name) for name, hook in self.token_hooks if hook.is_the_users
+        )
+        names = [_hook_name(place, hook) for place, hook in added if getattr(hook, "__name__", "?")]
+        self.hook_names = list(dict.fromkeys(names))
+
+    @property
+    def hook_key(self) -> list[str]:
+        """What a saved result must record of the hooks."""
+        return self.hook_names + [hook.fingerprint for _, hook in self.token_hooks]
+
+    @property
+    def choices(self) -> list[Choice]:
+        """The positions by which any edit chooses its tokens."""
+        return [choice for _, hook in self.token_hooks for choice in hook.choices]
 
     @cached_property
     def _module_names(self) -> dict[torch.nn.Module, str]:
@@ -79,19 +101,12 @@ class ModelView:
                 names[point] = name
         return names
 
-    def hooks_set_aside(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def hooks_set_aside(self) -> Iterator[None]:
         """Silence those hooks for a block."""
-        return internals.hooks_set_aside(
-            self.modules if self.reads_whole or self.even_hooks else []
-        )
-
-    @cached_property
-    def even_factors(self) -> Float[Tensor, "layer head"]:
-        """What `ablate` and `scale` multiply each head's write by."""
-        factors = torch.ones(self.shape)
-        for hook in self.even_hooks:
-            factors[hook.layer] *= hook.factors
-        return factors.to(self.device)
+        modules = self.modules if self.reads_whole or self.token_hooks else []
+        with internals.hooks_set_aside(modules), internals.swapped(self, "token_hooks", []):
+            yield
 
     # Layers and heads
 
@@ -125,6 +140,14 @@ class ModelView:
         if int(match[1]) >= self.n_layers or not self.mlp_hooks(int(match[1])):
             raise InputError(f"There is no {given}: the layers are 0 to {self.n_layers - 1}.")
         return Node("MLP", int(match[1]))
+
+    def checked_parts(self, given: Any) -> list[Head]:
+        """One head or `MLP`, or several, in order and without repeats."""
+        items = as_list(given)
+        if items and all(isinstance(item, Integral) for item in items):  # a layer and a head
+            items = [items]
+        nodes = dict.fromkeys(map(self.checked_node, items))
+        return [Head(x.layer, x.index) if x.kind == "head" else MLP(x.layer, -1) for x in nodes]
 
     def by_layer(self, parts: Iterable[Float[Tensor, "*shape"]]) -> Float[Tensor, "layer *shape"]:
         """One tensor for each attention layer, stacked, with zeros for the other layers."""
@@ -425,6 +448,13 @@ class ModelView:
     @cached_property
     def _linear_layers(self) -> list[torch.nn.Linear]:
         return [module for module in self.modules if type(module) is torch.nn.Linear]
+
+    def require_score_edits(self, way_out: str = "use ablate") -> None:
+        if not self.wiring.takes_score_edits:
+            raise ModelError(
+                f"{self.architecture} ({self.name}) ignores edits of hook_attn_scores, so its "
+                f"heads cannot be made to attend otherwise: {way_out}."
+            )
 
     def require_finite(self, x: Tensor, what: str) -> None:
         """Refuse to go on from NaN or overflow."""

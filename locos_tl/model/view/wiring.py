@@ -8,11 +8,11 @@ sequence that is read in pieces would get several sets of them. We pin them to t
 over the whole sequence.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -148,20 +148,25 @@ def onednn_products(layers: Iterable[torch.nn.Linear]) -> Iterator[None]:
         yield
 
 
+class ScoreEdits(NamedTuple):
+    """What fused attention does in one layer, in place of hooks on its scores."""
+
+    added: Float[Tensor, "batch head key"] | None = None  # to a single query's scores
+    knock_outs: Sequence[Any] = ()  # each a `KnockOut`
+
+
 @contextmanager
-def fused_attention(
-    layers: Mapping[Any, Float[Tensor, "batch head key"] | None], config: Any
-) -> Iterator[None]:
+def fused_attention(layers: Mapping[Any, ScoreEdits], config: Any) -> Iterator[None]:
     """Run the checkpoint's own attention under SDPA. Hooks on q, k, v and z still fire.
 
-    Each attention module comes with what is to be added to a single query's scores, if anything.
+    Each attention module comes with the edits of its scores.
     """
     with ExitStack() as stack:
         stack.enter_context(swapped(config, "_attn_implementation_internal", _registered()))
-        for attention, added in layers.items():
+        for attention, edits in layers.items():
             stack.enter_context(unbridged(attention))
-            if added is not None:
-                stack.enter_context(swapped(attention.original_component, "added_scores", added))
+            if edits.added is not None or edits.knock_outs:
+                stack.enter_context(swapped(attention.original_component, "score_edits", edits))
         yield
 
 
@@ -196,15 +201,30 @@ def attend(
 ) -> tuple[Float[Tensor, "batch query head d"], None]:
     """An attention function of `transformers`. No mask means a causal one."""
     scale = options.get("scaling")
-    if (added := vars(module).get("added_scores")) is not None:
+    added, knock_outs = vars(module).get("score_edits", ScoreEdits())
+    if added is not None:
         by_group = added.to(q).unflatten(1, (k.shape[1], -1))
         with_mask = by_group if mask is None else by_group.masked_fill(~mask, -torch.inf)
         return _grouped(q, k, v, with_mask, scale), None
     if q.shape[2] == 1:
-        return _grouped(q, k, v, mask, scale), None
+        z = _grouped(q, k, v, mask, scale)
+    elif mask is None:
+        z = _causal(q, k, v, scale)
+    else:
+        z = _in_blocks(q, k, v, mask, scale)
+    if not knock_outs:
+        return z, None
+
+    # The heads that lose some keys attend once more, each under a mask of its own.
+    heads = torch.cat([x.heads for x in knock_outs]).any(0).nonzero()[:, 0].tolist()
+    groups = [head * k.shape[1] // q.shape[1] for head in heads]
+    n_queries, n_keys = q.shape[2], k.shape[2]
     if mask is None:
-        return _causal(q, k, v, scale), None
-    return _in_blocks(q, k, v, mask, scale), None
+        mask = q.new_ones(n_queries, n_keys, dtype=torch.bool).tril(n_keys - n_queries)
+    for knock_out in knock_outs:
+        mask = knock_out.left_open(mask, heads)
+    again = scaled_dot_product_attention(q[:, heads], k[:, groups], v[:, groups], mask, scale=scale)
+    return z.index_copy(2, torch.tensor(heads, device=z.device), again.transpose(1, 2)), None
 
 
 def _causal(

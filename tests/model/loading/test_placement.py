@@ -12,6 +12,7 @@ from simulated_device import simulated
 from torch.nn.functional import scaled_dot_product_attention
 
 import locos_tl as lt
+from locos_tl.heads import Marks
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.cached_batch import CachedBatch
@@ -129,7 +130,7 @@ def test_a_gpu_reads_in_larger_chunks_and_keeps_logits_in_its_budget(checkpoint,
         monkeypatch.setattr("locos_tl.model.running.cached_batch._PATTERN_CELLS", 2**10)
         view = checked_view(model)
         monkeypatch.setattr(view, "step", lambda tokens, *_, **__: passes.append(tokens.shape[1]))
-        CachedBatch.empty(view, Batching(fuse=False)).feed([[5] * 1000])
+        CachedBatch.empty(view, Batching(fuse=False), [Marks(1)]).feed([[5] * 1000])
     assert passes == [1000]
 
     model = lt.load(checkpoint("llama"))

@@ -5,15 +5,13 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
-import torch
-from cases import FIT, HELD_OUT, MILL, ROAD, ROME, assert_close, ending
+from cases import FIT, HELD_OUT, MILL, ROAD, ROME, assert_close, ending, on_batches
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import locos_tl as lt
 from locos_tl.model.running.batch import Batching
 from locos_tl.model.running.cached_batch import CachedBatch
-from locos_tl.model.view.hook_points import EvenHook
 from locos_tl.model.view.model_view import ModelView
 from locos_tl.runs import runner
 
@@ -152,7 +150,7 @@ def test_a_sweep_runs_the_layers_below_its_heads_once(llama):
         def count(v, hook):
             seen[layer].append(v.shape[1])
 
-        return f"blocks.{layer}.attn.hook_v", EvenHook(count, layer, torch.ones(4))
+        return on_batches(f"blocks.{layer}.attn.hook_v", count)
 
     lt.ablate(llama, [], mode="zero")
     with llama.hooks([counter(0), counter(2)]):

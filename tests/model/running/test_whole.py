@@ -4,13 +4,13 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from alone import Alone, silenced
 from cases import FIT, HELD_OUT, assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import locos_tl as lt
 from locos_tl import sudoku
-from locos_tl.maths import phi
 
 POSITIONS = [slice(1, None), slice(-1, None), slice(14, 15), slice(None, -3), slice(None, None, 2)]
 POINTS = ["hook_resid_pre", "attn.hook_v", "attn.hook_q", "hook_mlp_out", "attn.hook_z"]
@@ -32,71 +32,6 @@ HOOKS = st.builds(
     st.sampled_from([1.0, 3.0]),
 )
 AT_THE_END = [("blocks.1.hook_resid_pre", edit_at(slice(-1, None), size=3))]
-
-
-class Alone:
-    """The definitions, with one `run_with_hooks` for each prediction."""
-
-    def __init__(self, model, hooks):
-        self.model = model
-        self.hooks = hooks
-        self.layers = [i for i in range(model.cfg.n_layers) if self.name(i, "z") in model.hook_dict]
-
-    def name(self, layer, part):
-        return f"blocks.{layer}.attn.hook_{part}"
-
-    def encode(self, trial):
-        encoded = self.model.tokenizer(trial.prompt, return_offsets_mapping=True)
-        offsets = enumerate(encoded["offset_mapping"])
-        needle = [i for i, (a, b) in offsets if any(a < y and b > x for x, y in trial.spans)]
-        space = "" if trial.prompt[-1].isspace() else " "
-        answer = self.model.tokenizer.encode(space + trial.answers[0], add_special_tokens=False)
-        steps = [t for t, x in enumerate(answer) if t or self.model.tokenizer.decode(x) != " "]
-        return encoded["input_ids"], needle, answer, steps
-
-    @torch.no_grad()
-    def logits(self, ids, more=()):
-        return self.model.run_with_hooks(torch.tensor([ids]), fwd_hooks=[*self.hooks, *more])[0, -1]
-
-    def saved(self, ids, names):
-        seen = {}
-        self.logits(ids, [(n, lambda x, hook, n=n: seen.update({n: x[0].clone()})) for n in names])
-        return seen
-
-    def logprob(self, ids, answer, more=()):
-        each = [
-            self.logits(ids + answer[:t], more).log_softmax(-1)[x] for t, x in enumerate(answer)
-        ]
-        return float(sum(each))
-
-    def greedy(self, ids, count, more=()):
-        reply = []
-        while len(reply) < count and (token := int(self.logits(ids + reply, more).argmax())) > 3:
-            reply.append(token)
-        return self.model.tokenizer.decode(reply)
-
-    def locos(self, trial):
-        ids, needle, answer, steps = self.encode(trial)
-        scores = torch.zeros(len(steps), self.model.cfg.n_layers, self.model.cfg.n_heads)
-        for row, step in enumerate(steps):
-            names = [self.name(i, part) for i in self.layers for part in ("pattern", "v")]
-            seen = self.saved(ids + answer[:step], names)
-            u = self.model.W_U[:, answer[step]].detach()[None]
-            for i in self.layers:
-                pattern = seen[self.name(i, "pattern")][:, -1:]
-                W_O = self.model.blocks[i].attn.W_O.detach()
-                written = phi(pattern, seen[self.name(i, "v")], W_O, u)[:, 0]
-                inside = written[:, needle].sum(-1)
-                others = written.shape[1] - len(needle)
-                scores[row, i] = inside - (written.sum(-1) - inside) * len(needle) / others
-        return scores.mean(0)
-
-
-def silenced(head):
-    def silence(q, hook):
-        q[:, :, head[1]] = 0
-
-    return [(f"blocks.{head[0]}.attn.hook_q", silence)]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])

@@ -11,6 +11,7 @@ import torch
 from cases import FIT, assert_close
 
 import locos_tl as lt
+from locos_tl.heads import Marks
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.running.batch import Batching, stacked
 from locos_tl.model.running.cached_batch import CachedBatch
@@ -41,7 +42,7 @@ def test_reading_in_pieces_gives_the_logits_of_one_pass(checkpoint, family, shor
     view = checked_view(model)
     view.wiring = replace(view.wiring, shortcuts=shortcuts)
     want = model(torch.tensor([TOKENS]))[0].detach()
-    cached = CachedBatch.empty(view, Batching())
+    cached = CachedBatch.empty(view, Batching(), [Marks(1)])
     cached.feed([TOKENS[:40]])
     assert_close(cached.feed([TOKENS[40:290]], range(250))[0], want[40:290])
     batch = stacked([cached, cached.row(0, 100)], room=3)
@@ -52,7 +53,7 @@ def test_reading_in_pieces_gives_the_logits_of_one_pass(checkpoint, family, shor
 
 def test_decoding_writes_into_the_room_and_leaves_its_source_alone(checkpoint):
     view = checked_view(lt.load(checkpoint("llama"), device="cpu"))
-    cached = CachedBatch.empty(view, Batching())
+    cached = CachedBatch.empty(view, Batching(), [Marks(1)])
     cached.feed([TOKENS[:20]])
     source = cached.past[0][0].clone()
     batch = stacked([cached.row(0, 10)], room=4)
@@ -98,7 +99,7 @@ def test_the_self_check_drops_a_broken_shortcut(checkpoint, monkeypatch, spoil, 
 
 def test_a_last_pass_keeps_no_second_cache_even_for_its_gradient(checkpoint):
     view = checked_view(lt.load(checkpoint("llama"), device="cpu"))
-    cached = CachedBatch.empty(view, Batching())
+    cached = CachedBatch.empty(view, Batching(), [Marks(1)])
     cached.feed([TOKENS[:290]])
     joined = []
 
