@@ -1,5 +1,5 @@
-"""The figures of docs/circuits.md. Give it `refining TASK [MODEL]`, `published`, `estimates`,
-`picture TASK [MODEL]` or `heads [MODEL]`."""
+"""The figures of docs/circuits.md. Give it `refining TASK [MODEL [EDGES]]`,
+`picture TASK [MODEL [EDGES]]`, `published`, `estimates` or `heads [MODEL]`."""
 
 import sys
 
@@ -22,16 +22,17 @@ PUBLISHED = [
 ]
 
 
-def refining(task: str, name: str = GPT2) -> None:
+def refining(task: str, name: str = GPT2, fewer: str = "50") -> None:
     """Trained edges against untrained and random ones. A seed draws the pairs too."""
     model = lt.load(name)
     for seed in range(3):
         fit, held_out = lt.make_task(model, task, n=64, seed=seed).split()
-        for refine in (False, True):
-            circuit = lt.find_circuit(model, fit, refine=refine, seed=seed, **QUIET)
-            print(f"Seed {seed}, refine={refine}")
-            print(circuit.curve(held_out, edges=[50, 200, 400], **QUIET), flush=True)
-            circuit.save(f"{task}_{seed}{'_refined' * refine}.json")
+        refined = lt.find_circuit(model, fit, edges="all", refine=True, seed=seed, **QUIET)
+        plain = lt.Circuit(model, refined.to_frame().sort_values("score", key=abs, ascending=False))
+        for label, circuit in (("By score", plain), ("Refined", refined)):
+            curve = circuit.curve(held_out, edges=[int(fewer), 400], **QUIET)
+            print(f"{label}, seed {seed}", curve, sep="\n", flush=True)
+        refined.top(400).save(f"{task}_{seed}.json")
 
 
 def picture(task: str, name: str = GPT2, edges: str = "100") -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from unittest.mock import patch
 
 import edges
+import editing
 import exploring
 import held_memory
 import numpy as np
@@ -31,6 +32,7 @@ _REPORTS = {
     "compress": small_cache,
     "start": starting,
     "edges": edges,
+    "edits": editing,
     "shortcuts": worth,
     "explorer": exploring,
 }

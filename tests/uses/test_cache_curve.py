@@ -6,6 +6,7 @@ import torch
 from cases import HELD_OUT, MILL, ROAD, ROME
 
 import locos_tl as lt
+from locos_tl.heads import Marks
 from locos_tl.model.checking.self_check import checked_view
 from locos_tl.model.small_cache.batch import SmallBatch
 from locos_tl.model.small_cache.group import MostRecent, SnapKV
@@ -49,7 +50,7 @@ def test_the_rival_rules(checkpoint):
     kept = {}
     with lt.compress(model, keep=1):
         for rule in (SnapKV, MostRecent):
-            batch = SmallBatch(checked_view(model), rule(0.5, **LIMITS))
+            batch = SmallBatch(checked_view(model), rule(0.5, **LIMITS), Marks(1))
             batch.feed(tokens, [119])
             kept[rule] = batch.rows[0].kept()
     for layer, pattern in enumerate(oracle.Plain(checkpoint("llama")).run(tokens)[0].attentions):

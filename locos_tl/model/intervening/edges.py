@@ -248,8 +248,7 @@ class _CircuitRun:
         self._corrupted = corrupted
         self._kept = kept
         self._is_used = kept.bool().any(0)  # by sender
-        # Of the senders that are used, under the number of the first in their group
-        self._changes: dict[int, Float[Tensor, "sender row d_model"]] = {}
+        self._changes: dict[int, Float[Tensor, "row d_model"]] = {}  # of the senders that are used
         self._written: dict[str, Tensor] = {}
 
     def note(self, senders: Senders, name: str, x: Tensor, hook: object) -> None:
@@ -259,7 +258,7 @@ class _CircuitRun:
         self._written[name] = _as_rows(self._view, x)
         if all(part in self._written for part in senders.hooks):  # an MLP may have two parts
             change = change_of(self._view, senders, self._written, self._corrupted.seen, used)
-            self._changes[senders.numbers.start] = change
+            self._changes |= zip((senders.numbers.start + used).tolist(), change, strict=True)
 
     def give(self, receivers: Receivers, name: str, x: Tensor, hook: object) -> Tensor:
         view = self._view
@@ -267,13 +266,10 @@ class _CircuitRun:
         weights = self._kept[receivers.numbers.start : receivers.numbers.stop]
         fed = weights.bool().any(1).nonzero()[:, 0]  # the others keep the corrupted input
         if len(fed):
-            earlier = self._is_used[: receivers.n_senders].nonzero()[:, 0]
-            groups = sorted(first for first in self._changes if first < receivers.n_senders)
-            if len(groups) > 1:  # joined once, for these receivers and all later ones
-                self._changes[groups[0]] = torch.cat([self._changes.pop(x) for x in groups])
-            changes = self._changes[groups[0]]
+            feeding = weights.bool().any(0).nonzero()[:, 0]
+            changes = torch.stack([self._changes[sender] for sender in feeding.tolist()])
             stream = self._corrupted.seen[receivers.stream]
-            own = weights[fed][:, earlier].to(stream)
+            own = weights[fed][:, feeding].to(stream)
             moved = stream + torch.tensordot(own, changes, dims=1)
             after, before = (through_norm(view, receivers.norm, y) for y in (moved, stream))
             inputs[fed] += taken_in(view, receivers, after - before, fed)
