@@ -26,7 +26,7 @@ from .data.task import Task as Task
 from .data.trial import Trial as Trial
 from .data.trials import Trials as Trials
 from .defaults import __version__ as __version__
-from .explorer.widget import explore as explore
+from .explorer.explorer import explore as explore
 from .heads import Head as Head
 from .model.loading.load import load as load
 from .model.observing.write_factors import phi_from_cache as phi_from_cache

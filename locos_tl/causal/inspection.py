@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from locos_tl.causal.node_inputs import input_tables
+from locos_tl.causal.node_inputs import PATH_NAMES, input_tables
 from locos_tl.circuits.attending import REMAINDERS, Attending
 from locos_tl.circuits.positions import Positions
 from locos_tl.circuits.survey import scored
@@ -24,7 +25,6 @@ from locos_tl.model.view.undo import borrowed, borrows_model
 from locos_tl.plots.head_figure import Panel, head_figure
 from locos_tl.runs.runner import Runner
 
-_PATH_NAMES = {"q": "query", "k": "keys", "v": "values"}
 _STEPS_TO_PLACE = 2  # points of the integrated gradient that finds where a head acts
 
 
@@ -36,7 +36,7 @@ class Inspection(Result):
     where a head has `q`, `k` and `v`.
     """
 
-    def __init__(self, runner: Runner, task: Task, node: Node, verify: int) -> None:
+    def __init__(self, runner: Runner, task: Task, node: Node, verify: int, position: Any) -> None:
         self.head = Head(node.layer, node.index) if node.kind == "head" else node
         self._runner = runner
         self._task = task
@@ -45,6 +45,7 @@ class Inspection(Result):
         self._graph = checked_graph(runner.view)
         self._pairs = task.pairs(runner.tokenizer)
         self._positions = Positions(runner.tokenizer, self._pairs)
+        self._queries = [] if position is None else [x.positions(position)[-1] for x in self._pairs]
         runner.notes += forcing_note([pair.prompt for pair in self._pairs])
         self.meta = runner.meta(task)
         self._is_later = False
@@ -76,7 +77,14 @@ class Inspection(Result):
             raise InputError(f"{self._node} has no attention: see senders() and receivers().")
         with self._as_it_was() as runner:
             about = self._graph, self._pairs, self._positions
-            return Attending(runner, *about, scored(runner, *about, _STEPS_TO_PLACE), self._node)
+            queries = dict(enumerate(self._queries))
+            if not queries:
+                found = scored(runner, *about, _STEPS_TO_PLACE)
+                sender = self._graph.sender_nodes.index(self._node)
+                for index in range(len(self._pairs)):
+                    if (query := found.query(self._positions, index, sender)) is not None:
+                        queries[index] = query
+            return Attending(runner, *about, queries, self._node)
 
     @cached_property
     def _why(self) -> pd.DataFrame:
@@ -192,7 +200,7 @@ class Inspection(Result):
             "effect: what the metric loses, through all later layers, when one path gets the "
             "sender's corrupted write. estimate: the same from gradients."
         ]
-        for row in self.totals().set_index("path").rename(_PATH_NAMES).itertuples():
+        for row in self.totals().set_index("path").rename(PATH_NAMES).itertuples():
             parts = [f"{x.replace('_', ' ')} {getattr(row, x):.2f}" for x in row._fields[1:-1]]
             notes.append(f"All of its {row.Index}: {row.total:.2f}, of which {', '.join(parts)}.")
         for row in self.looks()[:1].itertuples() if self._node.kind == "head" else ():
@@ -210,6 +218,7 @@ def inspect_head(
     head: HeadLike,
     trials: TaskLike,
     *,
+    position: int | str | None = None,
     verify: int = 2,
     seed: int = 0,
     batch_size: int | None = None,
@@ -222,9 +231,13 @@ def inspect_head(
 
     Args:
         head: Such as "L9H9", or "MLP10".
+        position: The token that `looks` and `why` are about, by index or name. By default it is
+            where the head acts.
         verify: How many of the strongest senders of each path are checked by really swapping them.
     """
     verify = whole_number("verify", verify)
     runner = Runner(model, seed, batch_size, chunk_size, progress, in_float32=True)
     node = runner.view.checked_node(head)
-    return Inspection(runner, as_task(runner.tokenizer, trials, runner.seed), node, verify)
+    return Inspection(
+        runner, as_task(runner.tokenizer, trials, runner.seed), node, verify, position
+    )

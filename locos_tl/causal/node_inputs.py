@@ -44,6 +44,7 @@ from locos_tl.model.text.tokenizer import Tokenizer
 from locos_tl.model.view.hook_points import attention_hook
 from locos_tl.runs.runner import Runner
 
+PATH_NAMES = {"q": "query", "k": "keys", "v": "values"}
 _TOKENS_A_TRIAL = 5
 _POINTS = 5  # of the integrated gradient
 

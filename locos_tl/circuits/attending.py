@@ -24,7 +24,6 @@ from torch import Tensor
 
 from locos_tl.circuits.pair_batches import PairBatch, batches
 from locos_tl.circuits.positions import Positions, attention_rows, sinks
-from locos_tl.circuits.survey import Scored
 from locos_tl.data.pair import Pair
 from locos_tl.heads import Node
 from locos_tl.model.intervening.edges import (
@@ -55,7 +54,7 @@ class Look(NamedTuple):
 
 
 class Attending:
-    """One head's attention on a task, from where it acts."""
+    """One head's attention on a task. `queries` has the token to look from, by pair."""
 
     def __init__(
         self,
@@ -63,17 +62,16 @@ class Attending:
         graph: Graph,
         pairs: Sequence[Pair],
         positions: Positions,
-        found: Scored,
+        queries: dict[int, int],
         head: Node,
     ) -> None:
         self._graph = graph
         self._pairs = pairs
         self._positions = positions
         self._head = head
-        sender = graph.sender_nodes.index(head)
-        self.position = positions.names[int(found.by_position[sender].abs().argmax())]
-        queries = {index: found.query(positions, index, sender) for index in range(len(pairs))}
-        self.looks = self._looked(runner, {i: at for i, at in queries.items() if at is not None})
+        index, query = next(iter(queries.items()))
+        self.position = positions.names[positions.numbers[index][query]]
+        self.looks = self._looked(runner, queries)
         by_pair = [positions.by_name(i, x.attention * ~x.is_sink) for i, x in self.looks.items()]
         self._by_name = torch.stack(by_pair).mean(0)
 

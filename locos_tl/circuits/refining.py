@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from locos_tl.circuits.pair_batches import batches
 from locos_tl.circuits.selection import Ranking

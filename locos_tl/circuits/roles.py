@@ -7,6 +7,7 @@ push the metric the same way. A head's sign is that of its strongest edge in the
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from locos_tl.circuits.selection import Selection
@@ -27,10 +28,7 @@ class Group(NamedTuple):
     sign: int
     nodes: list[Node]
     share: float
-
-    @property
-    def depth(self) -> float:
-        return sum(node.layer + (node.kind == "MLP") / 2 for node in self.nodes) / len(self.nodes)
+    depth: float  # a mean layer, in which a stronger node counts for more
 
 
 class Roles:
@@ -51,17 +49,26 @@ class Roles:
             if node.kind == "head":
                 looks_at = self._activity.looks_at[self._numbers[node]]
                 alike[self._acts_at(node), looks_at, -1 if score < 0 else 1].append(node)
-        roles = [Group(*key, nodes, self._share(nodes)) for key, nodes in alike.items()]
+        roles = [self._group(*key, nodes) for key, nodes in alike.items()]
         self.roles = sorted(roles, key=lambda role: -abs(role.share))
         self._least = _LEAST_SHARE * min(1, abs(self.roles[0].share) if roles else 1)
 
     def _acts_at(self, node: Node) -> str:
         return self._activity.acts_at(self._numbers[node])
 
-    def _share(self, nodes: list[Node]) -> float:
+    def _group(self, position: str, looks_at: str | None, sign: int, nodes: list[Node]) -> Group:
         edges = self._edges
         leaving = edges["sender"].isin(nodes) & ~edges["receiver"].isin(nodes)
-        return float(edges["score"][leaving].sum())
+        layers = [node.layer + (node.kind == "MLP") / 2 for node in nodes]
+        depth = float(np.average(layers, weights=self._strongest[nodes].abs() + 1e-9))
+        return Group(position, looks_at, sign, nodes, float(edges["score"][leaving].sum()), depth)
+
+    def _also_acts_at(self, node: Node, position: str | None) -> bool:
+        """Whether a node does a good part of its work at a position that is not its own."""
+        sizes = self._activity.scores[self._numbers[node]].abs()
+        if position not in self._activity.positions or position == self._acts_at(node):
+            return False
+        return bool(sizes[self._activity.positions.index(position)] > sizes.max() / 5)
 
     def frame(self) -> pd.DataFrame:
         rows = [
@@ -97,7 +104,7 @@ class Roles:
                 position = self._acts_at(node)
                 below = sum(x.position == position and x.depth <= node.layer for x in roles)
                 runs[position, node.kind, below].append(node)
-        return [Group(key[0], None, 1, nodes, self._share(nodes)) for key, nodes in runs.items()]
+        return [self._group(key[0], None, 1, nodes) for key, nodes in runs.items()]
 
     def _arrows(self, boxes: list[Box]) -> list[Arrow]:
         """The strongest arrow into each box and out of it, and then the strongest others."""
@@ -114,7 +121,9 @@ class Roles:
                 start = box_of[sender]
                 # The heads of a KV group may be in several boxes. Prefer one that looks that way.
                 end = min(ends, key=lambda x: boxes[x].looks_at != boxes[start].position)
-                shares[start, end][path] += score
+                read_at = boxes[end].looks_at if path in ("k", "v") else boxes[end].position
+                if not self._also_acts_at(sender, read_at):  # or the edge is not from its box
+                    shares[start, end][path] += score
 
         arrows = []
         for (start, end), by_input in shares.items():

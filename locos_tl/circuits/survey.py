@@ -49,7 +49,8 @@ def scored(
     runner: Runner, graph: Graph, pairs: Sequence[Pair], positions: Positions, steps: int
 ) -> Scored:
     """Score every edge. Pairs are summed in blocks, so that memory does not grow."""
-    size = max(_SMALLEST_BLOCK, ceil(len(pairs) / _MOST_BLOCKS))
+    smallest = min(_SMALLEST_BLOCK, runner.batching.batch_size or _SMALLEST_BLOCK)
+    size = max(smallest, ceil(len(pairs) / _MOST_BLOCKS))
     blocks = [range(len(pairs))[first : first + size] for first in range(0, len(pairs), size)]
     n_senders = len(graph.sender_nodes)
 

@@ -154,6 +154,17 @@ class Task(Result):
         return counted(len(self), "pair") + (f" of {self.name}" if self.name else "")
 
     @property
+    def metric_in_words(self) -> str:
+        if callable(self.metric):
+            return "your own function of the logits"
+        against = "the rival's" if self.items[0].rival else "the mean logit"
+        return {
+            None: f"the answer's logit less {against}",
+            "kl": "minus the KL divergence from the clean prediction",
+            "probability": "the probability of the answers less that of the rivals",
+        }[self.metric]
+
+    @property
     def notes(self) -> list[str]:
         """What a result on this task must say of it, such as that filler corrupts some trials."""
         count = sum(item.made is not None and item.made.kind == "filler" for item in self.items)

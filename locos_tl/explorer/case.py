@@ -1,186 +1,216 @@
-"""What the explorer shows: one trial's numbers for all heads, and two SVG pictures of them.
+"""`Case`: the pair of prompts that is open in the explorer, and the numbers that it shows of it.
 
-The numbers are computed at once, so that choosing a head needs no pass. In the pictures, whatever
-has `data-head` can be clicked.
+A case and its numbers are plain data, which do not keep the model alive.
 """
 
-from collections.abc import Collection
-from html import escape
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float
-from plotly.colors import hex_to_rgb, label_rgb, sample_colorscale
 from torch import Tensor
 
-from locos_tl.causal.node_inputs import top_tokens
+from locos_tl.causal.node_inputs import PATH_NAMES, top_tokens
 from locos_tl.circuits.positions import Positions
-from locos_tl.circuits.survey import scored
+from locos_tl.circuits.survey import Scored, scored
 from locos_tl.data.pair import Pair
 from locos_tl.data.prompts import tokenise
+from locos_tl.data.task import Task, as_task, texts_of
 from locos_tl.data.trial import Trial
 from locos_tl.defaults import STEPS
-from locos_tl.errors import ModelError
 from locos_tl.heads import Head, Node, head_mask
+from locos_tl.maths.contribution import phi
 from locos_tl.model.checking.check_graph import checked_graph
-from locos_tl.model.running.batch import Batching
+from locos_tl.model.intervening.graph import Graph, Senders, through_norm, writes
+from locos_tl.model.intervening.stand_ins import position_means
+from locos_tl.model.observing.recording import recording_of
 from locos_tl.model.running.decode import new_batch
-from locos_tl.model.text.reply import Limits
-from locos_tl.model.text.tokenizer import Tokenizer
-from locos_tl.plots import graph
-from locos_tl.plots.figures import DIVERGING, Grid
+from locos_tl.model.text.prompt import joint
+from locos_tl.model.view.hook_points import block_hook
 from locos_tl.runs.runner import Runner
-from locos_tl.scoring.attribution import attributed
-from locos_tl.scoring.capture import Pass
 
-REPLY_TOKENS = 16
 _SHORT = 256  # tokens, past which the edges are scored at one point alone
-_FEEDS_SHOWN = 6
-
-_WIDTH = 860
-_NARROWEST = 620  # that a caption needs
-_LEFT = 44
-_TOP = 20
-_ROW = 26  # of the graph
-_SCALE = [[at, label_rgb(hex_to_rgb(colour))] for at, colour in DIVERGING]
+_LINKS_SHOWN = 5
 
 
+@dataclass(frozen=True, eq=False)
 class Case:
-    """One trial, worked out for all heads. Edges are scored against its corruption, in `pair`."""
+    """One pair of a task, or one trial with its corruption.
 
-    def __init__(self, tokenizer: Tokenizer, trial: Trial, pair: Pair) -> None:
-        self.trial = trial
-        self.has_needle = pair.kind != "given"  # a task's pair has none
-        self.steps = STEPS if len(pair.clean) <= _SHORT else 1
-        self._tokenizer = tokenizer
-        self.attribution, self._capture = attributed(tokenizer, trial, Limits(REPLY_TOKENS))
-        self.no_edges = ""  # the cause, if there are none
-        view = tokenizer.view
-        try:
-            self._graph = checked_graph(view)
-            quiet = Runner(view.model, progress=False)
-            positions = Positions(tokenizer, [pair])
-            self._scores = scored(quiet, self._graph, [pair], positions, self.steps).edges
-        except ModelError as error:
-            self.no_edges = str(error)
+    Attributes:
+        task: Of that one pair.
+        trial: For a task's pair, its needle is where the two prompts differ.
+        texts: Of each token of the clean prompt, and of the corrupted one.
+    """
 
-    def writes(self, head: Head) -> list[tuple[str, float]]:
-        """The tokens that a head's output from the needle raises most, in logits above the mean."""
-        view = self._tokenizer.view
+    task: Task
+    pair: Pair
+    trial: Trial
+    is_a_trial: bool
+    positions: Positions
+    texts: tuple[list[str], list[str]]
 
-        def write(one: Pass) -> Float[Tensor, "d_model step"]:
-            keys = one.needle if self.has_needle else torch.ones_like(one.needle)
-            return one.rows.write_from(keys, head_mask(head, view.shape)).T
-
-        logits = view.times_W_U(self._capture.by_step(write).mean(-1)) * view.wiring.logit_scale
-        return top_tokens(self._tokenizer, logits)
-
-    def feeds(self, head: Head) -> pd.DataFrame:
-        """A table of `sender, input, score`: the strongest edges into its query and its KV
-        group.
-        """
-        view = self._tokenizer.view
-        group = Node("KV", head.layer, head.head * view.n_kv_heads // view.n_heads)
-        rows = []
-        for number, (node, path) in enumerate([] if self.no_edges else self._graph.receiver_nodes):
-            if node in (Node("head", *head), group):
-                for sender in self._graph.edges[number].nonzero()[:, 0].tolist():
-                    score = float(self._scores[number, sender])
-                    rows.append((str(self._graph.sender_nodes[sender]), path, score))
-        rows.sort(key=lambda row: -abs(row[2]))
-        return pd.DataFrame(rows[:_FEEDS_SHOWN], columns=["sender", "input", "score"])
-
-
-def answer_probability(tokenizer: Tokenizer, trial: Trial) -> float:
-    """The probability of the whole expected answer, from one pass."""
-    [prompt] = tokenise(tokenizer, [trial])
-    steps = range(prompt.answer_start, len(prompt.forced))
-    columns = [len(prompt.tokens) - 1 + step for step in steps]
-    with tokenizer.view.pinned(prompt.length):
-        cached = new_batch(tokenizer.view, Batching(), [prompt.marks])
-        logits = cached.feed([[*prompt.tokens, *prompt.forced[:-1]]], columns)[0]
-    logprobs = logits.log_softmax(-1)[torch.arange(len(steps)), prompt.answer.tokens]
-    return float(logprobs.sum().exp())
-
-
-def _svg(width: float, height: float, label: str, parts: list[str]) -> str:
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:.0f} {height:.0f}" '
-        f'width="{width:.0f}" role="group" aria-label="{escape(label)}" '
-        'font-family="system-ui,sans-serif" font-size="11" text-anchor="middle" '
-        f'style="max-width:100%;background:#fff">{"".join(parts)}</svg>'
-    )
-
-
-def draw_head_map(
-    values: Grid, caption: str, chosen: Head | None = None, ablated: Collection[Head] = ()
-) -> str:
-    """The map of heads as SVG, with layers from left to right. NaN stays blank."""
-    n_layers, n_heads = values.shape
-    cell = min(28, (_WIDTH - _LEFT) / n_layers, 420 / n_heads)
-    limit = float(np.nanmax(np.abs(values))) or 1.0
-    bottom = _TOP + n_heads * cell
-    parts = []
-    for layer, index in np.argwhere(~np.isnan(values)).tolist():
-        head = Head(layer, index)
-        [colour] = sample_colorscale(_SCALE, float(0.5 + values[head] / (2 * limit)))
-        x, y = _LEFT + layer * cell, _TOP + index * cell
-        outline = ' stroke="#111" stroke-width="2"' if head == chosen else ""
-        parts.append(
-            f'<rect data-head="{head}" role="button" x="{x:.1f}" y="{y:.1f}" '
-            f'width="{cell - 2:.1f}" height="{cell - 2:.1f}" fill="{colour}"{outline}>'
-            f"<title>{head}: {values[head]:.3g}</title></rect>"
+    @classmethod
+    def of(cls, runner: Runner, given: Task | Trial) -> "Case":
+        tokenizer = runner.tokenizer
+        task = as_task(tokenizer, given if isinstance(given, Task) else [given], 0)
+        [pair] = task.pairs(tokenizer)
+        trial = task.items[0].trial or _as_trial(runner, task, pair)
+        clean, corrupted = (
+            [tokenizer.decode_reply([x]) for x in own] for own in (pair.clean, pair.corrupted)
         )
-        if head in ablated:
-            parts.append(f'<text x="{x + cell / 2 - 1:.1f}" y="{y + cell / 2 + 3:.1f}">✕</text>')
-    for layer in range(0, n_layers, max(1, round(22 / cell))):
-        parts.append(f'<text x="{_LEFT + (layer + 0.45) * cell:.1f}" y="14">{layer}</text>')
-    for index in range(0, n_heads, max(1, round(16 / cell))):
-        parts.append(f'<text x="30" y="{_TOP + (index + 0.62) * cell:.1f}">{index}</text>')
-    parts.append('<text x="20" y="14">layer</text>')
-    parts.append(f'<text transform="translate(12 {bottom / 2 + 10:.0f}) rotate(-90)">head</text>')
-    lines = [
-        *caption.split("\n"),
-        f"From blue, {-limit:.3g}, through white, 0, to red, {limit:.3g}.",
-    ]
-    for number, line in enumerate(lines, 1):
-        at = f'x="{_LEFT}" y="{bottom + 15 * number:.0f}"'
-        parts.append(f'<text {at} text-anchor="start" fill="#444">{escape(line)}</text>')
-    return _svg(
-        max(_NARROWEST, _LEFT + n_layers * cell),
-        bottom + 15 * len(lines) + 6,
-        "The map of heads",
-        parts,
-    )
+        positions = Positions(tokenizer, [pair])
+        return cls(task, pair, trial, isinstance(given, Trial), positions, (clean, corrupted))
+
+    @property
+    def steps(self) -> int:
+        """How many points the integrated gradient of its edges has."""
+        return STEPS if len(self.pair.clean) <= _SHORT else 1
 
 
-def draw_circuit(edges: pd.DataFrame) -> str:
-    """The picture of `Circuit.plot` as SVG, which spares the browser all of Plotly."""
-    places = graph.places_of(edges)
-    height = _ROW * (max((y for _, y in places.values()), default=0) + 2)
+def _as_trial(runner: Runner, task: Task, pair: Pair) -> Trial:
+    """A pair as a trial. If it has no answer, the model's own next token stands in."""
+    prompt, changed = pair.prompt, pair.changed
+    start, end = int(prompt.offsets[changed[0], 0]), int(prompt.offsets[changed[-1], 1])
+    if len(changed) == len(prompt.tokens):  # a needle must leave some haystack
+        start = int(prompt.offsets[-1, 0])
+    answer = next(iter(texts_of(task.answer[0])), "")
+    if not answer:
+        likeliest = _logits(runner, pair, prompt.tokens, 1)[0].topk(20).indices.tolist()
+        answer = next(filter(str.strip, (runner.tokenizer.decode_reply([x]) for x in likeliest)))
+    if "".join(joint(runner.tokenizer, prompt.text, answer.strip())) + answer.strip() == answer:
+        return Trial(prompt.text, (start, end), answer.strip())
+    return Trial(prompt.text, (start, end), answer, meta={"as_written": True})
 
-    def pixels(x: float, y: float) -> tuple[int, int]:
-        return round((x + 0.1) / 1.18 * _WIDTH), round(height - (y + 1.3) * _ROW)
 
-    parts = []
-    for stroke, arcs in graph.strokes(edges, places).items():
-        path = "".join("M" + "L".join("{},{}".format(*pixels(*p)) for p in arc) for arc in arcs)
-        parts.append(
-            f'<path d="{path}" fill="none" stroke="{graph.COLOURS[stroke.input]}" '
-            f'stroke-width="{stroke.width}" opacity="{stroke.opacity}" '
-            f'stroke-dasharray="{"8 5" if stroke.is_negative else "none"}"/>'
-        )
-    strong = graph.strong_nodes(edges)
-    for node, place in places.items():
-        x, y = pixels(*place)
-        colour = "#111" if node in strong else "#888"
-        button = f' data-head="{node}" role="button"' if node.kind == "head" else ""
-        parts.append(
-            f'<rect{button} x="{x - 24}" y="{y - 8}" width="48" height="16" fill="#fff" '
-            f'stroke="{colour}"/><text x="{x}" y="{y + 4}" fill="{colour}">{node}</text>'
-        )
-    for number, (path, name) in enumerate(graph.INPUTS.items()):
-        at = f'x="{120 + 190 * number}" y="{height - 4:.0f}"'
-        parts.append(f'<text {at} fill="{graph.COLOURS[path]}">━ {name}</text>')
-    return _svg(_WIDTH, height, "The circuit", parts)
+def _logits(
+    runner: Runner, pair: Pair, tokens: list[int], count: int
+) -> Float[Tensor, "step vocab"]:
+    """The logits after the last `count` tokens."""
+    with runner.view.pinned(len(tokens)):
+        batch = new_batch(runner.view, runner.batching, [pair.marks])
+        return batch.feed([tokens], range(len(tokens) - count, len(tokens)))[0]
+
+
+def answer_probability(runner: Runner, case: Case) -> float:
+    """The probability of the whole expected answer, or of any in a list of answers."""
+    pair = case.pair
+    if pair.sides:
+        return float(_logits(runner, pair, pair.clean, 1)[0].softmax(-1)[pair.sides.answers].sum())
+    [prompt] = tokenise(runner.tokenizer, [case.trial])
+    answer = prompt.answer.tokens
+    logits = _logits(runner, pair, [*prompt.tokens, *prompt.forced[:-1]], len(answer))
+    return float(logits.log_softmax(-1)[range(len(answer)), answer].sum().exp())
+
+
+class Link(NamedTuple):
+    """An edge, as one of its ends sees it. `opens` is the node that a click on it shows."""
+
+    opens: str
+    label: str
+    score: float
+
+
+class Edges(NamedTuple):
+    """The score of every edge, on one case."""
+
+    graph: Graph
+    found: Scored
+
+    @classmethod
+    def of(cls, runner: Runner, case: Case) -> "Edges":
+        graph = checked_graph(runner.view)
+        return cls(graph, scored(runner, graph, [case.pair], case.positions, case.steps))
+
+    def acts_at(self, node: Node) -> int | None:
+        """The token from which a node's edges have their largest score."""
+        if node not in self.graph.sender_nodes:
+            return None
+        return int(self.found.peaks[0, self.graph.sender_nodes.index(node)])
+
+    def into(self, node: Node) -> list[Link]:
+        """The strongest edges into a head's values, or into the one input of another node."""
+        inputs = self.graph.inputs_of[node]
+        if not inputs:
+            return []
+        scores = self.found.edges[inputs["v" if "v" in inputs else ""]].tolist()
+        names = map(str, self.graph.sender_nodes)
+        links = [Link(name, name, score) for name, score in zip(names, scores, strict=True)]
+        return strongest(links, float(self.found.gaps))
+
+    def out_of(self, node: Node) -> list[Link]:
+        """The strongest edges out of a node. A KV group opens as its strongest head."""
+        graph = self.graph
+        if node not in graph.sender_nodes:
+            return []
+        sizes = self.found.by_position.abs().sum(1)
+        weakest_first = [graph.sender_nodes[number] for number in sizes.argsort().tolist()]
+        owners = {x: own for own in weakest_first for x in graph.inputs_of[own].values()}
+        scores = self.found.edges[:, graph.sender_nodes.index(node)].tolist()
+        links = [
+            Link(str(owners.get(number, receiver)), with_input(receiver, path), scores[number])
+            for number, (receiver, path) in enumerate(graph.receiver_nodes)
+        ]
+        return strongest(links, float(self.found.gaps))
+
+
+def with_input(node: Node | str, path: str) -> str:
+    return f"{node} ({PATH_NAMES[path]})" if path else str(node)
+
+
+def strongest(links: list[Link], whole: float) -> list[Link]:
+    """The strongest few links, but for those that are as nothing beside the whole."""
+    telling = [link for link in links if abs(link.score) > abs(whole) / 1000]
+    return sorted(telling, key=lambda link: -abs(link.score))[:_LINKS_SHOWN]
+
+
+def head_at(runner: Runner, case: Case, head: Head, token: int) -> dict[str, Any]:
+    """A head's `attention` and `phi` from one token, in both prompts; and what it `writes`."""
+    view, pair = runner.view, case.pair
+    [prompt] = tokenise(runner.tokenizer, [case.trial])
+    target = pair.targets[0] if pair.targets else prompt.forced[prompt.forced_steps[0]]
+    found: dict[str, Any] = {
+        "attention": [],
+        "phi": [],
+        "toward": runner.tokenizer.decode_reply([target]),
+    }
+    for tokens in (pair.clean, pair.corrupted):
+        with view.pinned(len(tokens)):
+            batch = new_batch(view, runner.batching, [pair.marks])
+            recording = recording_of(batch, [tokens], [token], layers=[head.layer], unembed=False)
+            rows = recording.rows(0, [token], len(tokens))
+        [(_, pattern, v, gate)] = rows.layers
+        u = view.unembedding(torch.tensor([target])).to(v.device)
+        written = phi(pattern, v, view.W_O(head.layer), u, gate=gate)[head.head, 0]
+        found["attention"].append(pattern[head.head, 0].tolist())
+        found["phi"].append((written * rows.factors[head].to(written)).tolist())
+        if tokens is pair.clean:
+            found["from_needle"] = case.is_a_trial and token > pair.named["needle"][-1]
+            keys = torch.arange(len(tokens), device=view.device)
+            own = (
+                torch.isin(keys, keys.new_tensor(prompt.needle))
+                if found["from_needle"]
+                else keys >= 0
+            )
+            [write] = rows.write_from(own, head_mask(head, view.shape))
+            found["writes"] = _raised(runner, write)
+    return found
+
+
+def mlp_at(runner: Runner, case: Case, layer: int, token: int) -> dict[str, Any]:
+    """What an MLP `writes` at one token of the clean prompt."""
+    view, pair = runner.view, case.pair
+    last = block_hook(view.n_layers - 1, "resid_post")
+    prompt = replace(pair.prompt, named=pair.marks.named)
+    names, then = [*view.mlp_hooks(layer), last], pair.clean[len(prompt.tokens) :]
+    seen = position_means(view, runner.batching, [prompt], names, then)
+    at_the_token = {name: x[token, None] for name, x in seen.items()}
+    [write] = writes(view, Senders(layer, view.mlp_hooks(layer), range(1)), at_the_token)
+    [normed] = through_norm(view, view.wiring.final_norm, write, at_the_token[last])
+    return {"writes": _raised(runner, normed)}
+
+
+def _raised(runner: Runner, normed: Float[Tensor, " d_model"]) -> list[tuple[str, float]]:
+    """The tokens that a part of the final norm's output raises most, in logits above the mean."""
+    view = runner.view
+    return top_tokens(runner.tokenizer, view.times_W_U(normed) * view.wiring.logit_scale)

@@ -48,11 +48,6 @@ _TERMS = (
     "single pairs can cancel in it. They cannot in the KL divergence from the clean prediction, so "
     "the share of that which the circuit removes stands beside it."
 )
-_METRICS = {
-    None: "the answer's logit less a rival's",
-    "kl": "minus the KL divergence from the clean prediction",
-    "probability": "the probability of the answers less that of the rivals",
-}
 _ROLES = (
     "A role is a group of heads that act at the same position, look at the same position from "
     "there, and push the metric the same way."
@@ -72,7 +67,7 @@ def study(
     at = None if lines_up else [-1]
     stream = patch(model, fit, over="resid", by_position=True, positions=at, **running)
     method = (
-        f"{_TERMS.format(metric=_METRICS[str(fit.metric) if fit.metric else None])} The edges were "
+        f"{_TERMS.format(metric=fit.metric_in_words)} The edges were "
         f"scored on {counted(len(fit), 'pair')}, by integrated gradients at "
         f"{counted(options.steps, 'point')}{', and their ranking was trained' * options.refine}. "
         f"They were tested on {counted(len(held_out), 'other')}."

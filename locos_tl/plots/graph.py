@@ -36,7 +36,7 @@ def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
     """A circuit's picture. `edges` has two nodes, an `input` and a `score`, strongest first."""
     subtitle = f"The {STRONG} strongest are bold. Dashed: negative. Point at a name for its edges"
     figure = blank(title, subtitle, "", "")
-    places = places_of(edges)
+    places = _places_of(edges)
     _draw_edges(figure, edges, places)
     _draw_nodes(figure, edges, places)
     rows = max((y for _, y in places.values()), default=0) + 1
@@ -48,7 +48,7 @@ def graph_figure(edges: pd.DataFrame, title: str) -> go.Figure:
     )
 
 
-def places_of(edges: pd.DataFrame) -> Layout:
+def _places_of(edges: pd.DataFrame) -> Layout:
     """Where each node is drawn. MLPs stand in a column on the left, beside their layer's heads."""
     by_layer = defaultdict(list)
     for node in dict.fromkeys([*edges["sender"], *edges["receiver"]]):
@@ -70,7 +70,7 @@ def places_of(edges: pd.DataFrame) -> Layout:
     return places
 
 
-def arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
+def _arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
     """An edge's path. It leaves upward and arrives from below, or swings out between two MLPs."""
     a, d = np.array(start), np.array(end)
     rise = d[1] - a[1]
@@ -82,7 +82,7 @@ def arc(start: tuple[float, float], end: tuple[float, float]) -> np.ndarray:
     )
 
 
-def strokes(edges: pd.DataFrame, places: Layout) -> dict[Stroke, list[np.ndarray]]:
+def _strokes(edges: pd.DataFrame, places: Layout) -> dict[Stroke, list[np.ndarray]]:
     """The arcs of the edges that look alike. The strong ones come last, and so lie on top."""
     edges = edges.fillna({"score": 0})  # a circuit that was made by hand has none
     largest = max(edges["score"].abs(), default=0) or 1
@@ -90,16 +90,16 @@ def strokes(edges: pd.DataFrame, places: Layout) -> dict[Stroke, list[np.ndarray
     for rank, edge in enumerate(edges.itertuples()):
         width = 1 + round(5 * (abs(edge.score) / largest) ** 0.5) if rank < STRONG else 0.8
         stroke = Stroke(width, 0.8 if rank < STRONG else 0.14, edge.input, edge.score < 0)
-        arcs[stroke].append(arc(places[edge.sender], places[edge.receiver]))
+        arcs[stroke].append(_arc(places[edge.sender], places[edge.receiver]))
     return dict(sorted(arcs.items()))
 
 
-def strong_nodes(edges: pd.DataFrame) -> set[Node]:
+def _strong_nodes(edges: pd.DataFrame) -> set[Node]:
     return {*edges["sender"][:STRONG], *edges["receiver"][:STRONG]}
 
 
 def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Layout) -> None:
-    for stroke, arcs in strokes(edges, places).items():
+    for stroke, arcs in _strokes(edges, places).items():
         x, y = np.concatenate([np.vstack([points, [np.nan, np.nan]]) for points in arcs]).T
         dash = "dash" if stroke.is_negative else "solid"
         figure.add_scatter(
@@ -118,7 +118,7 @@ def _draw_edges(figure: go.Figure, edges: pd.DataFrame, places: Layout) -> None:
 
 
 def _draw_nodes(figure: go.Figure, edges: pd.DataFrame, places: Layout) -> None:
-    strong = strong_nodes(edges)
+    strong = _strong_nodes(edges)
     for node, (x, y) in places.items():
         own = [edges[edges[end] == node][:_LISTED] for end in ("receiver", "sender")]
         lines = [

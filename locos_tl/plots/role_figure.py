@@ -11,10 +11,8 @@ from locos_tl.plots.graph import COLOURS
 from locos_tl.plots.role_layout import LINE, Box, Diagram, Frame, Layout, Point, Route, wrapped
 
 KEY = (
-    "An arrow goes into a query (q), keys (k) or values (v), and is dashed if it works against the "
-    "answer.",
-    "A dotted line leads from a token to the heads that look at it. A blue box works against the "
-    "answer.",
+    "An arrow goes into a query (q), keys (k) or values (v). Dashed or blue: against the answer.",
+    "A dotted line leads from a token to the heads that look at it. → shows the corrupted prompt.",
 )
 _MOST_BOXES = 40
 
@@ -116,8 +114,8 @@ def labels_of(layout: Layout) -> list[Label]:
 
     for box, frame in zip(layout.diagram.boxes[1:-1], layout.boxes[1:-1], strict=True):
         layers = dict.fromkeys(f(node.layer for node in box.nodes) for f in (min, max))
-        labels.append(Label(28, frame.centre[1], "–".join(map(str, layers))))
-    labels.append(Label(28, layout.boxes[-1].centre[1], "layer"))
+        labels.append(Label(24, frame.centre[1], "–".join(map(str, layers))))
+    labels.append(Label(24, layout.boxes[-1].centre[1], "layer"))
     below = min(label.y for label in labels) - 2 * LINE
     return labels + [Label(layout.width / 2, below - LINE * i, x) for i, x in enumerate(KEY)]
 

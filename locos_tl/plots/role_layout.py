@@ -12,19 +12,28 @@ from typing import NamedTuple
 
 from locos_tl.heads import Node
 
-WIDTH = 880  # that the picture fills, if it needs no more
 LINE = 14  # the height of a line of text
 _LETTER = 6.4  # the width of a letter
-_BOX = 138  # the width of a box
 _GAP = 14  # between rows
 _LANE = 9  # between two arrows in a gutter
 _MARGIN = 26  # between a box and the nearest lane, for an arrow's head and its label
-_AXIS = 56  # the width of the axis of depth
+_AXIS = 46  # the width of the axis of depth
 _TEXT_LINES = 3  # of the prompt, under a column
-_HEADS_A_LINE = 3
-_HEADS_SHOWN = 6
 
 Point = tuple[float, float]
+
+
+class Size(NamedTuple):
+    """How much room a picture takes."""
+
+    width: int  # that it fills, if it needs no more
+    box: int  # the width of a box
+    heads_a_line: int  # in a box, which has two such lines
+    shows_every_word: bool  # also where no box acts or looks
+
+
+WIDE = Size(880, 138, 3, shows_every_word=True)
+NARROW = Size(500, 104, 2, shows_every_word=False)
 
 
 class Example(NamedTuple):
@@ -113,9 +122,12 @@ class Layout:
         tokens: A frame for each column's text.
     """
 
-    def __init__(self, diagram: Diagram) -> None:
+    def __init__(self, diagram: Diagram, size: Size = WIDE) -> None:
         self.diagram = diagram
+        self._size = size
         self.columns = _columns(diagram)
+        if not size.shows_every_word:
+            self.columns = [x if x.position else Column(None, "…", "…") for x in self.columns]
         named = {column.position: number for number, column in enumerate(self.columns)}
         self._column_of = [named.get(box.position, 0) for box in diagram.boxes]
         self._links = [
@@ -167,12 +179,12 @@ class Layout:
     # Pixels
 
     def _place_the_columns(self) -> None:
-        gutters = [_LANE * (n - 1) + 2 * _MARGIN if n else 4 for n in self._lane_counts]
+        gutters = [_LANE * (n - 1) + 2 * _MARGIN if n else 2 for n in self._lane_counts]
         wanted = [_LETTER * max(len(x.clean), *map(len, x.words)) + 8 for x in self.columns]
         least = [_LETTER * min(12, max(map(len, x.words))) + 8 for x in self.columns]
         for number in self._column_of[1:]:
-            wanted[number] = least[number] = _BOX
-        spare = max(0, WIDTH - _AXIS - sum(gutters) - sum(least))
+            wanted[number] = least[number] = self._size.box
+        spare = max(0, self._size.width - _AXIS - sum(gutters) - sum(least))
         lacking = sum(wanted) - sum(least)
 
         self.tokens: list[Frame] = []
@@ -188,18 +200,18 @@ class Layout:
             self.tokens.append(Frame(left + gutter, -height, width, height, lines))
             left += gutter + width
         self._gutter_starts.append(left)
-        self.width = max(WIDTH, left + gutters[-1])
+        self.width = max(self._size.width, left + gutters[-1])
 
     def _place_the_boxes(self) -> None:
         self.boxes = [self.tokens[self._column_of[0]]]
         self._from_below = [x for x in self._lanes if x.start is None]
         bottom = 2 * _GAP + _LANE * len(self._from_below)
         for number, box in list(enumerate(self.diagram.boxes))[1:]:
-            lines = _lines(box, self.diagram.example)
+            lines = _lines(box, self.diagram.example, self._size)
             ports = max(len(self._links_at(number, side)) for side in (-1, 1))
             height = max(LINE * len(lines) + 10, LINE * ports)
             left = self.tokens[self._column_of[number]].left
-            self.boxes.append(Frame(left, bottom, _BOX, height, lines))
+            self.boxes.append(Frame(left, bottom, self._size.box, height, lines))
             bottom += height + _GAP + 6
         self.height = bottom
 
@@ -278,26 +290,25 @@ def wrapped(text: str, width: float) -> list[str]:
     return lines if len(lines) <= _TEXT_LINES else [lines[0], "…", lines[-1]]
 
 
-def shortened(text: str) -> str:
-    """A text that fits on one line of a box."""
-    letters = int(_BOX / _LETTER)
-    return text if len(text) <= letters else text[: letters - 1] + "…"
-
-
-def _lines(box: Box, example: Example) -> list[str]:
+def _lines(box: Box, example: Example, size: Size) -> list[str]:
     """A box's text. The first line is its heading."""
+
+    def shortened(text: str) -> str:
+        letters = int(size.box / _LETTER)
+        return text if len(text) <= letters else text[: letters - 1] + "…"
+
     kind = box.nodes[0].kind
     if kind == "logits":
         answers = [example.answer, example.rival and f"over {example.rival}"]
         return ["logits", *(shortened(text) for text in answers if text)]
     if kind != "head":
-        return wrapped(f"{kind} {spans([node.layer for node in box.nodes])}", _BOX)
+        return wrapped(f"{kind} {spans([node.layer for node in box.nodes])}", size.box)
     names = [str(node) for node in box.nodes]
-    if len(names) > _HEADS_SHOWN:
-        names[_HEADS_SHOWN - 1 :] = [f"+{len(names) - _HEADS_SHOWN + 1}"]
-    rows = [names[first : first + _HEADS_A_LINE] for first in range(0, len(names), _HEADS_A_LINE)]
+    count = size.heads_a_line
+    if len(names) > 2 * count:
+        names[2 * count - 1 :] = [f"+{len(names) - 2 * count + 1}"]
     heading = f"looks at {'itself' if box.looks_at == box.position else box.looks_at}"
-    return [shortened(heading), *map(" ".join, rows)]
+    return [shortened(heading), *filter(None, map(" ".join, [names[:count], names[count:]]))]
 
 
 def spans(numbers: list[int]) -> str:

@@ -69,13 +69,7 @@ def page(title: str, views: Sequence[str]) -> str:
     return str(_PAGE.format(title, Markup("<br>\n".join(views))))
 
 
-def token_view_script() -> str:
-    return files(__package__).joinpath("tokens.js").read_text(encoding="utf-8")
-
-
-def token_view(
-    tokens: Sequence[str], needle: Sequence[bool], menus: Menus, note: str, with_script: bool = True
-) -> str:
+def token_view(tokens: Sequence[str], needle: Sequence[bool], menus: Menus, note: str) -> str:
     """Text coloured by a number for each token. It opens on the first measure and head, at the
     chosen step or else averaged over steps. With scripts off it stays as first drawn.
 
@@ -108,7 +102,7 @@ def token_view(
             (as_html_text(text), colour(x), inside, not text.strip("\r\n") and bool(text))
             for text, x, inside in zip(tokens, values.tolist(), needle, strict=True)
         ],
-        script=Markup(token_view_script() if with_script else ""),
+        script=Markup(folder.joinpath("tokens.js").read_text(encoding="utf-8")),
     )
     return in_ascii(html)
 

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from locos_tl.data.task import Task
 from locos_tl.data.trial import meta_of
@@ -182,6 +182,7 @@ class Runner:
             torch.cuda.empty_cache()
             return False
 
+        # A bar of text: a widget's would leave an error in a saved notebook.
         with tqdm(desc=ledger.work.name, total=total, initial=done, leave=False, **options) as bar:
             for batch in self._batches(prompts, todo):
                 if attempt(batch, self.batching):

@@ -26,7 +26,6 @@ from locos_tl.model.view.undo import borrows_model
 from locos_tl.plots import figures
 from locos_tl.plots.views import Menus, page, token_view
 from locos_tl.scoring.answering import AnswerRecorder, Outcome, StepsToCapture
-from locos_tl.scoring.capture import Capture
 from locos_tl.scoring.detectors import locos
 
 Heads = HeadLike | Iterable[HeadLike] | None
@@ -138,13 +137,7 @@ class Attribution(Result):
         It opens on the sum of `heads`, by default this trial's ten best by LOCOS. It offers those,
         then the others: all in a short prompt, and as many as a few megabytes hold in a long one.
         """
-        return self._view(self._checked(heads, step), step, embedded=False)
-
-    def embedded(self, head: Head | None) -> str:
-        """The view for the explorer, which has the script and its own choice of heads."""
-        return self._view([head] if head else None, None, embedded=True)
-
-    def _view(self, asked: list[Head] | None, step: int | None, embedded: bool) -> str:
+        asked = self._checked(heads, step)
         ranked = sorted(self._heads, key=lambda head: -float(self._scores[head]))
         if asked is None:
             asked = ranked[:_OPENING_HEADS]
@@ -156,9 +149,6 @@ class Attribution(Result):
             note += f" The chosen heads are {', '.join(map(str, asked))}."
             opening = f"sum of {len(asked)} chosen heads"
         room = max(len(asked), _VIEW_VALUES // self.phi[0, 0].numel())
-        if embedded:
-            room = 0
-            opening = str(asked[0]) if len(asked) == 1 else opening
         offered = list(dict.fromkeys([*asked, *ranked]))[:room]
 
         def choices(x: Tensor) -> Float[Tensor, "choice step key"]:
@@ -176,11 +166,11 @@ class Attribution(Result):
             answer=self._toward(None),
             step=step,
         )
-        if len(offered) < len(ranked) and not embedded:
+        if len(offered) < len(ranked):
             note += (
                 f" {len(offered)} of {len(ranked)} heads are listed; to_html(heads=…) adds others."
             )
-        return token_view(self.tokens, self.needle.tolist(), menus, note, not embedded)
+        return token_view(self.tokens, self.needle.tolist(), menus, note)
 
     def save(self, path: PathLike, *, heads: Heads = None, step: int | None = None) -> None:
         """Write the view of `to_html` as a page of its own."""
@@ -209,12 +199,7 @@ def attribute(
     If the model does not give the answer, the answer is teacher-forced and the result says so.
     """
     limits = Limits(max_new_tokens, thinking_budget)
-    return attributed(Tokenizer(checked_view(model)), trial, limits, teacher_force)[0]
-
-
-def attributed(
-    tokenizer: Tokenizer, trial: Trial, limits: Limits, teacher_force: bool = False
-) -> tuple[Attribution, Capture]:
+    tokenizer = Tokenizer(checked_view(model))
     warn_if_processed(tokenizer.view)
     trials = Trials([trial])
     require_needles(trials)
@@ -232,4 +217,4 @@ def attributed(
     if teacher_force and own.verdict == "correct":
         shown = outcome(StepsToCapture(teacher_force=True))
     assert shown.capture is not None
-    return Attribution(tokenizer, prompts[0], shown, own.generation), shown.capture
+    return Attribution(tokenizer, prompts[0], shown, own.generation)

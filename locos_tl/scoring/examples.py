@@ -15,7 +15,7 @@ from jaxtyping import Float
 from markupsafe import Markup
 from plotly.graph_objects import Figure
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from locos_tl.errors import InputError, counted, whole_number
 from locos_tl.heads import Head, HeadLike, Marks, as_head

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import kl_div
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from locos_tl.errors import InputError, checked_seed, first_line, whole_number
 from locos_tl.heads import Marks

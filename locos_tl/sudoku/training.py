@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import cross_entropy, pad
 from torch.optim import Optimizer
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from locos_tl.errors import InputError, ModelError
 from locos_tl.io.files import PathLike, read_tensors, write_csv, write_tensors

@@ -7,7 +7,8 @@ modules around the same weights.
 import copy
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from weakref import WeakKeyDictionary
 import torch
 from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
+from tqdm import tqdm
 
 from locos_tl.errors import InputError, ModelError, first_line
 from locos_tl.model import Model
@@ -33,7 +35,7 @@ from locos_tl.model.view import internals
 from locos_tl.model.view.devices import destination, refusing, require_resident, require_unquantised
 from locos_tl.model.view.identity import checksum
 from locos_tl.model.view.model_view import small_caches
-from locos_tl.model.view.undo import borrowed
+from locos_tl.model.view.undo import borrowed, undone
 
 # For each model: the state that it was in, and its twin.
 _twins: WeakKeyDictionary[torch.nn.Module, tuple[Any, Model]] = WeakKeyDictionary()
@@ -69,11 +71,27 @@ def load(
             raise FileNotFoundError(f"No model at {name}: it is not a folder with a config.json.")
 
     with borrowed(None):
-        with refusing(partial(_explain, name, revision)):
+        with refusing(partial(_explain, name, revision)), _bars_as_text():
             checkpoint, tokenizer = read_checkpoint(name, revision, place)
         model = checked_bridge(name, checkpoint, tokenizer)
     _announce(name, checkpoint)
     return model
+
+
+@contextmanager
+def _bars_as_text() -> Iterator[None]:
+    """A block in which the progress bars of `transformers` are no widgets, which would leave an
+    error in a saved notebook.
+    """
+    from transformers.utils import logging
+
+    def as_text(factory: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        make = tqdm if logging.is_progress_bar_enabled() else factory
+        return make(*arguments, **options | {"leave": False})
+
+    earlier = logging.set_tqdm_hook(as_text)
+    with undone(partial(logging.set_tqdm_hook, earlier)):
+        yield
 
 
 def _announce(name: str, checkpoint: Any) -> None:
