@@ -4,7 +4,7 @@ theme:
   font: false
 nav:
   - index.md
-  - Find and test heads: [method.md, causal-checks.md, circuits.md]
+  - Find and test heads: [method.md, causal-checks.md, circuits.md, finding.md, experiments.md]
   - Learn: [explorer.md, teaching.md]
   - Use them: [citing.md, steering.md, cache.md]
   - Other studies: [transport.md, sudoku.md]

@@ -60,7 +60,7 @@ def check_the_curve(names, plain):
 
 
 def check_the_circuit(names, plain):
-    task = names.get("fit_pairs") or names["pairs"]
+    task = names.get("fit_pairs") or names.get("asked") or names["pairs"]
     pairs = [PlainPair(plain, task, index) for index in range(len(task))]
     gaps = [pair.metric("clean") - pair.metric("corrupted") for pair in pairs]
     assert names["circuit"].gap == pytest.approx(sum(gaps) / len(gaps), abs=1e-3)
@@ -93,6 +93,28 @@ def check_the_explorer(names, plain):
         assert explorer.probability == pytest.approx(math.exp(plain.logprob(explorer.trial)), 1e-3)
 
 
+def check_the_recipes(names, plain):
+    """The projection and the steering vector, each as a hook on the plain model."""
+    trial = names["held_out"][0]
+    offsets = plain.tokenizer(trial.prompt, return_offsets_mapping=True)["offset_mapping"]
+    [(start, end)] = trial.spans
+    needle = [index for index, (a, b) in enumerate(offsets) if a < end and b > start]
+    last = len(plain.tokenizer.encode("My day has been")) - 1
+
+    def project(block, inputs):
+        inputs[0][0, needle] = names["project_out"](inputs[0][0, needle])
+
+    def steer(block, inputs):
+        inputs[0][0, last:] += names["joy"] - names["grief"]
+
+    with plain.layers[2].register_forward_pre_hook(project):
+        assert names["after"].trials["logprob"][0] == pytest.approx(plain.logprob(trial), abs=1e-3)
+    with plain.layers[2].register_forward_pre_hook(steer):
+        assert names["steered"].partition("\n")[0] == plain.greedy("My day has been", 8)
+    for head in names["scores"]["locos"].top(5):
+        assert names["without"]["attention"].values[head] < 0  # the needle's, 0, less the rest
+
+
 def check_the_files(names, plain):
     [trial] = lt.read_trials("trials.jsonl")
     assert [trial.prompt[start:end] for start, end in trial.spans] == ["Ida is in Lyon."]
@@ -111,12 +133,13 @@ def check_the_transport(names, plain):
 
 
 CHECKS = {
-    "architecture.md": check_the_curve,
     "cache.md": check_the_cache,
     "causal-checks.md": check_the_direct_path,
     "circuits.md": check_the_circuit,
     "citing.md": check_the_citations,
+    "experiments.md": check_the_recipes,
     "explorer.md": check_the_explorer,
+    "finding.md": check_the_circuit,
     "formats.md": check_the_files,
     "method.md": check_the_curve,
     "README.md": check_the_circuit,
@@ -139,7 +162,7 @@ def test_examples_run(program, scripted, checkpoint, monkeypatch, tmp_path):
     monkeypatch.setattr(lt, "load", lambda name: load(name) if "t5" in name else scripted)
     monkeypatch.setattr(lt, "make_trials", trials, raising=False)
     monkeypatch.setattr(lt, "make_task", lambda model, *_, **__: task_for(model, [0, 2]))
-    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
+    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _, **__: None)
     folder = checkpoint("scripted")
     names = {}
     for code in program:
