@@ -77,6 +77,8 @@ class ExplorerWidget(anywidget.AnyWidget):
 
     def publish(self) -> None:
         """Show all that is known for the present choices."""
+        if self.comm is None:  # it was closed
+            return
         session = self.session
         step = session.next_step()
         with self.hold_sync():

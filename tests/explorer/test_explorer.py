@@ -36,6 +36,7 @@ def test_on_trials_its_numbers_are_those_of_the_plain_model(llama, checkpoint):
     plain = Plain(checkpoint("llama"))
     explorer = lt.explore(llama, FIT)
     explorer.index = 1
+    explorer.close()  # the numbers need no page
     explorer.head = "2.1"
     explorer.ablated = ["L1H0", "L2H3"]
     with plain.ablated(explorer.ablated, "query", "mean", [trial.prompt for trial in FIT]):
