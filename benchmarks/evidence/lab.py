@@ -33,7 +33,7 @@ class Lab:
     def score(
         self, trials: Iterable[lt.Trial], methods: Sequence[str] = plan.RANKINGS
     ) -> Mapping[str, lt.HeadScores]:
-        return lt.score_heads(self.model, trials, methods=methods, **self._options)
+        return lt.score_heads(self.model, trials, methods=methods, **self.options)
 
     def ablate(
         self,
@@ -51,9 +51,9 @@ class Lab:
             k=[times * self.subject.k],
             calibrate_on=fit[: plan.CALIBRATION],
             controls=controls,
-            **self._options,
+            **self.options,
         )
 
     @property
-    def _options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         return {"max_new_tokens": self.max_new_tokens, "seed": plan.SEED}

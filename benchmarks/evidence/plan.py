@@ -62,6 +62,7 @@ HELD_OUT_LONG = {SMALL: 160, MEDIUM: 104}
 SCORED_LONG = 48  # with the answer forced, so that every length is scored on the same facts
 CALIBRATION_LONG = 16
 SAME_DAMAGE = 0.8
+BABILONG = "babilong_0k_qa2.jsonl"
 
 # Of XQuAD
 QUESTIONS = 240  # half of them are held out
