@@ -8,7 +8,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from evidence import findings, hallucinations, passages, plan, relations
+from evidence import findings, hallucinations, lengths, passages, plan, relations
 from evidence.lab import Lab
 from evidence.manual import MEASURED, write_manual
 
@@ -23,6 +23,10 @@ STUDIES = {
     "inferred-360m": (relations.inferred, plan.MEDIUM),
     "checks-360m": (relations.checks, plan.MEDIUM),
     "translated-360m": (passages.translated, plan.MEDIUM),
+    "lengths-135m": (lengths.across_lengths, plan.SMALL),
+    "lengths-360m": (lengths.across_lengths, plan.MEDIUM),
+    "transfer-135m": (lengths.transfer, plan.SMALL),
+    "transfer-360m": (lengths.transfer, plan.MEDIUM),
     "inferred-granite": (partial(relations.inferred, sets=relations.SETS[:1]), plan.GRANITE),
     "translated-granite": (passages.translated, plan.GRANITE),
     "transport-70m": (hallucinations.detection, plan.PYTHIA_70),

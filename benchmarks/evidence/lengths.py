@@ -43,6 +43,7 @@ def at_length(lab: Lab, length: int) -> Findings:
         for line in curve.trials["method"].unique():
             own[line]["change, in nats"] = difference(curve, line, "none", "logprob")
     found["share of retrieval"] = share_of_damage((knocked, "locos"), (ablated, "locos"))
+    found["share of the needle"] = share_of_damage((knocked, "locos"), (ablated, "no_needle"))
     if "short" in found:
         found["share of short"] = share_of_damage((ablated, "short"), (ablated, "locos"))
     return found

@@ -167,6 +167,74 @@ def depth(studies: Findings) -> str:
     )
 
 
+def by_length(studies: Findings, part: str) -> Iterator[tuple[Findings, Findings]]:
+    for model, study in by_model(studies, "lengths"):
+        for length, found in study[part].items():
+            yield {"Model": model, "Tokens": int(length)}, found
+
+
+def lengths(studies: Findings) -> str:
+    lines = {"no_needle": "With no needle", "locos": "`locos`", "random": "Random"}
+    return table(
+        [
+            label
+            | {"Accuracy": found["none"]["accuracy"].mean}
+            | {title: found[line]["change, in nats"] for line, title in lines.items()}
+            | {"`locos` less `attention`": found["attention"]["locos less it, in nats"]}
+            for label, found in by_length(studies, "ablated")
+        ]
+    )
+
+
+def accuracy_by_length(studies: Findings) -> str:
+    lines = {"no_needle": "With no needle", "random": "Random"}
+    return table(
+        [
+            label
+            | {"Trials": found["trials"], "None": found["none"]["accuracy"]}
+            | {title: found[line]["accuracy"].mean for line, title in lines.items()}
+            | _locos_and_attention(found)
+            | _lead(found)
+            for label, found in by_length(studies, "ablated")
+        ]
+    )
+
+
+def rankings(studies: Findings) -> str:
+    return table(
+        [
+            label
+            | {"Top heads that are also those of 64 tokens": found["shared"]}
+            | {"Share of the score that those of 64 tokens hold": found["share of the score"]}
+            for label, found in by_length(studies, "rankings")
+            if label["Tokens"] != plan.LENGTH
+        ]
+    )
+
+
+def knock_outs(studies: Findings) -> str:
+    return table(
+        [
+            label
+            | {"`locos`, knocked out": found["knocked out"]["locos"]["change, in nats"]}
+            | {"Less `attention`": found["knocked out"]["attention"]["locos less it, in nats"]}
+            | {"Times ablation's damage": found["share of retrieval"]}
+            | {"Share of the needle's worth": found["share of the needle"]}
+            for label, found in by_length(studies, "ablated")
+        ]
+    )
+
+
+def transfer(studies: Findings) -> str:
+    rows = []
+    for model, study in by_model(studies, "transfer"):
+        rows.append({"Model": model, "Questions": study["asked"], "Accuracy": study["accuracy"]})
+        if found := study.get("ablated"):
+            rows[-1]["Change under `locos`"] = found["locos"]["change"]
+            rows[-1]["Under random heads"] = found["random"]["change"]
+    return table(rows)
+
+
 def detectors(studies: Findings) -> str:
     lines = {name: x for name, x in studies["detectors-135m"].items() if isinstance(x, dict)}
     titles = {"none": "None", "random": "Random"}

@@ -107,12 +107,17 @@ class Attending:
         return frame.sort_values("clean", ascending=False, kind="stable", ignore_index=True)
 
     def tokens(self, index: int) -> tuple[int, int, int]:
-        """One pair's query, the key that the head looks at, and the key that it turns to."""
+        """One pair's query, the key that the head looks at, and the key that it turns to.
+
+        All pairs together choose each key's name. This pair chooses the token of that name.
+        """
         query, (clean, corrupted), is_sink = self.looks[index]
-        is_the_key = self._positions.numbers[index] == self._by_name[0].argmax()
+        names = self._positions.numbers[index]
+        is_the_key = names == self._by_name[0].argmax()
+        is_turned_to = names == (self._by_name[1] - self._by_name[0]).argmax()
         rank = clean + 2 * ~is_sink * (1 + is_the_key)  # a token of that name, if it can be seen
         key = int(rank.masked_fill(clean == 0, -1).argmax())
-        gains = (corrupted - clean).masked_fill(clean == 0, -3)
+        gains = (corrupted - clean + 2 * is_turned_to).masked_fill(clean == 0, -3)
         gains[key] = -2
         return query, key, int(gains.argmax())
 

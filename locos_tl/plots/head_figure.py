@@ -52,7 +52,7 @@ def head_figure(name: str, looks: pd.DataFrame | None, panels: list[Panel]) -> g
         first, *others = (x for x in figure.select_xaxes() if x.title.text == unit)
         for axis in others:
             axis.matches = first.plotly_name.replace("axis", "")
-    legend = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
+    legend = {"orientation": "h", "x": 1, "xanchor": "right", "y": 0.97, "yref": "container"}
     return figure.update_annotations(font_size=14).update_layout(
         height=100 + 220 * n_rows, legend=legend
     )

@@ -110,3 +110,11 @@ def test_on_gpt2_the_published_heads_do_the_pointing():
     assert set(mover.why().nlargest(3, "q")["sender"]) == {"L8H6", "L8H10", "L7H9"}
     induction = lt.inspect_head(model, "L5H5", lt.make_task(model, "induction", n=4))
     assert induction.why().nlargest(1, "k")["sender"].item() == "L4H11"
+
+
+def test_all_pairs_compare_the_same_two_names(smol):
+    """Both cities come before the question, so their keys cannot differ. In one of these pairs the
+    head's attention grows most at a later token."""
+    asked, _ = lt.make_task(smol, "lookup", n=32).split()
+    why = lt.inspect_head(smol, "L23H4", asked[:8], position="END").why()
+    assert why["k"].abs().max() < 1e-4 < why["q"].max()
