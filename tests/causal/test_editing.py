@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 import tiny
@@ -355,3 +356,15 @@ def test_on_a_task_too_and_patching_goes_the_other_way(llama):
         lost = lt.patch(llama, task, over="mlps", direction="corrupt", exact=exact)
         assert_close(lost.per_pair[0], [metric([]) - metric(f"MLP{i}") for i in range(3)], 1e-3)
     assert (lost.gaps.item() > 0, "corrupting" in str(lost)) == (True, True)
+
+
+def test_a_pass_that_skips_the_embedding_never_gets_an_earlier_ones_positions(llama):
+    if version("transformer-lens").startswith("3.") and hasattr(llama, "original_model"):
+        pytest.skip("this bridge has no start_at_layer")
+    edits = lt.edit(llama, "blocks.1.hook_resid_pre", torch.zeros_like, positions=-1)
+    tokens = torch.tensor([[5, 6, 7, 8]])
+    stream = llama.run_with_cache(tokens[:, :3])[1]["blocks.0.hook_resid_pre"]
+    with llama.hooks(edits.fwd_hooks):
+        llama(tokens)
+        with pytest.raises(ValueError, match="skipped the embedding"):
+            llama(stream, start_at_layer=0)

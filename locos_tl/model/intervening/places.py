@@ -64,6 +64,17 @@ def our_places() -> Places:
     return places()
 
 
+class _Call(TokenHook):
+    """A hook that only calls a function."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        super().__init__("")
+        self._function = function
+
+    def __call__(self, x: Tensor, hook: Any) -> None:
+        self._function()
+
+
 class PlainPasses(TokenHook):
     """A hook that follows the user's own calls of a model. It goes on the embedding.
 
@@ -79,12 +90,22 @@ class PlainPasses(TokenHook):
         self._sources = sources
         self._places: Places | None = None
         self._was_asked = False
+        self._is_of_this_pass = False
         self._longest = 0  # of the passes so far
         self._in_generate: int | None = None  # how many passes it has made
 
     @property
-    def hook(self) -> Hook:
-        return "hook_embed", self
+    def hooks(self) -> list[Hook]:
+        return [("hook_embed", self), ("blocks.0.hook_resid_pre", _Call(self._require_places))]
+
+    def _require_places(self) -> None:
+        """Refuse a pass that we did not see begin, as the places are those of an earlier one."""
+        if not (_ours.get() or self._is_of_this_pass):
+            raise InputError(
+                "This pass skipped the embedding, so an edit cannot tell its positions. A "
+                "HookedTransformer's generate does that: call it inside the edit's `with` block."
+            )
+        self._is_of_this_pass = False
 
     def places(self) -> Places:
         """The places of the current pass, whether it is ours or the user's."""
@@ -101,8 +122,14 @@ class PlainPasses(TokenHook):
 
         @wraps(generate)
         def counting(*arguments: Any, **options: Any) -> Any:
-            with internals.swapped(self, "_in_generate", 0):
+            watching = self._model.blocks[0].register_forward_pre_hook(watch, with_kwargs=True)
+            with watching, internals.swapped(self, "_in_generate", 0):
                 return generate(*arguments, **options)
+
+        def watch(block: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+            """A HookedTransformer's `generate` skips the embedding's hook."""
+            if not (_ours.get() or self._is_of_this_pass):
+                self._guess(args[0])(args, options)
 
         with internals.swapped(self._model, "generate", counting):
             yield
@@ -111,14 +138,24 @@ class PlainPasses(TokenHook):
         """Guess the places from the embeddings, and mend the guess from the first block's mask."""
         if _ours.get():
             return
+        mend = self._guess(embeddings)
+
+        def once(block: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+            handle.remove()
+            mend(args, options)
+
+        handle = self._model.blocks[0].register_forward_pre_hook(once, with_kwargs=True)
+
+    def _guess(self, embeddings: Float[Tensor, "batch pos d_model"]) -> Callable[..., None]:
+        """Begin a pass. Returns the function that mends the guess from a block's arguments."""
         rows, width, _ = embeddings.shape
         before = self._places if self._places and len(self._places.marks) == rows else None
         real = self._before_the_last_pads(embeddings)
         self._places = guess = self._after(before, real, has_a_cache=width == 1)
-        self._was_asked = False
+        self._was_asked, self._is_of_this_pass = False, True
+        keys_with_a_cache = width + before.positions.shape[1] if before else -1
 
-        def read_the_mask(block: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-            handle.remove()
+        def mend(args: tuple[Any, ...], options: dict[str, Any]) -> None:
             is_token, n_keys = _unmasked(args, options, real)
             has_a_cache = n_keys > 1 if width == 1 else n_keys == keys_with_a_cache
             self._places = self._after(before, real if is_token.all() else is_token, has_a_cache)
@@ -131,8 +168,7 @@ class PlainPasses(TokenHook):
             if self._in_generate is not None:
                 self._in_generate += 1
 
-        keys_with_a_cache = width + before.positions.shape[1] if before else -1
-        handle = self._model.blocks[0].register_forward_pre_hook(read_the_mask, with_kwargs=True)
+        return mend
 
     def _after(self, before: Places | None, real: Tensor, has_a_cache: bool) -> Places:
         """The places of a pass over tokens that are `real`, after the pass `before`."""

@@ -144,7 +144,7 @@ class Edits:
 
     def __init__(self, model: Model, hooks: list[Hook], passes: PlainPasses) -> None:
         needs_places = any(getattr(hook, "choices", None) for _, hook in hooks)
-        self.fwd_hooks = [passes.hook, *hooks] if needs_places else hooks
+        self.fwd_hooks = [*passes.hooks, *hooks] if needs_places else hooks
         self._model = model
         self._passes = passes if needs_places else None
         self._entered: list[UserBlock] = []
