@@ -25,7 +25,7 @@ from common import MODEL
 from rounds import in_turn, print_row, with_range
 
 import locos_tl as lt
-from locos_tl.model.checking import check_wiring
+from locos_tl.model.checking import check_shortcuts
 
 _REPORTS = {
     "held": held_memory,
@@ -41,7 +41,7 @@ _COLUMNS = ("case", "contender", "trials", "seconds", "ratio", "peak MB")
 
 def _prepared(entry: Entry, warm_up: lt.Trials, trials: lt.Trials) -> Callable[[], None]:
     if not entry.onednn:
-        patch.object(check_wiring, "onednn_is_faster", return_value=False).start()
+        patch.object(check_shortcuts, "onednn_is_faster", return_value=False).start()
     run = entry.contender()
     run(warm_up)
 

@@ -5,7 +5,7 @@ import json
 import pandas as pd
 import pytest
 import reproduce
-from evidence import findings, manual, markdown, passages, plan, relations
+from evidence import findings, lengths, manual, markdown, passages, plan, relations
 from evidence.lab import Lab
 
 import locos_tl as lt
@@ -66,6 +66,17 @@ def test_pooled_sets_stay_paired():
     assert [part[line]["accuracy"].mean for line in ("none", "locos", "attention")] == [1, 0.5, 0.5]
     lines = ("locos", "attention")
     assert relations.double_difference(first, lines, second, lines).mean == pytest.approx(-0.8)
+
+
+def test_a_share_of_damage_is_paired_by_trial():
+    """Each trial loses a nat where it turns wrong, and the second curve is in another order."""
+    knocked, ablated = curve_of("a", none=9, locos=7), curve_of("a", none=9, locos=3)
+    ablated.trials = ablated.trials[::-1]
+    share = lengths.share_of_damage((knocked, "locos"), (ablated, "locos"))
+    assert share.mean == pytest.approx(2 / 6)
+    assert 0 <= share.low < share.mean < share.high <= 1
+    same = curve_of("a", none=9, locos=3)
+    assert lengths.share_of_damage((same, "locos"), (ablated, "locos")) == (1, 1, 1)
 
 
 def test_stating_the_answer_changes_the_needle_alone():

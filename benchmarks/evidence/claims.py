@@ -12,8 +12,8 @@ from evidence.markdown import cell, table
 from locos_tl.curves.design import Estimate
 
 _SIZES = {
-    "Smaller model": {"lm": "135m", "pythia": "70m"},
-    "Larger model": {"lm": "360m", "pythia": "160m"},
+    "Smaller model": {"lm": "135m", "pythia": "70m", "longest": "2048"},
+    "Larger model": {"lm": "360m", "pythia": "160m", "longest": "1024"},
 }
 
 
@@ -31,6 +31,8 @@ _INFERRED = "inferred-{lm}/pooled"
 _CHECKS = "checks-{lm}"
 _TRANSPORT = "transport-{pythia}"
 _CENTRAL = "**Where the answer is inferred, LOCOS finds heads that matter more than attention's**"
+_LONGEST = "lengths-{lm}/ablated/{longest}"
+_IN_LONG_PROMPTS = "**They still do in longer prompts**"
 _OPEN = "**Open**: not run"
 _LESS = "Accuracy without LOCOS's heads, less that without"
 
@@ -47,6 +49,41 @@ CLAIMS = [
         "Relations",
         "The same at 4%, the paper's share",
         f"{_INFERRED}/twice k/attention/locos less it",
+        _negative,
+    ),
+    Claim(
+        _IN_LONG_PROMPTS,
+        "Relations in prose",
+        "Nats without LOCOS's heads, less those without attention's, at 2,048 and 1,024 tokens",
+        f"{_LONGEST}/attention/locos less it, in nats",
+        _negative,
+    ),
+    Claim(
+        _IN_LONG_PROMPTS,
+        "Relations in prose",
+        "The same against random heads",
+        f"{_LONGEST}/random/locos less it, in nats",
+        _negative,
+    ),
+    Claim(
+        "Short prompts find the heads of long ones",
+        "Relations in prose",
+        "The damage there of the heads of 64 tokens, over that of its own",
+        f"{_LONGEST}/share of short",
+        partial(plan.above, bound=plan.SAME_DAMAGE),
+    ),
+    Claim(
+        "The damage is mostly to retrieval",
+        "Relations in prose",
+        "The damage there of losing only the needle, over that of ablation",
+        f"{_LONGEST}/share of retrieval",
+        partial(plan.above, bound=0.5),
+    ),
+    Claim(
+        "Ablating them harms other tasks that need retrieval",
+        "BABILong",
+        "The change in accuracy",
+        "transfer-{lm}/ablated/locos/change",
         _negative,
     ),
     Claim(
@@ -132,7 +169,6 @@ CLAIMS = [
 ]
 NOT_RUN = {
     "The heads carry NoLiMa's answers": "NoLiMa",
-    "Ablating them harms other tasks that need retrieval": "MuSiQue, BABILong",
     "In large models, the signal of hallucination moves to the spread over heads": "HaluEval",
 }
 

@@ -4,14 +4,15 @@ from pathlib import Path
 
 from evidence import findings, tables
 from evidence.claims import claims
-from evidence.figure import central_claim
+from evidence.figure import central_claim, effect_against_length
 from evidence.findings import Findings
 from evidence.markdown import Writer, filled
 
 ROOT = Path(__file__).resolve().parents[2]
 MEASURED = ROOT / "docs" / "measured"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "transport.md"]
-FIGURE = ROOT / "docs" / "img" / "central_claim.png"
+PAGES.append(MEASURED / "README.md")
+FIGURES = {"central_claim.png": central_claim, "by_length.png": effect_against_length}
 WRITERS: dict[str, Writer] = {
     "headline": tables.headline,
     "claims": claims,
@@ -21,6 +22,11 @@ WRITERS: dict[str, Writer] = {
     "heads": tables.heads,
     "families": tables.families,
     "detectors": tables.detectors,
+    "lengths": tables.lengths,
+    "accuracy by length": tables.accuracy_by_length,
+    "rankings": tables.rankings,
+    "knock outs": tables.knock_outs,
+    "transfer": tables.transfer,
     "literal": tables.literal,
     "translated": tables.translated,
     "specificity": tables.specificity,
@@ -40,4 +46,5 @@ def write_manual() -> None:
     for page in PAGES:
         text = filled(page.read_text(encoding="utf-8"), WRITERS, studies)
         page.write_text(text, encoding="utf-8")
-    central_claim(studies).write_image(FIGURE, scale=2)
+    for name, draw in FIGURES.items():
+        draw(studies).write_image(ROOT / "docs" / "img" / name, scale=2)

@@ -23,7 +23,7 @@ from locos_tl.io.text import BRIEF_LEAD_IN, LEAD_IN, shifted
 from locos_tl.jobs.options import RetrievalOptions
 from locos_tl.jobs.presets import Preset, preset_for
 from locos_tl.jobs.trial_inputs import TrialInputs
-from locos_tl.model.checking.check_wiring import has_learned_sinks
+from locos_tl.model.checking.check_shortcuts import has_learned_sinks
 from locos_tl.model.text.prompt import Prompt, space_between
 from locos_tl.model.text.template import THINKING
 from locos_tl.model.text.tokenizer import Tokenizer

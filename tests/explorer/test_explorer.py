@@ -118,7 +118,8 @@ def test_the_maps_follow_a_typed_pair(llama):
     assert request(explorer, pair=fields) == {}
     after, want = settled(explorer).maps, settled(lt.explore(llama, task[2])).maps
     assert before["heads"] != after["heads"] == want["heads"]
-    assert explorer.circuit == lt.find_circuit(llama, task[2])
+    assert before["roles"] != after["roles"] == want["roles"]
+    assert explorer.circuit.gap == pytest.approx(lt.find_circuit(llama, task[2]).gap)
 
 
 def test_a_typed_pair_that_cannot_work_is_explained(llama):

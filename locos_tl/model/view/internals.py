@@ -1,7 +1,7 @@
 """Every use of another library's private parts.
 
 Any release may change them, so the shortcuts are tried on each model before they are used
-(`check_wiring.py`), and `tests/model/view/test_shortcuts.py` holds the rest.
+(`check_shortcuts.py`), and `tests/model/view/test_shortcuts.py` holds the rest.
 """
 
 import inspect
