@@ -32,7 +32,7 @@ _CHECKS = "checks-{lm}"
 _TRANSPORT = "transport-{pythia}"
 _CENTRAL = "**Where the answer is inferred, LOCOS finds heads that matter more than attention's**"
 _LONGEST = "lengths-{lm}/ablated/{longest}"
-_IN_LONG_PROMPTS = "**They still do in longer prompts**"
+_IN_LONG_PROMPTS = "**In longer prompts too, LOCOS finds the heads that matter more**"
 _OPEN = "**Open**: not run"
 _LESS = "Accuracy without LOCOS's heads, less that without"
 
