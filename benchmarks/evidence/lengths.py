@@ -19,7 +19,6 @@ from locos_tl.curves.design import Estimate, estimate, groups_of
 from locos_tl.maths.statistics import Groups, interval, resampled_means
 
 METHODS = ("locos", "attention")
-_REPLY = 24  # tokens, as a chat model answers in a sentence
 
 
 def across_lengths(lab: Lab) -> Findings:
@@ -96,7 +95,13 @@ def against_short(lab: Lab, length: int) -> Findings:
 def transfer(lab: Lab) -> Findings:
     """The heads of short prompts, ablated on BABILong if the model can do enough of it."""
     trials = lt.read_trials(lab.data / plan.BABILONG).as_chat(lab.model)
-    how = {"k": [0], "mode": "zero", "controls": [], "max_new_tokens": _REPLY, "seed": plan.SEED}
+    how = {
+        "k": [0],
+        "mode": "zero",
+        "controls": [],
+        "max_new_tokens": plan.CHAT_REPLY,
+        "seed": plan.SEED,
+    }
     rankings = scores_at(lab, plan.LENGTH)
     untouched = lt.ablation_curve(lab.model, trials, rankings["locos"], **how).trials
     accuracy = estimate(untouched["accuracy"], untouched, plan.SEED, (0, 1))

@@ -12,11 +12,9 @@ from evidence.lab import Lab
 from locos_tl.curves.design import estimate
 from locos_tl.data.haystack import gives_away
 
-_REPLY = 24  # tokens, as a chat model answers in a sentence
-
 
 def copied(lab: Lab) -> Findings:
-    lab = replace(lab, max_new_tokens=_REPLY)
+    lab = replace(lab, max_new_tokens=plan.CHAT_REPLY)
     trials = lt.read_trials(lab.data / "xquad_en.json", n=plan.QUESTIONS, seed=plan.SEED)
     fit, held_out = trials.as_chat(lab.model).split()
     fit = fit[: plan.QUESTIONS_SCORED]
@@ -25,7 +23,7 @@ def copied(lab: Lab) -> Findings:
 
 def translated(lab: Lab) -> Findings:
     """Heads are ablated only if the model can do the task."""
-    lab = replace(lab, max_new_tokens=_REPLY)
+    lab = replace(lab, max_new_tokens=plan.CHAT_REPLY)
     fit, held_out = in_german_passages(lab.data).as_chat(lab.model).split()
     scores = lab.score(fit)
     replies = pd.DataFrame(scores["locos"].sample.records)  # `.trials` leaves out the groups

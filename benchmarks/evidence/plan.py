@@ -67,6 +67,7 @@ BABILONG = "babilong_0k_qa2.jsonl"
 # Of XQuAD
 QUESTIONS = 240  # half of them are held out
 QUESTIONS_SCORED = 60
+CHAT_REPLY = 24  # tokens, as a chat model answers in a sentence
 CAN_DO_IT = 0.25  # the accuracy on German passages below which nothing is ablated
 
 RAGTRUTH_SOURCES = 50  # of the other sets for transport, all rows are read

@@ -49,8 +49,10 @@ class CircuitRuns:
         kept = self._graph.mask_of(edges)
         name = digest(repr(kept.nonzero().tolist()))
         self._kept[name] = kept
+        if not with_complement:
+            return name, None
         self._kept[f"not {name}"] = self._graph.edges & ~kept
-        return name, f"not {name}" if with_complement else None
+        return name, f"not {name}"
 
     def inputs(self, index: int, condition: Condition) -> list[Any]:
         return [condition, self._pairs[index].content]

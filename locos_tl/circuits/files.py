@@ -118,9 +118,8 @@ def _as_theirs(selection: Selection) -> dict[str, Any]:
     names = _their_names(graph)
     kept = graph.mask_of(selection.edges)
     known = kept | (graph.edges & ~selection.scores.isnan())
-    ends: list[list[Node]] = [
-        [] for _ in graph.receiver_nodes
-    ]  # several heads may share a receiver
+    # Several heads may share a receiver.
+    ends: list[list[Node]] = [[] for _ in graph.receiver_nodes]
     for node in names:
         for number in graph.inputs_of[node].values():
             ends[number].append(node)

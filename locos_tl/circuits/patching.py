@@ -78,9 +78,8 @@ class Restoring(NamedTuple):
 
         def inputs(index: int) -> list[Any]:
             method = self.exact or [_POINTS, _MEASURED]
-            return [pairs[index].content, self.over, method, places[index]] + [
-                "corrupt"
-            ] * self.corrupts
+            key = [pairs[index].content, self.over, method, places[index]]
+            return [*key, "corrupt"] if self.corrupts else key
 
         results = runner.map(name, [pair.prompt for pair in pairs], measure, inputs)
         gaps = torch.tensor([result["gap"] for result in results.values()])

@@ -19,7 +19,6 @@ from locos_tl.data.task import Task, as_task, texts_of
 from locos_tl.data.trial import Trial
 from locos_tl.defaults import STEPS
 from locos_tl.heads import Head, Node, head_mask
-from locos_tl.maths.contribution import phi
 from locos_tl.model.checking.check_graph import checked_graph
 from locos_tl.model.intervening.graph import Graph, Senders, through_norm, writes
 from locos_tl.model.intervening.stand_ins import position_means
@@ -28,6 +27,7 @@ from locos_tl.model.running.decode import new_batch
 from locos_tl.model.text.prompt import joint
 from locos_tl.model.view.hook_points import block_hook
 from locos_tl.runs.runner import Runner
+from locos_tl.scoring.examples import phi_and_attention
 
 _SHORT = 256  # tokens, past which the edges are scored at one point alone
 _LINKS_SHOWN = 5
@@ -179,11 +179,9 @@ def head_at(runner: Runner, case: Case, head: Head, token: int) -> dict[str, Any
             batch = new_batch(view, runner.batching, [pair.marks])
             recording = recording_of(batch, [tokens], [token], layers=[head.layer], unembed=False)
             rows = recording.rows(0, [token], len(tokens))
-        [(_, pattern, v, gate)] = rows.layers
-        u = view.unembedding(torch.tensor([target])).to(v.device)
-        written = phi(pattern, v, view.W_O(head.layer), u, gate=gate)[head.head, 0]
-        found["attention"].append(pattern[head.head, 0].tolist())
-        found["phi"].append((written * rows.factors[head].to(written)).tolist())
+        [written], [attention] = phi_and_attention(rows, head, [target])
+        found["attention"].append(attention.tolist())
+        found["phi"].append(written.tolist())
         if tokens is pair.clean:
             found["from_needle"] = case.is_a_trial and token > pair.named["needle"][-1]
             keys = torch.arange(len(tokens), device=view.device)

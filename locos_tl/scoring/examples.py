@@ -22,7 +22,7 @@ from locos_tl.heads import Head, HeadLike, Marks, as_head
 from locos_tl.io.display import Summary, origin_of, signed
 from locos_tl.maths.contribution import phi
 from locos_tl.model import Model
-from locos_tl.model.observing.recording import recording_of
+from locos_tl.model.observing.recording import Rows, recording_of
 from locos_tl.model.running.decode import new_batch
 from locos_tl.model.text.tokenizer import Encoded
 from locos_tl.model.view.identity import describe
@@ -159,14 +159,19 @@ def _written(runner: Runner, head: Head, tokens: list[int]) -> Float[Tensor, "2 
         batch = new_batch(view, runner.batching, [Marks(len(tokens))])
         recording = recording_of(batch, [tokens[:-1]], columns, layers=[head.layer], unembed=False)
         rows = recording.rows(0, columns, len(columns))
-    [(_, pattern, v, gate)] = rows.layers
-    u = view.unembedding(torch.tensor(tokens[1:])).to(v.device)
-    written = phi(pattern, v, view.W_O(head.layer), u, gate=gate)[head.head].cpu()
-    written *= rows.factors[head][:, None].cpu()
+    written, attention = phi_and_attention(rows, head, tokens[1:])
     view.require_finite(written, "attention or values")
-    attention = pattern[head.head].cpu()
     written[:, 0] = -torch.inf
     return torch.stack([written.masked_fill(attention == 0, -torch.inf), attention])
+
+
+def phi_and_attention(rows: Rows, head: Head, targets: list[int]) -> Float[Tensor, "2 row key"]:
+    """One head's φ toward each row's target, and its attention. `rows` holds its layer alone."""
+    [(_, pattern, v, gate)] = rows.layers
+    u = rows.view.unembedding(torch.tensor(targets)).to(v.device)
+    written = phi(pattern, v, rows.view.W_O(head.layer), u, gate=gate)[head.head].cpu()
+    written *= rows.factors[head][:, None].cpu()
+    return torch.stack([written, pattern[head.head].to(written)])
 
 
 def _pieces(passage: Encoded, read: int, predicted: int) -> tuple[str, ...]:
